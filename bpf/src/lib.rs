@@ -1,0 +1,26 @@
+//! pilotlight's BPF programs, and one typed owner for each. All of the project's `unsafe` is here.
+#![allow(unsafe_code)]
+
+/// Includes the skeleton that the build script made of `src/c/NAME.bpf.c`, as the module `skel`.
+macro_rules! skeleton {
+    ($name:literal) => {
+        #[allow(clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn)]
+        pub(crate) mod skel {
+            include!(concat!(env!("OUT_DIR"), "/", $name, ".skel.rs"));
+        }
+    };
+}
+
+pub mod drops;
+pub mod events;
+mod instance;
+pub mod kernel;
+pub mod lines;
+pub mod mapped;
+pub mod net_rx;
+pub mod probe;
+pub mod shared;
+
+pub use instance::{Instance, map_bytes, route_libbpf_log};
+pub use libbpf_rs;
+pub use shared::Shared;

@@ -1,0 +1,280 @@
+/* Sends the running task's kernel stack and a copy of its user stack to be unwound in user space. */
+#pragma once
+
+#include "task.h"
+
+#define MAX_KERNEL_FRAMES 96
+#define MAX_STACK_PAGES 64
+#define CHAIN_FRAMES 192
+#define CHAIN_SKIPPED_FRAMES 512
+/* A stack's top is no further from the stack pointer than this. */
+#define MAX_STACK_SPAN (64ULL << 20)
+
+enum stack_flag {
+	STACK_HAS_USER = 1,
+	/* The last page of the record is a struct frame_chain. */
+	STACK_HAS_CHAIN = 2,
+	/* Inside execve, where the saved registers may belong to the program that was replaced. */
+	STACK_IN_EXEC = 4,
+};
+
+/* Why a stack is taken. */
+struct stack_cause {
+	/* The number that user space gave the source. */
+	u32 source;
+	/* An enum context. */
+	u32 context;
+	/* How many occurrences this stack stands for. */
+	u64 weight;
+	/* For a call that has just ended, its nanoseconds. */
+	u64 duration;
+	/* The source's own. */
+	u64 detail[3];
+};
+
+/* Followed by pages of the user stack, the first being the one that holds `stack_start`. */
+struct stack_record {
+	struct stack_cause cause;
+	u64 time;
+	u64 cgroup;
+	u32 pid;
+	u32 tid;
+	u32 cpu;
+	u16 flags;
+	u16 kernel_frames;
+	u8 comm[COMM_BYTES];
+	u8 process_comm[COMM_BYTES];
+	u64 stack_start;
+	u64 stack_end;
+	/* A bit for each page that could not be read. */
+	u64 missing_pages;
+	u64 registers[sizeof(struct pt_regs) / sizeof(u64)];
+	u64 kernel[MAX_KERNEL_FRAMES];
+};
+
+/* The frame-pointer chain beyond the copied pages. It ends at the first `frame` that is 0. */
+struct frame_chain {
+	struct chain_link {
+		u64 frame;
+		u64 return_address;
+	} links[CHAIN_FRAMES + 1];
+};
+
+struct user_span {
+	u64 start;
+	u64 end;
+	u64 frame_pointer;
+	u64 flags;
+};
+
+/* The sampler replaces these two by its own, so that other stacks never crowd out samples. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, PAGE_BYTES);
+} shared_ring SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, u64);
+} shared_ring_lost SEC(".maps");
+
+__noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied_end)
+{
+	u64 saved[2];
+
+	if (!chain)
+		return 0;
+	for (int i = 0; i < CHAIN_SKIPPED_FRAMES && frame && frame + sizeof(saved) <= copied_end; i++)
+		bpf_probe_read_user(&frame, sizeof(frame), (void *)frame);
+	for (int i = 0; i < CHAIN_FRAMES; i++) {
+		chain->links[i].frame = 0;
+		if (bpf_probe_read_user(saved, sizeof(saved), (void *)frame))
+			return 0;
+		chain->links[i].frame = frame;
+		chain->links[i].return_address = saved[1];
+		frame = saved[0];
+	}
+	chain->links[CHAIN_FRAMES].frame = 0;
+	return 0;
+}
+
+/* Finds the used part of the running task's user stack. */
+__noinline int find_user_span(struct user_span *span)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(task);
+	struct settings *settings = get_settings();
+	u64 goroutine_stack[2] = {};
+
+	if (!span || !settings)
+		return 0;
+	struct pt_regs user;
+
+	/* Kernel threads have no user side; io_uring's workers have one that never ran. */
+	if (!task->mm || bpf_probe_read_kernel(&user, sizeof(user), regs) || !regs_stack_pointer(&user))
+		return 0;
+	u64 sp = regs_stack_pointer(&user);
+	/* The main thread's frames end below its arguments and environment, which are never read. */
+	u64 main_top = task->mm->start_stack;
+	/* glibc and musl put a thread's own data just above its stack. */
+	u64 thread_top = thread_pointer(task);
+	u64 top = ~0ULL;
+
+	if (main_top - sp < MAX_STACK_SPAN) {
+		top = main_top;
+	} else {
+		bpf_probe_read_user(goroutine_stack, sizeof(goroutine_stack),
+				    (void *)regs_goroutine(&user));
+		if (goroutine_stack[0] <= sp && goroutine_stack[1] - sp < MAX_STACK_SPAN &&
+		    goroutine_stack[0] && !((goroutine_stack[0] | goroutine_stack[1]) & 2047) &&
+		    goroutine_stack[1] - goroutine_stack[0] < MAX_STACK_SPAN &&
+		    !((goroutine_stack[1] - goroutine_stack[0]) &
+		      (goroutine_stack[1] - goroutine_stack[0] - 1)))
+			top = goroutine_stack[1];
+		else if (thread_top - sp < MAX_STACK_SPAN)
+			top = thread_top;
+		else if (sp < main_top + MAX_STACK_SPAN && sp > main_top)
+			top = sp;
+	}
+	span->start = sp - RED_ZONE_BYTES;
+	span->end = (span->start & ~(PAGE_BYTES - 1)) + settings->stack_bytes;
+	span->frame_pointer = regs_frame_pointer(&user);
+	span->flags = STACK_HAS_USER;
+	if (top <= span->end)
+		span->end = top;
+	else
+		span->flags |= STACK_HAS_CHAIN;
+	return 0;
+}
+
+__noinline int describe_current(struct stack_record *record)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct settings *settings = get_settings();
+
+	if (!record || !settings)
+		return 0;
+	record->time = bpf_ktime_get_ns();
+	record->cgroup = task_cgroup_id(settings, task);
+	record->pid = task_pid(settings, task);
+	record->tid = task_tid(settings, task);
+	record->cpu = bpf_get_smp_processor_id();
+	bpf_core_read(record->comm, COMM_BYTES, &task->comm);
+	bpf_core_read(record->process_comm, COMM_BYTES, &task->group_leader->comm);
+	bpf_probe_read_kernel(record->registers, sizeof(record->registers),
+			      (void *)bpf_task_pt_regs(task));
+	if (BPF_CORE_READ_BITFIELD_PROBED(task, in_execve))
+		record->flags |= STACK_IN_EXEC;
+	return 0;
+}
+
+/* `pages` must be a constant: the verifier has to know a record's size. */
+static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
+				   const struct user_span *span, bool with_kernel, u32 pages)
+{
+	struct stack_record *record;
+
+	record = bpf_ringbuf_reserve(&shared_ring, sizeof(*record) + pages * PAGE_BYTES, 0);
+	if (!record)
+		return false;
+	record->cause = *cause;
+	record->flags = span->flags;
+	record->stack_start = span->start;
+	record->stack_end = span->end;
+	record->missing_pages = 0;
+	record->kernel_frames = 0;
+	describe_current(record);
+	if (with_kernel) {
+		long bytes = bpf_get_stack(ctx, record->kernel, sizeof(record->kernel), 0);
+
+		record->kernel_frames = (u64)bytes / sizeof(u64);
+	}
+
+	/* The bounds are read back from the record, which keeps the verifier's paths alike. */
+	volatile struct stack_record *written = record;
+	char *copy = (char *)(record + 1);
+
+	for (u32 page = 0; page < pages; page++) {
+		u64 skip = page ? 0 : written->stack_start & (PAGE_BYTES - 1);
+		u64 from = (written->stack_start & ~(PAGE_BYTES - 1)) + page * PAGE_BYTES + skip;
+		u64 end = written->stack_end;
+
+		if (from >= end)
+			break;
+		u64 bytes = end - from < PAGE_BYTES - skip ? end - from : PAGE_BYTES - skip;
+
+		barrier_var(bytes);
+		bytes = ((bytes - 1) & (PAGE_BYTES - 1)) + 1;
+		/* A failure is a negative number, whose top bit marks the page. */
+		u64 failed = bpf_probe_read_user(copy + page * PAGE_BYTES + skip, bytes, (void *)from);
+
+		written->missing_pages |= (failed >> 63) << (page % MAX_STACK_PAGES);
+	}
+	if (pages && (written->flags & STACK_HAS_CHAIN))
+		walk_frame_chain((void *)(copy + (pages - 1) * PAGE_BYTES), span->frame_pointer,
+				 written->stack_end);
+
+	/* User space drains on a timer, and is woken only when the ring begins to fill. */
+	bool filling = bpf_ringbuf_query(&shared_ring, BPF_RB_AVAIL_DATA) * 3 >
+		       bpf_ringbuf_query(&shared_ring, BPF_RB_RING_SIZE);
+
+	bpf_ringbuf_submit(record, filling ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	return true;
+}
+
+static __always_inline bool count_unless_sent(bool sent)
+{
+	u32 zero = 0;
+	u64 *lost = sent ? NULL : bpf_map_lookup_elem(&shared_ring_lost, &zero);
+
+	if (lost)
+		__sync_fetch_and_add(lost, 1);
+	return sent;
+}
+
+/* Sends the kernel stack alone. Returns false, and counts the loss, if the ring is full. */
+static __always_inline bool send_kernel_stack(void *ctx, const struct stack_cause *cause)
+{
+	struct user_span none = {};
+
+	return count_unless_sent(send_record(ctx, cause, &none, true, 0));
+}
+
+static __always_inline bool send_span(void *ctx, const struct stack_cause *cause,
+				      const struct user_span *span, bool with_kernel)
+{
+	u64 pages = (span->end - (span->start & ~(PAGE_BYTES - 1)) + PAGE_BYTES - 1) / PAGE_BYTES +
+		    !!(span->flags & STACK_HAS_CHAIN);
+
+	barrier_var(pages);
+#define SEND_IF_FITS(size)                                                                  \
+	if (pages <= size) {                                                                \
+		bool sent = count_unless_sent(send_record(ctx, cause, span, with_kernel, size)); \
+		asm volatile("" ::"i"(size)); /* keeps the sizes from being merged */        \
+		return sent;                                                                \
+	}
+	SEND_IF_FITS(0)
+	SEND_IF_FITS(2)
+	SEND_IF_FITS(3)
+	SEND_IF_FITS(5)
+	SEND_IF_FITS(9)
+	SEND_IF_FITS(17)
+	SEND_IF_FITS(MAX_STACK_PAGES + 1)
+#undef SEND_IF_FITS
+	return false;
+}
+
+/*
+ * Sends the kernel stack (unless `with_kernel` is false, as in a uprobe) and, in a target task's
+ * own context, the user stack. Returns false, and counts the loss, if the ring is full.
+ */
+static __always_inline bool send_stack(void *ctx, const struct stack_cause *cause, bool with_kernel)
+{
+	struct user_span span = {};
+
+	if (cause->context == CONTEXT_TASK)
+		find_user_span(&span);
+	return send_span(ctx, cause, &span, with_kernel);
+}

@@ -1,0 +1,1 @@
+//! Counts dropped packets.

@@ -1,0 +1,103 @@
+//! A loaded copy of one BPF object.
+
+use std::{
+    fs,
+    mem::MaybeUninit,
+    ops::{Deref, DerefMut},
+    os::fd::{AsFd, AsRawFd},
+    ptr::NonNull,
+};
+
+use anyhow::Result;
+use libbpf_rs::{
+    Object, OpenObject, PrintLevel,
+    skel::{OpenSkel, SkelBuilder},
+};
+
+use crate::Shared;
+
+/// A skeleton together with the storage that it borrows. Dropping it unloads the object.
+pub struct Instance<S> {
+    // Fields drop in this order, so the skeleton goes before its storage.
+    skeleton: S,
+    _storage: Storage,
+}
+
+struct Storage(NonNull<MaybeUninit<OpenObject>>);
+
+// SAFETY: the storage is reached only through the skeleton, whose own `Send` and `Sync` decide.
+unsafe impl Send for Storage {}
+// SAFETY: as above.
+unsafe impl Sync for Storage {}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak`, and the skeleton that borrowed it is gone.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<S> Instance<S> {
+    /// Opens an object, points its `shared_*` maps at those of `shared`, lets `configure` set
+    /// constants and sizes, and loads it.
+    pub fn load<B, O>(
+        builder: B,
+        shared: &Shared,
+        configure: impl FnOnce(&mut O) -> Result<()>,
+    ) -> Result<Self>
+    where
+        B: SkelBuilder<'static, Output = O>,
+        O: OpenSkel<'static, Output = S>,
+    {
+        Self::load_alone(builder, |open| {
+            shared.lend_maps(open.open_object_mut(), |_| true)?;
+            configure(open)
+        })
+    }
+
+    /// Loads an object that shares no maps.
+    pub fn load_alone<B, O>(builder: B, configure: impl FnOnce(&mut O) -> Result<()>) -> Result<Self>
+    where
+        B: SkelBuilder<'static, Output = O>,
+        O: OpenSkel<'static, Output = S>,
+    {
+        let storage = Storage(NonNull::from(Box::leak(Box::new(MaybeUninit::uninit()))));
+        // SAFETY: the storage outlives the skeleton, in `Self` and on the error paths below, and
+        // the owners in this crate never move a skeleton's parts out of it.
+        let mut open = builder.open(unsafe { &mut *storage.0.as_ptr() })?;
+        configure(&mut open)?;
+        Ok(Self { skeleton: open.load()?, _storage: storage })
+    }
+}
+
+impl<S> Deref for Instance<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.skeleton
+    }
+}
+
+impl<S> DerefMut for Instance<S> {
+    fn deref_mut(&mut self) -> &mut S {
+        &mut self.skeleton
+    }
+}
+
+/// The kernel memory of an object's own maps, as the kernel reports it.
+pub fn map_bytes(object: &Object) -> u64 {
+    use libbpf_rs::MapCore;
+    let own = object.maps().filter(|map| !map.name().to_string_lossy().starts_with("shared_"));
+    own.filter_map(|map| {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_fd().as_raw_fd())).ok()?;
+        info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<u64>().ok())
+    })
+    .sum()
+}
+
+/// Sends libbpf's messages to the debug log: an attachment that is refused is routine here.
+pub fn route_libbpf_log() {
+    libbpf_rs::set_print(Some((PrintLevel::Warn, |_, message| {
+        tracing::debug!("{}", message.trim_end());
+    })));
+}

@@ -1,0 +1,120 @@
+//! Facts about the running kernel that the programs are given.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use anyhow::{Context, Result};
+use libbpf_rs::{
+    Btf,
+    btf::{
+        HasSize, ReferencesType,
+        types::{DataSec, Enum, Int, MemberAttr, Struct, Var},
+    },
+};
+
+/// The inode that the kernel reserves for the initial PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+/// Parses the running kernel's BTF. It takes several MiB: use it and drop it.
+pub fn btf() -> Result<Btf<'static>> {
+    Btf::from_path("/sys/kernel/btf/vmlinux").context(
+        "cannot read /sys/kernel/btf/vmlinux; pilotlight needs a kernel built with CONFIG_DEBUG_INFO_BTF=y, and sysfs mounted",
+    )
+}
+
+/// The number of CPUs that may ever be online; CPU numbers lie below it.
+pub fn possible_cpus() -> usize {
+    libbpf_rs::num_possible_cpus().unwrap_or(1)
+}
+
+/// Where a program finds the preempt count, and how to read it.
+pub(crate) struct PreemptCount {
+    pub from_run_queue: i64,
+    pub hardirq_shift: u32,
+}
+
+impl PreemptCount {
+    pub(crate) fn locate(btf: &Btf<'_>) -> Option<Self> {
+        // A task points to its run queue only with CONFIG_FAIR_GROUP_SCHED.
+        member_offset(btf, "cfs_rq", "rq")?;
+        let section: DataSec<'_> = btf.type_by_name(".data..percpu")?;
+        let variable = |name: &str| {
+            section.iter().find_map(|entry| {
+                let variable: Var<'_> = btf.type_by_id(entry.ty)?;
+                (variable.name()? == name).then(|| (i64::from(entry.offset), variable.referenced_type()))
+            })
+        };
+        let (offset, wide) = match variable("__preempt_count") {
+            Some((offset, kind)) => {
+                (offset, Int::try_from(kind.skip_mods_and_typedefs()).is_ok_and(|int| int.size() == 8))
+            }
+            // From 6.2 to 6.14 it is a field of `pcpu_hot`.
+            None => (variable("pcpu_hot")?.0 + member_offset(btf, "pcpu_hot", "preempt_count")?, false),
+        };
+        Some(Self {
+            from_run_queue: offset - variable("runqueues")?.0,
+            // The 64-bit count has eight more bits, for disabled interrupts, below these.
+            hardirq_shift: if wide { 24 } else { 16 },
+        })
+    }
+}
+
+fn member_offset(btf: &Btf<'_>, structure: &str, name: &str) -> Option<i64> {
+    fn search(btf: &Btf<'_>, within: libbpf_rs::btf::types::Composite<'_>, name: &str) -> Option<i64> {
+        within.iter().find_map(|member| {
+            let MemberAttr::Normal { offset } = member.attr else { return None };
+            let inner = match member.name.filter(|own| !own.is_empty()) {
+                Some(own) => (own == name).then_some(0)?,
+                None => search(btf, btf.type_by_id(member.ty)?, name)?,
+            };
+            Some(i64::from(offset / 8) + inner)
+        })
+    }
+    let structure: Struct<'_> = btf.type_by_name(structure)?;
+    search(btf, btf.type_by_id(structure.type_id())?, name)
+}
+
+/// The index of a cgroup controller, such as `pids`, in a task's `css_set`.
+pub(crate) fn controller_index(btf: &Btf<'_>, controller: &str) -> Option<i32> {
+    let ids: Enum<'_> = btf.type_by_name("cgroup_subsys_id")?;
+    let wanted = format!("{controller}_cgrp_id");
+    let found = ids.iter().find(|id| id.name.is_some_and(|name| name == wanted.as_str()))?;
+    i32::try_from(found.value).ok()
+}
+
+/// The inode of this process's PID namespace, unless that is the initial one.
+pub fn nested_pid_namespace() -> Option<u32> {
+    let inode = fs::metadata("/proc/self/ns/pid").ok()?.ino();
+    (inode != INITIAL_PID_NAMESPACE).then_some(inode as u32)
+}
+
+/// Whether reading user memory from an interrupt can lock this kernel up. There is no way to ask
+/// but the version: the fault came with 5.19, and commit d319f344561d mends it.
+pub fn user_reads_can_lock_up() -> bool {
+    let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let signature = fs::read_to_string("/proc/version_signature").unwrap_or_default();
+    lock_up_affects(&read("osrelease"), &read("version"), &signature)
+}
+
+/// Debian and Ubuntu keep the upstream version out of the release string.
+fn lock_up_affects(release: &str, build: &str, ubuntu_signature: &str) -> bool {
+    let debian = build.split_once("Debian ").map(|(_, version)| version);
+    let version = debian.or(ubuntu_signature.split_whitespace().nth(2)).unwrap_or(release);
+    let mut parts = version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0u32));
+    let mut next = || parts.next().unwrap_or(0);
+    matches!((next(), next(), next()), (5, 19, _) | (6, 0 | 2, _) | (6, 1, ..=36) | (6, 3, ..=10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::lock_up_affects;
+
+    #[test]
+    fn only_unpatched_kernels_take_the_careful_path() {
+        assert!(lock_up_affects("5.19.17", "#1 SMP", ""));
+        assert!(lock_up_affects("6.1.0-9-amd64", "#1 SMP Debian 6.1.27-1 (2023-05-08)", ""));
+        assert!(lock_up_affects("6.2.0-39-generic", "#40", "Ubuntu 6.2.0-39.40-generic 6.2.16"));
+        assert!(!lock_up_affects("6.1.0-18-amd64", "#1 SMP Debian 6.1.76-1 (2024-02-01)", ""));
+        assert!(!lock_up_affects("5.15.0-91-generic", "#101", "Ubuntu 5.15.0-91.101-generic 5.15.131"));
+        assert!(!lock_up_affects("6.4.0", "#1 SMP", ""));
+    }
+}

@@ -1,0 +1,1 @@
+//! Times the lines of one function.

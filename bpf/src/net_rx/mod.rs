@@ -1,0 +1,1 @@
+//! Times the wait for NET_RX and the work in it.

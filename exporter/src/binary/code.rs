@@ -1,0 +1,1 @@
+//! Machine code: instruction boundaries, branches and exits.

@@ -1,0 +1,27 @@
+//! The drops collector.
+
+use std::sync::Arc;
+
+use super::{Collector, Context, Finding};
+use crate::{config::Config, model::Metrics};
+
+/// The drops collector.
+pub struct Drops;
+
+impl Drops {
+    /// A collector with nothing attached yet.
+    pub fn new(_context: Arc<Context>) -> Self {
+        Self
+    }
+}
+
+impl Collector for Drops {
+    fn apply(&self, _: &Config) {}
+    fn metrics(&self, _: &mut Metrics) {}
+    fn status(&self, _: &mut serde_json::Map<String, serde_json::Value>) {}
+}
+
+/// Says how the config would run on this kernel.
+pub fn check(_context: &Arc<Context>, _config: &Config) -> Vec<Finding> {
+    Vec::new()
+}

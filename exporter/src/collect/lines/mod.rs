@@ -1,0 +1,1 @@
+//! Time by source line or basic block.

@@ -1,0 +1,1 @@
+//! A profile as a table of stacks, and as JSON.

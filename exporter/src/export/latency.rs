@@ -1,0 +1,1 @@
+//! A latency histogram for people.

@@ -1,0 +1,1 @@
+//! Line times as text, JSON and dot.

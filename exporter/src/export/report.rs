@@ -1,0 +1,1 @@
+//! A profile summed by binary and function.

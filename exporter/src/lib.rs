@@ -1,0 +1,14 @@
+//! pilotlight: a continuous profiling exporter for Linux.
+//!
+//! Data flows one way: kernel → [`collect`] → [`history`] → [`export`] → [`net`]. The library serves
+//! the binary and the tests; the stable interface is the command line, the config and HTTP.
+
+pub mod binary;
+pub mod collect;
+pub mod command;
+pub mod config;
+pub mod export;
+pub mod history;
+pub mod model;
+pub mod net;
+pub mod target;

@@ -1,0 +1,47 @@
+//! The HTTP server and the senders.
+
+use std::{future::Future, net::TcpListener, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+
+use crate::{
+    config::Config,
+    history::History,
+    model::{Metrics, Profile, ProfileKind},
+};
+
+/// The exporter, as the server and the senders see it.
+pub trait Node: Send + Sync + 'static {
+    /// The value of the `node` label, which every sample carries already.
+    fn name(&self) -> &str;
+    /// The current metrics of the collectors. It may block for some milliseconds.
+    fn metrics(&self) -> Metrics;
+    /// The keys of `/status`, but for the sinks.
+    fn status(&self) -> serde_json::Map<String, serde_json::Value>;
+    /// The recent windows.
+    fn history(&self) -> &Arc<History>;
+    /// The stacks of exactly the next `duration`. Dropping the receiver cancels it.
+    fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile>;
+    /// Whether the collectors have started.
+    fn is_ready(&self) -> bool;
+    /// Rereads the config file and applies it. It blocks until that is done.
+    fn reload(&self) -> Result<(), String>;
+}
+
+/// Serves and pushes until `stop` completes, by when the last window is in the history; then
+/// flushes the sinks within a deadline. Runs on a current-thread runtime.
+pub async fn run(
+    _node: Arc<dyn Node>,
+    _listener: TcpListener,
+    _config: &Config,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    stop.await;
+    Ok(())
+}
+
+/// Fetches a URL into a file, for debuginfod; false for a 404. It blocks, on a thread outside the runtime.
+pub fn download(url: &str, _to: &mut std::fs::File, _most_bytes: u64, _deadline: Duration) -> Result<bool> {
+    anyhow::bail!("cannot fetch {url}")
+}
