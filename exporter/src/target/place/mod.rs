@@ -1,7 +1,27 @@
 //! Which systemd unit, container and pod a cgroup belongs to, from what lies on this node.
 
-use std::sync::Arc;
+mod hierarchy;
+mod host;
+mod index;
+mod kubelet;
+mod naming;
+mod path;
+mod runtime;
+#[cfg(test)]
+mod tests;
 
+use std::fs;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use self::hierarchy::Hierarchy;
+use self::host::Host;
+use self::index::Index;
+use self::naming::{Namer, SHORT_ID};
+use self::path::CgroupPath;
+pub use self::runtime::Runtime;
 use crate::config::targets::Targets;
 
 /// Where a task runs. What does not apply is empty.
@@ -13,6 +33,25 @@ pub struct Place {
     pub container: String,
 }
 
+impl Place {
+    /// The longest name that Kubernetes allows. A rootless runtime's files are any user's to write.
+    const MAX_NAME_CHARS: usize = 253;
+
+    fn in_pod(namespace: &str, pod: &str, container: &str) -> Self {
+        let bounded = |name: &str| name.chars().take(Self::MAX_NAME_CHARS).collect();
+        Self {
+            unit: String::new(),
+            namespace: bounded(namespace),
+            pod: bounded(pod),
+            container: bounded(container),
+        }
+    }
+
+    fn in_container(name: &str) -> Self {
+        Self::in_pod("", "", name)
+    }
+}
+
 /// A cgroup, by the id that the kernel gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cgroup {
@@ -22,37 +61,74 @@ pub struct Cgroup {
 }
 
 /// The node's cgroups and their names. Look-ups are cached, and rescan when they must.
-pub struct Places;
+pub struct Places {
+    hierarchy: Arc<Hierarchy>,
+    index: Mutex<Index>,
+    nowhere: Arc<Place>,
+}
 
 impl Places {
     /// Finds the cgroup hierarchy. `runtimes` narrows the search; empty means all.
-    pub fn discover(_runtimes: &[String]) -> Arc<Self> {
-        Arc::new(Self)
+    pub fn discover(runtimes: &[String]) -> Arc<Self> {
+        Arc::new(Self::on(Host::discover(), runtimes))
+    }
+
+    fn on(host: Host, runtimes: &[String]) -> Self {
+        let hierarchy = Arc::new(Hierarchy::discover(&host));
+        let index = Index::new(hierarchy.clone(), Namer::new(host, runtimes), Instant::now());
+        Self { hierarchy, index: Mutex::new(index), nowhere: Arc::default() }
     }
 
     /// The v1 controller, such as `pids`, whose ids the BPF programs report; `None` for v2.
     pub fn controller(&self) -> Option<String> {
-        None
+        self.hierarchy.controller().map(str::to_owned)
     }
 
     /// The place of a cgroup id from `task_cgroup_id`. Called for every stack, so a hit is cheap.
-    pub fn of_cgroup(&self, _id: u64) -> Arc<Place> {
-        Arc::default()
+    pub fn of_cgroup(&self, id: u64) -> Arc<Place> {
+        let place = self.index.lock().place(id, Instant::now());
+        place.unwrap_or_else(|| self.nowhere.clone())
     }
 
     /// The place of a running process.
-    pub fn of_process(&self, _pid: u32) -> Arc<Place> {
-        Arc::default()
+    pub fn of_process(&self, pid: u32) -> Arc<Place> {
+        let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        let path = self.hierarchy.path_in(&memberships);
+        let id = path.and_then(|path| self.index.lock().find_process(pid, path, Instant::now()));
+        id.map_or_else(|| self.nowhere.clone(), |id| self.of_cgroup(id))
     }
 
     /// The cgroups that a path names now: `/sys/fs/cgroup/...`, or a path within the hierarchy.
-    pub fn resolve(&self, _path: &str) -> Vec<Cgroup> {
-        Vec::new()
+    pub fn resolve(&self, path: &str) -> Vec<Cgroup> {
+        self.hierarchy.resolve(path)
     }
 
-    /// The cgroups of the containers that match `namespaces`, `pods` and `containers` now. Called
-    /// several times a second while there are such targets.
-    pub fn matching(&self, _targets: &Targets) -> Vec<Cgroup> {
-        Vec::new()
+    /// The cgroups of the pods and containers that match `namespaces`, `pods` and `containers`
+    /// now. Called several times a second while there are such targets.
+    pub fn matching(&self, targets: &Targets) -> Vec<Cgroup> {
+        let wanted = |path: &str, place: &Place| is_target(targets, path, place);
+        let ids = self.index.lock().select(Instant::now(), wanted);
+        let v1 = self.hierarchy.controller().is_some();
+        ids.into_iter().map(|id| Cgroup { id, v1 }).collect()
     }
+}
+
+fn is_target(targets: &Targets, path: &str, place: &Place) -> bool {
+    let is_own_id = |id: &String| {
+        let has_id = |path: CgroupPath| path.containers.iter().any(|it| it.id.starts_with(id));
+        id.len() >= SHORT_ID && path.contains(id) && has_id(CgroupPath::parse(path))
+    };
+    targets.names_places()
+        && allows(&targets.namespaces, &place.namespace)
+        && allows(&targets.pods, &place.pod)
+        && (allows(&targets.containers, &place.container) || targets.containers.iter().any(is_own_id))
+}
+
+/// A pattern is a name, or the start of one and `*`. No patterns allow anything.
+fn allows(patterns: &[String], name: &str) -> bool {
+    let matches = |pattern: &String| match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start),
+        None => name == pattern,
+    };
+    patterns.is_empty() || (!name.is_empty() && patterns.iter().any(matches))
 }
