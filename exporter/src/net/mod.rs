@@ -1,5 +1,9 @@
 //! The HTTP server and the senders.
 
+mod process;
+mod server;
+mod tls;
+
 use std::{future::Future, net::TcpListener, sync::Arc, time::Duration};
 
 use anyhow::Result;
@@ -32,12 +36,14 @@ pub trait Node: Send + Sync + 'static {
 /// Serves and pushes until `stop` completes, by when the last window is in the history; then
 /// flushes the sinks within a deadline. Runs on a current-thread runtime.
 pub async fn run(
-    _node: Arc<dyn Node>,
-    _listener: TcpListener,
-    _config: &Config,
+    node: Arc<dyn Node>,
+    listener: TcpListener,
+    config: &Config,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
+    let serving = tokio::spawn(server::start(node, listener, config)?);
     stop.await;
+    serving.abort();
     Ok(())
 }
 

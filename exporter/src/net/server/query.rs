@@ -1,0 +1,100 @@
+//! The query string of a request for stacks.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use super::reply::Refusal;
+use crate::{config::value::Span, export::selector::Selector, model::text::did_you_mean};
+
+const PARAMETERS: [&str; 6] = ["seconds", "since", "from", "until", "format", "selector"];
+/// The labels that samples have without any config.
+const LABELS: [&str; 11] = [
+    "service_name",
+    "node",
+    "namespace",
+    "pod",
+    "container",
+    "unit",
+    "comm",
+    "context",
+    "probe",
+    "reason",
+    "event",
+];
+/// Far enough ahead to mean "no end", near enough to do sums with.
+const LAST_UNIX_SECOND: f64 = 1e11;
+
+/// Parameters by name. Each is removed when it is read, so that what is left over can be judged.
+pub struct Query(BTreeMap<String, Vec<String>>);
+
+impl Query {
+    pub fn parse(query: Option<&str>) -> Self {
+        let mut parameters = BTreeMap::<_, Vec<_>>::new();
+        for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+            parameters.entry(name.into_owned()).or_default().push(value.into_owned());
+        }
+        Self(parameters)
+    }
+
+    /// A parameter that may be given once.
+    pub fn take(&mut self, name: &str) -> Result<Option<String>, Refusal> {
+        match self.0.remove(name) {
+            Some(values) if values.len() > 1 => {
+                Err(Refusal::bad_request(format!("{name} is given twice; keep one")))
+            }
+            values => Ok(values.and_then(|mut values| values.pop())),
+        }
+    }
+
+    /// A parameter that is a number of seconds, with or without a fraction.
+    pub fn seconds(&mut self, name: &str) -> Result<Option<Duration>, Refusal> {
+        let Some(text) = self.take(name)? else { return Ok(None) };
+        match text.parse() {
+            Ok(seconds @ 0.0..=LAST_UNIX_SECOND) => Ok(Some(Duration::from_secs_f64(seconds))),
+            _ => Err(Refusal::bad_request(format!("{name}={text:?} is not a number of seconds"))),
+        }
+    }
+
+    /// The time range that `since`, or `from` and `until`, ask for.
+    pub fn range(&mut self, now: SystemTime) -> Result<Option<(SystemTime, SystemTime)>, Refusal> {
+        let epoch = SystemTime::UNIX_EPOCH;
+        let (from, until) = match (self.take("since")?, self.seconds("from")?, self.seconds("until")?) {
+            (None, None, None) => return Ok(None),
+            (Some(since), None, None) => {
+                let since: Span =
+                    since.parse().map_err(|error| Refusal::bad_request(format!("since: {error}")))?;
+                (now.checked_sub(since.0).unwrap_or(epoch).max(epoch), now)
+            }
+            (None, from, until) => {
+                (epoch + from.unwrap_or_default(), until.map_or(now, |until| epoch + until))
+            }
+            _ => return Err(Refusal::bad_request("give either since, or from and until")),
+        };
+        if from >= until {
+            return Err(Refusal::bad_request(
+                "the range is empty: from must come before until, in Unix seconds",
+            ));
+        }
+        Ok(Some((from, until)))
+    }
+
+    /// `selector`, and every parameter still unread as a label filter. One that is no known label
+    /// is refused, since a misspelt parameter would otherwise just match nothing.
+    pub fn into_selector(mut self, is_configured: impl Fn(&str) -> bool) -> Result<Selector, Refusal> {
+        let text = self.take("selector")?.unwrap_or_default();
+        let mut selector: Selector = text.parse().map_err(Refusal::bad_request)?;
+        for (name, values) in self.0 {
+            let is_split = ["arg_", "field_"].iter().any(|prefix| name.starts_with(prefix));
+            if !(LABELS.contains(&name.as_str()) || is_split || is_configured(&name)) {
+                return Err(Refusal::bad_request(format!(
+                    "{name:?} is neither a parameter nor a standard label (selector= takes any label){}",
+                    did_you_mean(&name, PARAMETERS.iter().chain(&LABELS))
+                )));
+            }
+            selector.require(&name, values);
+        }
+        Ok(selector)
+    }
+}

@@ -1,0 +1,109 @@
+//! Answers and refusals.
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{
+    Response, StatusCode,
+    header::{self, HeaderName, HeaderValue},
+};
+
+use crate::export::gzip;
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json";
+/// Below this, setting up the compressor costs more than it saves.
+const WORTH_COMPRESSING: usize = 4096;
+
+/// A successful answer.
+pub struct Reply {
+    pub body: Bytes,
+    headers: Vec<(HeaderName, &'static str)>,
+}
+
+/// Why a request gets no answer, in words for the client.
+#[derive(Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    header: Option<(HeaderName, &'static str)>,
+}
+
+pub type Outcome = Result<Reply, Refusal>;
+
+impl Reply {
+    pub fn new(content_type: &'static str, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), headers: vec![(header::CONTENT_TYPE, content_type)] }
+    }
+
+    pub fn json(value: &serde_json::Value) -> Self {
+        Self::new(JSON, format!("{value}\n"))
+    }
+
+    pub fn with_header(mut self, name: HeaderName, value: &'static str) -> Self {
+        self.headers.push((name, value));
+        self
+    }
+
+    /// The same, gzipped if the client takes that and it is worth it.
+    pub fn compressed(mut self, accepted: bool) -> Self {
+        if !accepted || self.body.len() < WORTH_COMPRESSING {
+            return self;
+        }
+        self.body = gzip::compress(&self.body).into();
+        self.with_header(header::CONTENT_ENCODING, "gzip")
+    }
+
+    pub fn into_response(self) -> Response<Full<Bytes>> {
+        let always = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
+        let headers = self.headers.into_iter().chain(always);
+        let mut response = Response::new(Full::new(self.body));
+        response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), header: None }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_header(header::RETRY_AFTER, "1")
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn with_header(self, name: HeaderName, value: &'static str) -> Self {
+        Self { header: Some((name, value)), ..self }
+    }
+
+    /// A line of text, or for a client of the Connect protocol that protocol's JSON.
+    pub fn into_response(self, connect: bool) -> Response<Full<Bytes>> {
+        let mut reply = if connect {
+            Reply::json(&serde_json::json!({"code": self.connect_code(), "message": self.message}))
+        } else {
+            Reply::new(TEXT, self.message + "\n")
+        };
+        reply.headers.extend(self.header);
+        let mut response = reply.into_response();
+        *response.status_mut() = self.status;
+        response
+    }
+
+    fn connect_code(&self) -> &'static str {
+        match self.status.as_u16() {
+            401 => "unauthenticated",
+            408 => "deadline_exceeded",
+            413 | 429 => "resource_exhausted",
+            501 => "unimplemented",
+            400..=499 => "invalid_argument",
+            _ => "internal",
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The history as a back end would hold it: with the config's `labels` on every sample.
+
+use std::{cell::RefCell, ptr, sync::Arc, time::SystemTime};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    export::{pprof::ProfileType, selector::Selector},
+    history::History,
+    model::{Labels, Profile, ProfileKind, Sample},
+};
+
+/// A time range: from, until.
+pub type Range = (SystemTime, SystemTime);
+
+/// Queries on the history.
+pub struct View {
+    pub history: Arc<History>,
+    /// The config's `labels`. A sample's own label of the same name wins.
+    pub common: Labels,
+}
+
+impl View {
+    pub fn is_common_label(&self, name: &str) -> bool {
+        !self.common.get(name).is_empty()
+    }
+
+    /// A label's value for a sample, the names that Pyroscope derives from the type included.
+    pub fn label<'a>(&'a self, kind: ProfileKind, labels: &'a Labels, name: &str) -> &'a str {
+        match name {
+            "__profile_type__" => kind.type_id(),
+            "__name__" => ProfileType::from(kind).name,
+            _ => {
+                Some(labels.get(name)).filter(|own| !own.is_empty()).unwrap_or_else(|| self.common.get(name))
+            }
+        }
+    }
+
+    /// Whether a sample is selected. Samples share their labels, so each set is judged once; the
+    /// samples must therefore outlive the filter's use.
+    pub fn filter(&self, kind: ProfileKind, selector: &Selector) -> impl Fn(&Sample) -> bool {
+        let keep = self.label_filter(kind, selector);
+        move |sample| keep(&sample.labels)
+    }
+
+    /// The selected stacks of the windows that overlap a range.
+    pub fn profile(&self, kind: ProfileKind, (from, until): Range, selector: &Selector) -> Profile {
+        self.history.profile(kind, from, until, self.label_filter(kind, selector))
+    }
+
+    fn label_filter(&self, kind: ProfileKind, selector: &Selector) -> impl Fn(&Labels) -> bool {
+        let verdicts = RefCell::new(FxHashMap::default());
+        move |labels| {
+            let judge = || selector.matches(|name| self.label(kind, labels, name));
+            *verdicts.borrow_mut().entry(ptr::from_ref(labels)).or_insert_with(judge)
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Certificates and keys from PEM files.
+
+use std::{fs, path::Path, sync::Arc, time::SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::server::ServerTls;
+
+/// The server's side of TLS, following a certificate that is renewed.
+pub struct Acceptor {
+    files: ServerTls,
+    modified: [Option<SystemTime>; 2],
+    current: TlsAcceptor,
+}
+
+impl Acceptor {
+    pub fn new(files: &ServerTls) -> Result<Self> {
+        Ok(Self {
+            files: files.clone(),
+            modified: modified(files),
+            current: load(files).context("server.tls")?,
+        })
+    }
+
+    /// An acceptor with the newest pair of files that could be loaded.
+    pub fn current(&mut self) -> TlsAcceptor {
+        let modified = modified(&self.files);
+        if modified != self.modified {
+            self.modified = modified;
+            match load(&self.files) {
+                Ok(acceptor) => self.current = acceptor,
+                Err(error) => tracing::warn!("server.tls: {error:#}; keeping the certificate in use"),
+            }
+        }
+        self.current.clone()
+    }
+}
+
+fn modified(files: &ServerTls) -> [Option<SystemTime>; 2] {
+    [&files.cert_file, &files.key_file].map(|path| fs::metadata(path).and_then(|file| file.modified()).ok())
+}
+
+fn load(files: &ServerTls) -> Result<TlsAcceptor> {
+    let config = ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(certificates(&files.cert_file)?, private_key(&files.key_file)?)
+        .with_context(|| {
+            format!("{} does not fit {}", files.key_file.display(), files.cert_file.display())
+        })?;
+    Ok(Arc::new(config).into())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?).flatten().collect();
+    ensure!(!chain.is_empty(), "{} holds no certificate in PEM", path.display());
+    Ok(chain)
+}
+
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    // The parser's error may quote the file.
+    let key = PrivateKeyDer::from_pem_slice(&read(path)?).ok();
+    key.with_context(|| format!("{} holds no unencrypted private key in PEM", path.display()))
+}
