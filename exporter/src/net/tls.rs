@@ -5,6 +5,7 @@ use std::{fs, path::Path, sync::Arc, time::SystemTime};
 use anyhow::{Context, Result, ensure};
 use rustls::{
     ServerConfig,
+    crypto::ring,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use tokio_rustls::TlsAcceptor;
@@ -46,7 +47,8 @@ fn modified(files: &ServerTls) -> [Option<SystemTime>; 2] {
 }
 
 fn load(files: &ServerTls) -> Result<TlsAcceptor> {
-    let config = ServerConfig::builder()
+    let config = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(certificates(&files.cert_file)?, private_key(&files.key_file)?)
         .with_context(|| {
