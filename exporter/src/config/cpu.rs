@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::{Count, Size};
+use super::{
+    Invalid,
+    value::{Count, Size, within},
+};
 
 /// CPU stacks, and how all stacks are named.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -34,6 +37,26 @@ impl Default for Cpu {
             source_lines: true,
             debug_dirs: Vec::new(),
             debuginfod: Vec::new(),
+        }
+    }
+}
+
+impl Cpu {
+    pub(super) fn validate(&self) -> Result<(), Invalid> {
+        const PAGE: u64 = 4 << 10;
+        within("cpu.stack_bytes", self.stack_bytes, Size(8 << 10)..=Size(256 << 10))?;
+        if !self.stack_bytes.0.is_multiple_of(PAGE) {
+            let rounded = Size(self.stack_bytes.0.next_multiple_of(PAGE));
+            let problem = format!("stacks are copied in pages of 4KiB; write {rounded}");
+            return Err(Invalid::at("cpu.stack_bytes", problem));
+        }
+        let is_url = |server: &String| server.starts_with("http://") || server.starts_with("https://");
+        match self.debuginfod.iter().position(|server| !is_url(server)) {
+            Some(index) => Err(Invalid::at(
+                format!("cpu.debuginfod[{index}]"),
+                "write a URL that starts with http:// or https://",
+            )),
+            None => Ok(()),
         }
     }
 }

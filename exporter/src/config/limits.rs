@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::{Count, Share, Size};
+use super::{
+    Invalid,
+    value::{Count, Share, Size, within},
+};
 
 /// What pilotlight may cost.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -28,5 +31,11 @@ impl Default for Limits {
             memory: Size((64 + 2 * cpus.saturating_sub(8)) << 20),
             series: Count(10_000),
         }
+    }
+}
+
+impl Limits {
+    pub(super) fn validate(&self) -> Result<(), Invalid> {
+        within("limits.memory", self.memory, Size(16 << 20)..=Size(1 << 40))
     }
 }

@@ -6,22 +6,30 @@ pub mod events;
 pub mod export;
 pub mod limits;
 pub mod probes;
+mod schema;
 pub mod server;
 pub mod targets;
+#[cfg(test)]
+mod tests;
 pub mod value;
+mod yaml;
 
-use std::{collections::BTreeMap, fmt, fs, net::SocketAddr, path::Path};
+use std::{collections::BTreeMap, fmt, fs::File, io::Read, net::SocketAddr, path::Path, time::Duration};
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use self::value::Span;
+pub use self::schema::schema;
+use self::value::{Listen, Span, within};
 
 /// The configuration of `pilotlight serve`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "pilotlight", extend("patternProperties" = {"^x-": {}}))]
 pub struct Config {
     /// The address and port of the HTTP server.
+    #[serde(deserialize_with = "listen")]
+    #[schemars(with = "Listen")]
     pub listen: SocketAddr,
     /// Stacks are aggregated over windows of this length.
     pub window: Span,
@@ -100,17 +108,54 @@ impl std::error::Error for ConfigError {}
 impl Config {
     /// Reads and validates a file.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let fail = |problem: String| ConfigError(format!("{}: {problem}", path.display()));
-        let text = fs::read_to_string(path).map_err(|error| fail(error.to_string()))?;
-        let config: Self = serde_yaml::from_str(&text).map_err(|error| fail(error.to_string()))?;
-        config.validate().map_err(|invalid| fail(format!("{}: {}", invalid.key, invalid.problem)))?;
-        Ok(config)
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| {
+                ConfigError(format!("{name}: cannot read the config: {error}; check --config"))
+            })?;
+        Self::parse(&name, &bytes)
     }
 
-    fn validate(&self) -> Result<(), Invalid> {
+    /// Validates the contents of a file; errors call it `name`.
+    pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, ConfigError> {
+        yaml::read(name, bytes, Self::validate)
+    }
+
+    /// Checks what the types cannot.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        within("window", self.window, Span(Duration::from_millis(100))..=Span::seconds(600))?;
+        within("history", self.history, self.window..=Span::seconds(7 * 86_400))?;
+        self.labels.keys().try_for_each(|name| validate_label(name))?;
+        if self.node.as_ref().is_some_and(|node| node.trim().is_empty()) {
+            return Err(Invalid::at("node", "the name is empty; fill it in, or remove the key"));
+        }
+        self.targets.validate()?;
+        self.cpu.validate()?;
+        self.drops.validate()?;
+        self.limits.validate()?;
         probes::validate(self)?;
         events::validate(&self.events)?;
         self.export.validate()?;
         self.server.validate()
     }
+}
+
+fn listen<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+    Listen::deserialize(from).map(|listen| listen.0)
+}
+
+fn validate_label(name: &str) -> Result<(), Invalid> {
+    let legal = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let problem = if name.starts_with("__") {
+        "names that start with __ are reserved; choose another".to_owned()
+    } else if !legal.starts_with(|c: char| !c.is_ascii_digit()) {
+        format!("a label's name starts with a letter or _; write label_{legal}")
+    } else if legal != name {
+        format!("a label's name holds only letters, digits and _; write {legal}")
+    } else {
+        return Ok(());
+    };
+    Err(Invalid::at(format!("labels.{name}"), problem))
 }
