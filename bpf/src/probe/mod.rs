@@ -1,1 +1,5 @@
-//! Times the calls of one function.
+//! Timing the calls of one function.
+
+pub mod attach;
+pub mod histogram;
+pub mod trial;

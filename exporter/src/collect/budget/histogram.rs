@@ -1,0 +1,39 @@
+use std::collections::BTreeMap;
+
+use pilotlight_bpf::probe::histogram::{BUCKETS, Counts, FIRST_INDEX};
+
+use super::Tally;
+use crate::model::Histogram;
+
+const _: () = assert!(FIRST_INDEX == Histogram::ZERO_BUCKET);
+
+/// A [`Tally`] for each bucket of a histogram that is counted in the kernel.
+#[derive(Clone, Debug, Default)]
+pub struct HistogramTally {
+    /// Empty until the budget steps in.
+    buckets: BTreeMap<usize, Tally>,
+    nanoseconds: Tally,
+}
+
+impl HistogramTally {
+    /// The estimate, given the kernel's counts and the scale from [`super::Budgeted::with`].
+    pub fn read(&self, raw: &Counts, scale: f64) -> Histogram {
+        let sum = self.nanoseconds.read(raw.nanoseconds, scale) / 1e9;
+        let mut histogram = Histogram { sum, ..Histogram::default() };
+        for (bucket, count) in raw.used_buckets() {
+            let estimate = self.buckets.get(&bucket).copied().unwrap_or_default().read(count, scale);
+            let is_last = bucket == BUCKETS - 1;
+            let index = if is_last { Histogram::INFINITE_BUCKET } else { FIRST_INDEX + bucket as i32 };
+            histogram.add(index, estimate.round() as u64);
+        }
+        histogram
+    }
+
+    /// Fixes the estimate so far; later counts get a scale of their own.
+    pub fn settle(&mut self, raw: &Counts, scale: f64) {
+        self.nanoseconds.settle(raw.nanoseconds, scale);
+        for (bucket, count) in raw.used_buckets() {
+            self.buckets.entry(bucket).or_default().settle(count, scale);
+        }
+    }
+}
