@@ -75,11 +75,7 @@ impl Exporter {
                 http::get(address, "/-/ready").is_ok_and(|response| response.status == 200)
             });
         }
-        Self {
-            process,
-            address,
-            directory,
-        }
+        Self { process, address, directory }
     }
 
     /// The config file, which a test may rewrite.

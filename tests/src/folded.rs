@@ -15,11 +15,7 @@ impl FoldedStack {
     fn parse(line: &str) -> Option<Self> {
         let (stack, count) = line.rsplit_once(' ')?;
         let mut parts = stack.split(';').map(str::to_owned);
-        Some(Self {
-            comm: parts.next()?,
-            frames: parts.collect(),
-            count: count.parse().ok()?,
-        })
+        Some(Self { comm: parts.next()?, frames: parts.collect(), count: count.parse().ok()? })
     }
 
     /// Whether a frame has exactly this name.
@@ -51,9 +47,7 @@ impl Folded {
     #[track_caller]
     pub fn parse(text: &str) -> Self {
         let parse = |line| FoldedStack::parse(line).unwrap_or_else(|| panic!("not folded: {line}"));
-        Self {
-            stacks: text.lines().map(parse).collect(),
-        }
+        Self { stacks: text.lines().map(parse).collect() }
     }
 
     /// The weight of all stacks.
@@ -77,22 +71,14 @@ impl Folded {
     /// The profile of the stacks that satisfy `predicate`.
     pub fn filter(&self, predicate: impl Fn(&FoldedStack) -> bool) -> Self {
         let chosen = self.stacks.iter().filter(|stack| predicate(stack));
-        Self {
-            stacks: chosen.cloned().collect(),
-        }
+        Self { stacks: chosen.cloned().collect() }
     }
 }
 
 impl std::fmt::Display for Folded {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.stacks.iter().try_for_each(|stack| {
-            writeln!(
-                f,
-                "{};{} {}",
-                stack.comm,
-                stack.frames.join(";"),
-                stack.count
-            )
-        })
+        self.stacks
+            .iter()
+            .try_for_each(|stack| writeln!(f, "{};{} {}", stack.comm, stack.frames.join(";"), stack.count))
     }
 }

@@ -32,11 +32,7 @@ impl Sample {
             }
             rest = &rest[1..];
         }
-        Some(Self {
-            name: name.to_owned(),
-            labels,
-            value: rest.split_whitespace().next()?.parse().ok()?,
-        })
+        Some(Self { name: name.to_owned(), labels, value: rest.split_whitespace().next()?.parse().ok()? })
     }
 }
 
@@ -74,22 +70,13 @@ impl Metrics {
             .filter(|line| !line.is_empty() && !line.starts_with('#'))
             .map(|line| Sample::parse(line).unwrap_or_else(|| panic!("not a sample: {line}")))
             .collect();
-        Self {
-            text: text.to_owned(),
-            samples,
-        }
+        Self { text: text.to_owned(), samples }
     }
 
     /// The matching series.
     pub fn matching(&self, name: &str, labels: &[(&str, &str)]) -> Vec<&Sample> {
         let named = self.samples.iter().filter(|sample| sample.name == name);
-        named
-            .filter(|sample| {
-                labels
-                    .iter()
-                    .all(|&(key, value)| sample.label(key) == value)
-            })
-            .collect()
+        named.filter(|sample| labels.iter().all(|&(key, value)| sample.label(key) == value)).collect()
     }
 
     /// The sum of the matching series; 0 if there are none.
@@ -103,10 +90,7 @@ impl Metrics {
     pub fn value(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         match self.matching(name, labels)[..] {
             [only] => only.value,
-            _ => panic!(
-                "expected one {name}{labels:?} among {:#?}",
-                self.matching(name, &[])
-            ),
+            _ => panic!("expected one {name}{labels:?} among {:#?}", self.matching(name, &[])),
         }
     }
 

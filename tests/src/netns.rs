@@ -67,9 +67,7 @@ impl NetNamespace {
     /// [`sh`] inside the namespace.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        run(self.command("sh").args(["-ec", script]))
-            .success()
-            .stdout
+        run(self.command("sh").args(["-ec", script])).success().stdout
     }
 
     /// Runs `job` on a thread inside the namespace. Sockets it returns stay in there.

@@ -22,13 +22,8 @@ pub fn target_dir() -> PathBuf {
 
 /// The binary under test: `$PILOTLIGHT_BIN`, else the one built beside the tests.
 pub fn pilotlight_binary() -> PathBuf {
-    let binary =
-        env::var_os("PILOTLIGHT_BIN").map_or_else(|| target_dir().join("pilotlight"), Into::into);
-    assert!(
-        binary.is_file(),
-        "{} is not built; run the tests with `make test ONLY=...`",
-        binary.display()
-    );
+    let binary = env::var_os("PILOTLIGHT_BIN").map_or_else(|| target_dir().join("pilotlight"), Into::into);
+    assert!(binary.is_file(), "{} is not built; run the tests with `make test ONLY=...`", binary.display());
     binary
 }
 

@@ -30,19 +30,10 @@ impl Process {
             reopened.expect("the temporary file")
         };
         let (stdout, stderr) = (capture(), capture());
-        let spawned = command
-            .stdin(Stdio::piped())
-            .stdout(writer(&stdout))
-            .stderr(writer(&stderr))
-            .spawn();
+        let spawned = command.stdin(Stdio::piped()).stdout(writer(&stdout)).stderr(writer(&stderr)).spawn();
         let description = format!("{command:?}");
         match spawned {
-            Ok(child) => Self {
-                description,
-                child,
-                stdout,
-                stderr,
-            },
+            Ok(child) => Self { description, child, stdout, stderr },
             Err(error) => panic!("cannot start {description}: {error}"),
         }
     }
@@ -101,14 +92,8 @@ impl Process {
         eventually(&format!("{text:?} from {}", self.description), || {
             let was_running = self.is_running();
             let output = stream(self);
-            let line = output
-                .split_inclusive('\n')
-                .find(|line| line.ends_with('\n') && line.contains(text));
-            assert!(
-                was_running || line.is_some(),
-                "{} exited without printing {text:?}",
-                self.description
-            );
+            let line = output.split_inclusive('\n').find(|line| line.ends_with('\n') && line.contains(text));
+            assert!(was_running || line.is_some(), "{} exited without printing {text:?}", self.description);
             line.map(|line| line.trim_end().to_owned())
         })
     }

@@ -59,11 +59,7 @@ impl PrometheusBuilder {
             assert!(process.is_running(), "Prometheus exited");
             http::get(address, "/-/ready").is_ok_and(|response| response.status == 200)
         });
-        let prometheus = Prometheus {
-            address,
-            _process: process,
-            _directory: directory,
-        };
+        let prometheus = Prometheus { address, _process: process, _directory: directory };
         prometheus.wait_for("up == 1");
         prometheus
     }
@@ -118,9 +114,7 @@ impl Prometheus {
 fn sample_of(series: &Value) -> Sample {
     let mut labels: std::collections::BTreeMap<String, String> =
         serde_json::from_value(series["metric"].clone()).expect("labels");
-    let value = series["value"][1]
-        .as_str()
-        .or(series["histogram"][1]["count"].as_str());
+    let value = series["value"][1].as_str().or(series["histogram"][1]["count"].as_str());
     Sample {
         name: labels.remove("__name__").unwrap_or_default(),
         labels,

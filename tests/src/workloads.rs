@@ -72,9 +72,7 @@ impl Recipe {
             fs::read(input).expect("a source file").hash(&mut hasher);
         }
         let directory =
-            target_dir()
-                .join("workloads")
-                .join(format!("{}-{:016x}", self.name, hasher.finish()));
+            target_dir().join("workloads").join(format!("{}-{:016x}", self.name, hasher.finish()));
         let (output, stamp) = (directory.join(&self.name), directory.join(".built"));
         if stamp.exists() {
             return output;

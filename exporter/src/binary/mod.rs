@@ -1,3 +1,18 @@
 //! One file on disk: its identity, unwind data, symbols and lines.
+//!
+//! Files are read with `pread` and never mapped, so one that is truncated meanwhile gives an error
+//! and no signal.
 
 pub mod code;
+pub mod debug;
+mod elf;
+pub mod go;
+mod name;
+mod source;
+pub mod symbols;
+pub mod unwind;
+
+pub use elf::{Elf, Layout, Section, Segment};
+pub use name::demangle;
+pub use source::{FileId, Source};
+pub use symbols::Function;

@@ -1,0 +1,208 @@
+//! `.gopclntab`, the table that Go's runtime needs and `strip` leaves: function names and frame sizes.
+//!
+//! The layout is that of Go 1.18 and later (`runtime/symtab.go`).
+
+use anyhow::{Context, Result};
+
+use super::{
+    Elf, Function, Source,
+    source::{number, until_nul},
+};
+
+const MAGIC_1_18: u64 = 0xffff_fff0;
+const MAGIC_1_20: u64 = 0xffff_fff1;
+const HEADER_BYTES: u64 = 72;
+const MAX_FUNCTIONS: u64 = 2 << 20;
+const MAX_PC_TABLE_BYTES: u64 = 16 << 10;
+/// The offset of `text` in `runtime.moduledata`.
+const MODULE_TEXT: usize = 176;
+
+/// The function table of one Go program: 8 bytes a function. The rest stays in the file.
+#[derive(Debug)]
+pub struct GoTable {
+    text: u64,
+    names: u64,
+    pc_tables: u64,
+    records: u64,
+    flags_at: usize,
+    /// Each function's offset from `text`, and its record's from `records`; then the end of the last.
+    functions: Vec<[u32; 2]>,
+}
+
+/// One function's record.
+#[derive(Debug)]
+pub struct GoFunction {
+    pub address: u64,
+    /// Nothing lies above it on the stack, as with `runtime.goexit`.
+    pub is_root: bool,
+    /// It moves to another stack, so its frame size does not lead to its caller.
+    pub switches_stack: bool,
+    name: u64,
+    frame_sizes: u64,
+}
+
+impl GoTable {
+    /// The table of a Go program; `None` for any other file, or a damaged table.
+    pub fn read(elf: &Elf) -> Option<Self> {
+        let section = elf.section(".gopclntab").or(elf.section(".data.rel.ro.gopclntab"));
+        let offset = section.map(|section| section.offset).or_else(|| search(elf))?;
+        // Go 1.26 no longer puts the start of the code in the table's header.
+        let module = elf.section(".go.module").and_then(|module| elf.source.read(module.offset, 256).ok());
+        let text = module.and_then(|module| number::<8>(&module, MODULE_TEXT)).filter(|&text| text != 0);
+        Self::parse(&elf.source, offset, text.or(elf.section(".text").map(|text| text.address))?)
+    }
+
+    fn parse(source: &Source, offset: u64, default_text: u64) -> Option<Self> {
+        let header = source.read(offset, HEADER_BYTES).ok().filter(|header| is_header(header))?;
+        let word = |index: usize| number::<8>(&header, 8 + 8 * index);
+        let (count, records) =
+            (word(0).filter(|&count| count <= MAX_FUNCTIONS)?, offset.checked_add(word(7)?)?);
+        let mut functions = Vec::new();
+        for piece in source.pieces(records, (count + 1) * 8, 8) {
+            let pair = |pair: &[u8]| [0, 4].map(|at| number::<4>(pair, at).unwrap_or(0) as u32);
+            functions.extend(piece.ok()?.chunks_exact(8).map(pair));
+        }
+        functions.shrink_to_fit();
+        functions.is_sorted_by_key(|function| function[0]).then_some(Self {
+            text: word(2).filter(|&text| text != 0).unwrap_or(default_text),
+            names: offset.checked_add(word(3)?)?,
+            pc_tables: offset.checked_add(word(6)?)?,
+            records,
+            flags_at: if number::<4>(&header, 0)? == MAGIC_1_18 { 37 } else { 41 },
+            functions,
+        })
+    }
+
+    /// The function that holds `address`, if it is Go's.
+    pub fn function(&self, source: &Source, address: u64) -> Result<Option<GoFunction>> {
+        let Some(offset) = address.checked_sub(self.text) else { return Ok(None) };
+        match self.functions.partition_point(|function| u64::from(function[0]) <= offset) {
+            after if after == 0 || after == self.functions.len() => Ok(None),
+            after => self.record(source, self.functions[after - 1]).map(Some),
+        }
+    }
+
+    /// A function's name.
+    pub fn name(&self, source: &Source, function: &GoFunction) -> Result<Vec<u8>> {
+        source.read_name(self.names.saturating_add(function.name))
+    }
+
+    /// The bytes between the stack pointer and the return address, at `address`.
+    pub fn frame_size(&self, source: &Source, function: &GoFunction, address: u64) -> Result<Option<u32>> {
+        if function.frame_sizes == 0 {
+            return Ok(None);
+        }
+        for length in [256, MAX_PC_TABLE_BYTES] {
+            let table = source.read_up_to(self.pc_tables.saturating_add(function.frame_sizes), length)?;
+            if let Some(size) = value_at(&table, address.wrapping_sub(function.address)) {
+                return Ok(u32::try_from(size).ok());
+            }
+        }
+        Ok(None)
+    }
+
+    /// The memory that this takes.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.functions)
+    }
+
+    pub(super) fn functions(&self, source: &Source, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
+        let names = source.read_up_to(self.names, self.pc_tables.saturating_sub(self.names))?;
+        for pair in self.functions.windows(2) {
+            let function = self.record(source, pair[0])?;
+            let name = until_nul(names.get(function.name as usize..).unwrap_or_default());
+            let size = (pair[1][0] - pair[0][0]).into();
+            visit(Function { name, address: function.address, size, section: 0, indirect: false });
+        }
+        Ok(())
+    }
+
+    fn record(&self, source: &Source, [start, record]: [u32; 2]) -> Result<GoFunction> {
+        let record = source.read(self.records.saturating_add(record.into()), self.flags_at as u64 + 1)?;
+        let field = |at| number::<4>(&record, at).context("a Go function's record is cut short");
+        Ok(GoFunction {
+            address: self.text.wrapping_add(start.into()),
+            is_root: record[self.flags_at] & 1 != 0,
+            switches_stack: record[self.flags_at] & 2 != 0,
+            name: field(4)?,
+            frame_sizes: field(16)?,
+        })
+    }
+}
+
+/// The magic number, two zeros, the instruction size of x86 and the pointer size.
+fn is_header(bytes: &[u8]) -> bool {
+    matches!(number::<4>(bytes, 0), Some(MAGIC_1_18 | MAGIC_1_20)) && bytes.get(4..8) == Some(&[0, 0, 1, 8])
+}
+
+/// An external linker folds the table of a position-independent program into `.data.rel.ro`.
+fn search(elf: &Elf) -> Option<u64> {
+    elf.section(".go.buildinfo")?;
+    let section = elf.section(".data.rel.ro")?;
+    let mut offset = section.offset;
+    for piece in elf.source.pieces(section.offset, section.size, 8) {
+        let piece = piece.ok()?;
+        match piece.chunks_exact(8).position(is_header) {
+            Some(index) => return Some(offset + 8 * index as u64),
+            None => offset += piece.len() as u64,
+        }
+    }
+    None
+}
+
+/// A PC-value table is pairs of varints: a zigzag change of the value, and the bytes it holds for.
+fn value_at(mut table: &[u8], offset: u64) -> Option<i64> {
+    let mut varint = || gimli::leb128::read::unsigned(&mut table_reader(&mut table)?).ok();
+    let (mut value, mut end) = (-1i64, 0u64);
+    loop {
+        let change = varint().filter(|&change| change != 0 || end == 0)?;
+        value = value.wrapping_add((change >> 1) as i64 ^ -((change & 1) as i64));
+        end = end.checked_add(varint()?)?;
+        if offset < end {
+            return Some(value);
+        }
+    }
+}
+
+/// Splits the next varint off `table`.
+fn table_reader<'a>(table: &mut &'a [u8]) -> Option<gimli::EndianSlice<'a, gimli::LittleEndian>> {
+    let length = table.iter().position(|byte| byte & 0x80 == 0)? + 1;
+    Some(gimli::EndianSlice::new(table.split_off(..length)?, gimli::LittleEndian))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn frame_sizes_follow_a_prologue_and_an_epilogue() {
+        // 0 for 7 bytes, 8 for 7 more, 40 for 130, then 0 again for 1.
+        let table = [2, 7, 16, 7, 64, 0x82, 1, 79, 1, 0];
+        let sizes = [0, 6, 7, 14, 143, 144, 145].map(|offset| value_at(&table, offset));
+        assert_eq!(sizes, [Some(0), Some(0), Some(8), Some(40), Some(40), Some(0), None]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_damaged_table_never_names_an_address_before_its_function(
+            words in vec(prop_oneof![4 => 0..300u64, 1 => any::<u64>()], 7),
+            count in 0..4u64,
+            body in vec(prop_oneof![3 => Just(0u8), 1 => any::<u8>()], 0..400),
+            address in 0..70_000u64,
+        ) {
+            let header = [0x0801_0000_ffff_fff1, count].into_iter().chain(words).flat_map(u64::to_le_bytes);
+            let source = Source::Memory(header.chain(body).collect());
+            if let Some(table) = GoTable::parse(&source, 0, 0) {
+                let _ = table.functions(&source, &mut |_| {});
+                if let Ok(Some(function)) = table.function(&source, address) {
+                    prop_assert!(function.address <= address);
+                    let _ = (table.name(&source, &function), table.frame_size(&source, &function, address));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! How to get from a frame to its caller's, for each address of one file.
+//!
+//! Rules are worked out when an address is first seen, from a few small reads, so there is no table
+//! to load before a process's first sample.
+
+mod eh_frame;
+mod epilogue;
+mod rule;
+pub mod x86;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::eh_frame::EhFrame;
+use self::rule::Value;
+pub use self::rule::{Memory, Registers, Rule, Step};
+use super::{Elf, go::GoTable};
+
+/// The dynamic loader's `_start` has no unwind data; its calls lie this close to the entry point.
+const ENTRY_BYTES: u64 = 0x40;
+const MAX_CACHED_ADDRESSES: usize = 1 << 16;
+
+/// What is known of one address.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub rule: Arc<Rule>,
+    /// How far into its function the address lies; 0 if that is unknown.
+    pub into_function: u32,
+}
+
+/// The unwind rules of one file.
+#[derive(Default)]
+pub struct UnwindTable {
+    sources: Option<(Option<EhFrame>, Option<GoTable>)>,
+    sites: FxHashMap<u64, Site>,
+    rules: FxHashSet<Arc<Rule>>,
+}
+
+impl UnwindTable {
+    /// What was learnt of `address` before.
+    pub fn cached(&self, address: u64) -> Option<&Site> {
+        self.sites.get(&address)
+    }
+
+    /// Works out the rule for `address`, and remembers it. `resumes_at` is where the frame will go
+    /// on: the address itself for the innermost frame, the return address for the others.
+    pub fn learn(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Site {
+        let (rule, start) = self.derive(elf, address, resumes_at).unwrap_or((Rule::FramePointer, address));
+        if self.sites.len() >= MAX_CACHED_ADDRESSES {
+            self.sites.clear();
+            self.rules.clear();
+        }
+        let rule = self.rules.get(&rule).cloned().unwrap_or_else(|| Arc::new(rule));
+        self.rules.insert(rule.clone());
+        let site = Site { rule, into_function: address.wrapping_sub(start).try_into().unwrap_or(0) };
+        self.sites.insert(address, site.clone());
+        site
+    }
+
+    /// About the memory that this takes.
+    pub fn bytes(&self) -> usize {
+        let sources = self.sources.as_ref().map_or(0, |(eh_frame, go)| {
+            eh_frame.as_ref().map_or(0, EhFrame::bytes) + go.as_ref().map_or(0, GoTable::bytes)
+        });
+        sources + self.sites.capacity() * 28 + self.rules.len() * 256
+    }
+
+    fn derive(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Result<(Rule, u64)> {
+        let (eh_frame, go) = self.sources.get_or_insert_with(|| (EhFrame::read(elf), GoTable::read(elf)));
+        if let Some(go) = go
+            && let Some(function) = go.function(&elf.source, address)?
+            && let Some(size) = go.frame_size(&elf.source, &function, address)?
+        {
+            let leaves_goroutine = || {
+                let name = go.name(&elf.source, &function).unwrap_or_default();
+                size == 0 || matches!(&*name, b"runtime.mcall" | b"runtime.morestack")
+            };
+            let rule = match (function.is_root, function.switches_stack) {
+                (true, _) => Rule::Root,
+                (false, true) if leaves_goroutine() => Rule::Root,
+                (false, true) => Rule::FramePointer,
+                (false, false) => go_rule(size),
+            };
+            return Ok((rule, function.address));
+        }
+        if let Some(eh_frame) = eh_frame
+            && let Some(found) = eh_frame.rule(elf, address)?
+        {
+            return Ok(found);
+        }
+        if elf.entry != 0
+            && address.wrapping_sub(elf.entry) < ENTRY_BYTES
+            && epilogue::rule(elf, elf.entry).is_none()
+        {
+            return Ok((Rule::Root, elf.entry));
+        }
+        Ok((epilogue::rule(elf, resumes_at).unwrap_or(Rule::FramePointer), address))
+    }
+}
+
+/// A Go function with a frame keeps its caller's frame pointer just below the return address.
+fn go_rule(frame_size: u32) -> Rule {
+    let saved = [(x86::IP, Value::AtFrame(-8)), (x86::FP, Value::AtFrame(-16))];
+    Rule::Exact {
+        frame: Value::Register(x86::SP, i64::from(frame_size) + 8),
+        restores: saved[..if frame_size == 0 { 1 } else { 2 }].into(),
+        is_signal: false,
+    }
+}

@@ -1,0 +1,157 @@
+use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleEndian, Location};
+
+use super::x86::{self, FP, IP, SP};
+
+const MAX_EXPRESSION_STEPS: u32 = 64;
+
+/// A copy of a thread's stack.
+pub trait Memory {
+    /// The word at `address`, if it was copied.
+    fn word(&self, address: u64) -> Option<u64>;
+}
+
+/// The registers in one frame; `None` where a value is lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Registers(pub [Option<u64>; x86::COUNT]);
+
+impl Registers {
+    /// The registers in a `struct pt_regs`.
+    pub fn from_pt_regs(saved: &[u64]) -> Self {
+        Self(x86::IN_PT_REGS.map(|index| saved.get(index).copied()))
+    }
+
+    /// One register.
+    pub fn get(&self, register: u8) -> Option<u64> {
+        *self.0.get(usize::from(register))?
+    }
+}
+
+/// How to find the caller of the code at one address.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub enum Rule {
+    /// The thread started here.
+    Root,
+    /// From the file's own unwind data. `frame` is the caller's stack pointer, DWARF's CFA.
+    Exact { frame: Value, restores: Box<[(u8, Value)]>, is_signal: bool },
+    /// Read from the code that follows, so the result has to be checked.
+    Guess { frame: Value, restores: Box<[(u8, Value)]> },
+    /// Nothing is known but the frame-pointer convention.
+    FramePointer,
+}
+
+/// Where a value comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Value {
+    Lost,
+    /// A register plus an offset.
+    Register(u8, i64),
+    /// The frame address plus an offset.
+    Frame(i64),
+    /// The word at the frame address plus an offset.
+    AtFrame(i64),
+    /// The result of a DWARF expression.
+    Computed(Box<[u8]>),
+    /// The word at the result of a DWARF expression.
+    AtComputed(Box<[u8]>),
+}
+
+/// The outcome of applying a rule.
+#[derive(Debug)]
+pub enum Step {
+    Root,
+    /// The registers are now the caller's.
+    Called,
+    /// The registers are now those of code that a signal interrupted.
+    Interrupted,
+    Failed,
+}
+
+impl Rule {
+    /// Turns a frame's registers into its caller's. `is_code` vets return addresses that were guessed.
+    pub fn step(
+        &self,
+        registers: &mut Registers,
+        memory: &impl Memory,
+        is_code: impl Fn(u64) -> bool,
+    ) -> Step {
+        let plausible = |caller: &Registers| caller.get(IP).is_some_and(&is_code);
+        let caller = match self {
+            Self::Root => return Step::Root,
+            Self::Exact { frame, restores, .. } => restore(frame, restores, registers, memory),
+            Self::Guess { frame, restores } => restore(frame, restores, registers, memory)
+                .filter(plausible)
+                .or_else(|| follow_frame_pointer(registers, memory).filter(plausible)),
+            Self::FramePointer => follow_frame_pointer(registers, memory).filter(plausible),
+        };
+        match caller {
+            Some(caller) if (caller.get(SP), caller.get(IP)) != (registers.get(SP), registers.get(IP)) => {
+                *registers = caller;
+                if matches!(self, Self::Exact { is_signal: true, .. }) {
+                    Step::Interrupted
+                } else {
+                    Step::Called
+                }
+            }
+            _ => Step::Failed,
+        }
+    }
+}
+
+fn follow_frame_pointer(registers: &Registers, memory: &impl Memory) -> Option<Registers> {
+    let restores = [(IP, Value::AtFrame(-8)), (FP, Value::AtFrame(-16))];
+    restore(&Value::Register(FP, 16), &restores, registers, memory)
+}
+
+fn restore(
+    frame: &Value,
+    restores: &[(u8, Value)],
+    registers: &Registers,
+    memory: &impl Memory,
+) -> Option<Registers> {
+    let frame = frame.evaluate(None, registers, memory)?;
+    let mut caller = *registers;
+    caller.0[usize::from(SP)] = Some(frame);
+    for (register, value) in restores {
+        caller.0[usize::from(*register)] = value.evaluate(Some(frame), registers, memory);
+    }
+    caller.get(IP).map(|_| caller)
+}
+
+impl Value {
+    fn evaluate(&self, frame: Option<u64>, registers: &Registers, memory: &impl Memory) -> Option<u64> {
+        match self {
+            Self::Lost => None,
+            Self::Register(register, offset) => Some(registers.get(*register)?.wrapping_add_signed(*offset)),
+            Self::Frame(offset) => Some(frame?.wrapping_add_signed(*offset)),
+            Self::AtFrame(offset) => memory.word(frame?.wrapping_add_signed(*offset)),
+            Self::Computed(program) => compute(program, frame, registers, memory),
+            Self::AtComputed(program) => memory.word(compute(program, frame, registers, memory)?),
+        }
+    }
+}
+
+#[cold]
+fn compute(program: &[u8], frame: Option<u64>, registers: &Registers, memory: &impl Memory) -> Option<u64> {
+    let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
+    let mut evaluation = Expression(EndianSlice::new(program, LittleEndian)).evaluation(encoding);
+    evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
+    if let Some(frame) = frame {
+        evaluation.set_initial_value(frame);
+    }
+    let mut state = evaluation.evaluate();
+    loop {
+        state = match state.ok()? {
+            EvaluationResult::Complete => break,
+            EvaluationResult::RequiresRegister { register, .. } => evaluation
+                .resume_with_register(gimli::Value::Generic(registers.get(register.0.try_into().ok()?)?)),
+            EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                evaluation.resume_with_memory(gimli::Value::Generic(memory.word(address)?))
+            }
+            _ => return None,
+        };
+    }
+    match evaluation.as_result().last()?.location {
+        Location::Address { address } => Some(address),
+        _ => None,
+    }
+}
