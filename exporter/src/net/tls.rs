@@ -5,7 +5,7 @@ use std::{fs, path::Path, sync::Arc, time::SystemTime};
 use anyhow::{Context, Result, ensure};
 use rustls::{
     ServerConfig,
-    crypto::ring,
+    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use tokio_rustls::TlsAcceptor;
@@ -47,7 +47,7 @@ fn modified(files: &ServerTls) -> [Option<SystemTime>; 2] {
 }
 
 fn load(files: &ServerTls) -> Result<TlsAcceptor> {
-    let config = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+    let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(certificates(&files.cert_file)?, private_key(&files.key_file)?)
@@ -55,6 +55,14 @@ fn load(files: &ServerTls) -> Result<TlsAcceptor> {
             format!("{} does not fit {}", files.key_file.display(), files.cert_file.display())
         })?;
     Ok(Arc::new(config).into())
+}
+
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is small and builds with only a C compiler"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
