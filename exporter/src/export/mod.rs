@@ -1,5 +1,6 @@
 //! Encoders. They see only the model.
 
+pub mod batch;
 pub mod columns;
 pub mod exposition;
 pub mod flamegraph;
@@ -7,8 +8,12 @@ pub mod folded;
 pub mod gzip;
 pub mod latency;
 pub mod lines;
+pub mod otlp;
 pub mod pprof;
+pub mod pyroscope;
+pub mod querier;
 pub mod report;
 pub mod selector;
 mod table;
 pub mod time;
+pub mod tree;

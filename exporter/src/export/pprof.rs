@@ -1,6 +1,6 @@
 //! Google's pprof format.
 
-use std::sync::Arc;
+use std::{borrow::Borrow, sync::Arc};
 
 use pprof::protos::{self, Message};
 
@@ -46,17 +46,22 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
 }
 
 /// Some of a profile's samples, uncompressed and with only the value that its type ID names.
-pub fn encode_values(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
+pub fn encode_values(profile: &Profile, samples: &[&Sample]) -> Vec<u8> {
     let mut message = Vec::new();
     write(profile, samples, None, |bytes| message.extend_from_slice(bytes));
     message
 }
 
 /// Protobuf messages that follow each other merge, so the samples can precede their tables.
-fn write(profile: &Profile, samples: &[Sample], count: Option<&'static str>, mut out: impl FnMut(&[u8])) {
+fn write(
+    profile: &Profile,
+    samples: &[impl Borrow<Sample>],
+    count: Option<&'static str>,
+    mut out: impl FnMut(&[u8]),
+) {
     let mut tables = Tables::default();
     for batch in samples.chunks(BATCH) {
-        let sample = batch.iter().map(|sample| tables.sample(sample, count.is_some())).collect();
+        let sample = batch.iter().map(|sample| tables.sample(sample.borrow(), count.is_some())).collect();
         out(&protos::Profile { sample, ..Default::default() }.encode_to_vec());
     }
     let types = ProfileType::from(profile.kind);

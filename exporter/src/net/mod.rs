@@ -1,6 +1,9 @@
 //! The HTTP server and the senders.
 
+mod client;
+mod download;
 mod process;
+mod push;
 mod server;
 mod tls;
 
@@ -9,6 +12,7 @@ use std::{future::Future, net::TcpListener, sync::Arc, time::Duration};
 use anyhow::Result;
 use tokio::sync::oneshot;
 
+pub use self::download::download;
 use crate::{
     config::Config,
     history::History,
@@ -41,13 +45,10 @@ pub async fn run(
     config: &Config,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let serving = tokio::spawn(server::start(node, listener, config)?);
+    let sinks = push::Sinks::start(&node, config)?;
+    let serving = tokio::spawn(server::start(node, sinks.report.clone(), listener, config)?);
     stop.await;
     serving.abort();
+    sinks.flush(config.export.flush_timeout.0).await;
     Ok(())
-}
-
-/// Fetches a URL into a file, for debuginfod; false for a 404. It blocks, on a thread outside the runtime.
-pub fn download(url: &str, _to: &mut std::fs::File, _most_bytes: u64, _deadline: Duration) -> Result<bool> {
-    anyhow::bail!("cannot fetch {url}")
 }

@@ -2,15 +2,15 @@
 
 use std::{fs, path::Path, sync::Arc, time::SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustls::{
-    ServerConfig,
+    ClientConfig, RootCertStore, ServerConfig,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::config::server::ServerTls;
+use crate::config::{export::ClientTls, server::ServerTls};
 
 /// The server's side of TLS, following a certificate that is renewed.
 pub struct Acceptor {
@@ -54,6 +54,28 @@ fn load(files: &ServerTls) -> Result<TlsAcceptor> {
         .with_context(|| {
             format!("{} does not fit {}", files.key_file.display(), files.cert_file.display())
         })?;
+    Ok(Arc::new(config).into())
+}
+
+/// A client's side of TLS.
+pub fn connector(settings: &ClientTls, http2: bool) -> Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &settings.ca_file {
+        Some(path) => certificates(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    ensure!(
+        !roots.is_empty(),
+        "no certificate authority to trust; install ca-certificates, or set tls.ca_file"
+    );
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(roots);
+    let mut config = match (&settings.cert_file, &settings.key_file) {
+        (Some(chain), Some(key)) => builder.with_client_auth_cert(certificates(chain)?, private_key(key)?)?,
+        (None, None) => builder.with_no_client_auth(),
+        _ => bail!("a client certificate and its key go together; add the other"),
+    };
+    config.alpn_protocols = vec![if http2 { "h2" } else { "http/1.1" }.into()];
     Ok(Arc::new(config).into())
 }
 

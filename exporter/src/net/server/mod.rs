@@ -1,11 +1,14 @@
 //! The HTTP server's routes.
 
 mod auth;
+mod body;
 mod connections;
 mod lane;
 mod profiles;
+mod querier;
 mod query;
 mod reply;
+mod series;
 mod view;
 
 use std::{convert::Infallible, future::Future, sync::Arc};
@@ -26,7 +29,7 @@ use self::{
     reply::{Outcome, Refusal, Reply, TEXT},
     view::View,
 };
-use super::{Node, process, tls::Acceptor};
+use super::{Node, push::Report, tls::Acceptor};
 use crate::{
     config::{self, Config, server::Credential},
     export::exposition::Format,
@@ -39,6 +42,7 @@ const UNSENT_SHARE: u64 = 16;
 
 struct Server {
     node: Arc<dyn Node>,
+    report: Report,
     view: View,
     settings: config::server::Server,
     credentials: Vec<Credential>,
@@ -53,6 +57,7 @@ struct Server {
 /// Checks the certificate and the secrets, and returns the future that serves.
 pub fn start(
     node: Arc<dyn Node>,
+    report: Report,
     listener: std::net::TcpListener,
     config: &Config,
 ) -> Result<impl Future<Output = Infallible> + use<>> {
@@ -68,6 +73,7 @@ pub fn start(
     let server = Server {
         view: View { history: node.history().clone(), common: config.labels.iter().collect() },
         node,
+        report,
         credentials,
         requests: Semaphore::new(settings.max_requests.0 as usize),
         captures: Semaphore::new(MAX_CAPTURES),
@@ -81,7 +87,8 @@ pub fn start(
 
 impl Server {
     async fn respond(self: &Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
-        self.admit(request).await.map_or_else(|refusal| refusal.into_response(false), Reply::into_response)
+        let connect = request.uri().path().starts_with(querier::PREFIX);
+        self.admit(request).await.map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
     }
 
     /// The health checks need neither credentials nor room.
@@ -106,6 +113,9 @@ impl Server {
         let path = request.uri().path();
         let gzip = accepts_gzip(header_text(&request, header::ACCEPT_ENCODING));
         let own = self.clone();
+        if let Some(method) = path.strip_prefix(querier::PREFIX) {
+            return self.query(method.to_owned(), request, gzip).await;
+        }
         if path == "/-/reload" {
             allow(&request, &[Method::POST, Method::PUT], "POST, PUT")?;
             return self.reloads.run(move || own.reload()).await;
@@ -120,7 +130,9 @@ impl Server {
                 let format = Format::negotiate(header_text(&request, header::ACCEPT));
                 self.scrapes.run(move || Ok(own.scrape(format).compressed(gzip))).await
             }
-            "/status" => self.scrapes.run(move || Ok(own.status().compressed(gzip))).await,
+            "/status" => {
+                self.scrapes.run(move || Ok(Reply::json(&own.report.status()).compressed(gzip))).await
+            }
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "no such route; there are /, /metrics, /status and /debug/pprof/{profile,slow,drops,events}",
@@ -129,14 +141,20 @@ impl Server {
     }
 
     fn scrape(&self, format: Format) -> Reply {
-        let mut metrics = self.node.metrics();
-        process::metrics(&mut metrics);
-        Reply::new(format.content_type(), format.encode(&metrics))
+        Reply::new(format.content_type(), format.encode(&self.report.metrics()))
     }
 
-    fn status(&self) -> Reply {
-        let status = self.node.status();
-        Reply::json(&status.into())
+    async fn query(self: &Arc<Self>, method: String, request: Request<Incoming>, gzip: bool) -> Outcome {
+        allow(&request, &[Method::POST], "POST")?;
+        if header_text(&request, header::CONTENT_TYPE) != querier::CONTENT_TYPE {
+            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/proto"));
+        }
+        let (message, own) = (body::read(request, &self.settings).await?, self.clone());
+        let work = move || {
+            Ok(Reply::new(querier::CONTENT_TYPE, querier::call(&own.view, &method, &message)?)
+                .compressed(gzip))
+        };
+        self.queries.run(work).await
     }
 
     fn reload(&self) -> Outcome {

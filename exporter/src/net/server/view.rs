@@ -16,7 +16,7 @@ pub type Range = (SystemTime, SystemTime);
 /// Queries on the history.
 pub struct View {
     pub history: Arc<History>,
-    /// The config's `labels`. A sample's own label of the same name wins.
+    /// The config's `labels`. They replace a sample's own label of the same name.
     pub common: Labels,
 }
 
@@ -30,9 +30,9 @@ impl View {
         match name {
             "__profile_type__" => kind.type_id(),
             "__name__" => ProfileType::from(kind).name,
-            _ => {
-                Some(labels.get(name)).filter(|own| !own.is_empty()).unwrap_or_else(|| self.common.get(name))
-            }
+            _ => Some(self.common.get(name))
+                .filter(|common| !common.is_empty())
+                .unwrap_or_else(|| labels.get(name)),
         }
     }
 
@@ -46,6 +46,16 @@ impl View {
     /// The selected stacks of the windows that overlap a range.
     pub fn profile(&self, kind: ProfileKind, (from, until): Range, selector: &Selector) -> Profile {
         self.history.profile(kind, from, until, self.label_filter(kind, selector))
+    }
+
+    /// The distinct label sets of the windows that overlap a range.
+    pub fn label_sets(&self, kind: ProfileKind, (from, until): Range) -> Vec<Arc<Labels>> {
+        let windows = self.history.windows(from, until);
+        let samples =
+            windows.iter().filter_map(|window| window.profile(kind)).flat_map(|profile| &profile.samples);
+        let distinct: FxHashMap<_, _> =
+            samples.map(|sample| (Arc::as_ptr(&sample.labels), &sample.labels)).collect();
+        distinct.into_values().cloned().collect()
     }
 
     fn label_filter(&self, kind: ProfileKind, selector: &Selector) -> impl Fn(&Labels) -> bool {
