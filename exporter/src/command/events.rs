@@ -1,13 +1,152 @@
 //! `pilotlight events`.
 
-use super::oneshot::{Run, RunArgs};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::{
+    Usage,
+    oneshot::{Run, RunArgs, print},
+};
+use crate::{
+    collect::events::{Catalog, Mistake, Plan, Watch, label_names},
+    config::{
+        events::{Event, Pattern, Patterns, filter::Filter},
+        value::Count,
+    },
+    export::{folded, lines::aligned},
+    model::{Labels, ProfileKind},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Events as ftrace spells them: sched:sched_wakeup, sched_wakeup, 'sched:*'; '!name' excludes
+    #[arg(value_name = "PATTERN", required_unless_present = "list", value_delimiter = ',')]
+    patterns: Vec<Pattern>,
+    /// Count only the events that pass this filter, such as 'prev_comm ~ "nginx*" && prev_state & 2'
+    #[arg(long = "where", value_name = "EXPR")]
+    filter: Option<String>,
+    /// Split the counts by fields, comm, cpu or pod
+    #[arg(long, value_name = "FIELDS", value_delimiter = ',')]
+    by: Vec<String>,
+    /// The most rows that --by makes; further values fold into an overflow row
+    #[arg(long, value_name = "N", default_value = "4096")]
+    max_series: Count<1, 100_000>,
+    /// Also print a sample of the events' stacks, folded
+    #[arg(long)]
+    stacks: bool,
+    /// Print the events that match, with their fields, and count nothing
+    #[arg(long, conflicts_with_all = ["filter", "by", "stacks"])]
+    list: bool,
+    /// The format of the result
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
+    output: Format,
     #[command(flatten)]
     run: RunArgs,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    Run::start(&args.run, |_| {})?.wait("events").map(drop)
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let result = if args.list { list(args) } else { count(args) };
+    result.map_err(|error| error.downcast().map_or_else(|other| other, |Mistake(text)| Usage(text).into()))
+}
+
+fn list(mut args: Args) -> Result<()> {
+    if args.patterns.iter().all(|pattern| pattern.excludes) {
+        args.patterns.insert(0, "*".parse().map_err(Usage)?);
+    }
+    let catalog = Catalog::open()?;
+    let (mut text, mut objects) = (String::new(), Vec::new());
+    for event in catalog.select(&Patterns(args.patterns))? {
+        let fields = catalog.fields(&event)?;
+        text += &format!("{event}\n");
+        text.extend(fields.iter().map(|field| format!("    {:<24} {}\n", field.name, field.c_type)));
+        let fields: Vec<_> =
+            fields.iter().map(|field| json!({"name": field.name, "type": field.c_type})).collect();
+        objects.push(json!({"event": event, "fields": fields}));
+    }
+    match args.output {
+        Format::Text => print(text),
+        Format::Json => print(format!("{}\n", Value::from(objects))),
+    }
+}
+
+fn count(args: Args) -> Result<()> {
+    let filter = args.filter.map(|text| text.parse::<Filter>()).transpose();
+    let entry = Event {
+        name: None,
+        patterns: Patterns(args.patterns),
+        filter: filter.map_err(|problem| Usage(format!("--where: {problem}")))?,
+        by: args.by,
+        max_series: args.max_series,
+        stacks: args.stacks,
+        snapshot: false,
+    };
+    if let Some((_, problem)) = entry.problem() {
+        return Err(Usage(problem).into());
+    }
+    let mut run = Run::start(&args.run, |_| {})?;
+    let watch = Watch::start(&run.context, &entry, Plan::of(&entry, &Catalog::open()?)?)?;
+    watch.notes.iter().for_each(|note| eprintln!("pilotlight: {note}"));
+    let taken = run.wait(&format!("counting {}", entry.patterns))?;
+
+    let mut counts: Vec<_> =
+        watch.counts().into_iter().map(|(labels, count)| (labels, count as u64)).collect();
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let stacks = match args.stacks {
+        true => Some(run.finish()?.profile(ProfileKind::Events).map(folded::encode).unwrap_or_default()),
+        false => None,
+    };
+    if watch.was_limited() {
+        eprintln!(
+            "pilotlight: --cpu-per-core was reached, so the counts are estimates from a part of the time"
+        );
+    }
+    if let skipped @ 1.. = watch.skipped() {
+        eprintln!("pilotlight: the kernel withheld {skipped} events that came while a BPF program ran");
+    }
+    print(match args.output {
+        Format::Text => {
+            text(&entry, &counts, taken) + &stacks.map(|stacks| format!("\n{stacks}")).unwrap_or_default()
+        }
+        Format::Json => format!("{}\n", to_json(&counts, stacks.as_deref(), taken, watch.was_limited())),
+    })
+}
+
+fn text(entry: &Event, counts: &[(Labels, u64)], taken: Duration) -> String {
+    let mut names = vec!["event".to_owned()];
+    names.extend(entry.by.iter().flat_map(|key| label_names(key)));
+    let titles = names.iter().map(|name| name.trim_start_matches("field_").to_uppercase());
+    let mut rows = vec![["COUNT".into(), "PER SECOND".into()].into_iter().chain(titles).collect()];
+    for (labels, count) in counts {
+        let absent = if labels.get("overflow").is_empty() { "-" } else { "(overflow)" };
+        let values = names.iter().map(|name| Some(labels.get(name)).filter(|value| !value.is_empty()));
+        let figures = [count.to_string(), format!("{:.1}", *count as f64 / taken.as_secs_f64())];
+        rows.push(
+            figures.into_iter().chain(values.map(|value| value.unwrap_or(absent).to_owned())).collect(),
+        );
+    }
+    aligned(&rows, 2)
+}
+
+fn to_json(counts: &[(Labels, u64)], stacks: Option<&str>, taken: Duration, estimated: bool) -> Value {
+    let row = |(labels, count): &(Labels, u64)| {
+        let mut row: Map<_, _> = labels.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+        row.insert("count".into(), (*count).into());
+        row
+    };
+    let events: Vec<_> = counts.iter().map(row).collect();
+    let mut result = json!({"seconds": taken.as_secs_f64(), "estimated": estimated, "events": events});
+    if let Some(stacks) = stacks {
+        let stack =
+            |(frames, count): (&str, &str)| json!({"stack": frames, "count": count.parse::<u64>().ok()});
+        result["stacks"] = stacks.lines().filter_map(|line| line.rsplit_once(' ')).map(stack).collect();
+    }
+    result
 }

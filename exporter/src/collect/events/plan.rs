@@ -1,0 +1,75 @@
+//! Matches an `events` entry with the running kernel.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use pilotlight_bpf::events::{Glob, Origin, Rule};
+
+use super::{
+    catalog::{Catalog, Mistake},
+    compile::{COMMON_FIELDS, Compiler, Record, Unfit, ambient_key},
+};
+use crate::{config::events::Event, model::text::did_you_mean};
+
+/// The events of one entry, ready to be loaded.
+pub struct Plan {
+    /// Each event's `category:name`.
+    pub names: Vec<String>,
+    pub events: Vec<(Origin, Rule)>,
+    pub globs: Vec<Glob>,
+    /// Selected events that lack a field that the entry uses.
+    pub left_out: Vec<String>,
+}
+
+impl Plan {
+    /// Selects the events and compiles their rules. What the kernel lacks is a [`Mistake`].
+    pub fn of(entry: &Event, catalog: &Catalog) -> Result<Self> {
+        let uses_fields = entry.filter.is_some() || entry.by.iter().any(|key| ambient_key(key).is_none());
+        let mut compiler = Compiler { filter: entry.filter.as_ref(), by: &entry.by, globs: Vec::new() };
+        let (mut names, mut events, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut known_fields, mut failures) = (BTreeSet::new(), Vec::new());
+        for name in catalog.select(&entry.patterns)? {
+            let fields = if uses_fields { catalog.fields(&name)? } else { Vec::new() };
+            match compiler.rule(Record { fields: &fields, of_syscall: name.starts_with("syscalls:") }) {
+                Ok(rule) => {
+                    events.push((catalog.origin(&name)?, rule));
+                    names.push(name);
+                }
+                Err(unfit) => {
+                    failures.push(unfit);
+                    left_out.push(name);
+                }
+            }
+            known_fields.extend(fields.into_iter().map(|field| field.name));
+        }
+        if names.is_empty() {
+            return Err(Mistake(explain(entry, failures, &known_fields)).into());
+        }
+        Ok(Self { names, events, globs: compiler.globs, left_out })
+    }
+}
+
+/// The most telling of the reasons why no event fits.
+fn explain(entry: &Event, failures: Vec<Unfit>, known: &BTreeSet<String>) -> String {
+    let telling = failures.into_iter().min_by_key(|unfit| match unfit {
+        Unfit::Lacks { field, .. } if !known.contains(field) => 0,
+        Unfit::Misused(_) => 1,
+        Unfit::Lacks { .. } => 2,
+    });
+    let (field, at) = match telling {
+        Some(Unfit::Lacks { field, at }) if !known.contains(&field) => (field, at),
+        Some(Unfit::Misused(problem)) => return problem,
+        _ => return format!("no event of {} has all of these fields", entry.patterns),
+    };
+    let common =
+        if at.is_some() { COMMON_FIELDS.map(|(name, _)| name).to_vec() } else { vec!["comm", "cpu", "pod"] };
+    let mut hint = did_you_mean(&field, known.iter().map(String::as_str).chain(common));
+    if hint.is_empty() {
+        hint = format!("; `pilotlight events --list '{}'` shows the fields", entry.patterns);
+    }
+    let problem = format!("{} has no field {field}{hint}", entry.patterns);
+    match entry.filter.as_ref().zip(at) {
+        Some((filter, at)) => filter.error_at(at, &problem),
+        None => format!("by: {problem}"),
+    }
+}
