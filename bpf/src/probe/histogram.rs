@@ -69,3 +69,59 @@ impl Rows {
         &self.0.words()[rows.start * ROW_WORDS..rows.end * ROW_WORDS]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Instance, probe::run_with};
+
+    skeleton!("probe_bucket");
+
+    /// The upper bounds of schema 3 between one half and one, as Prometheus's Go client has them.
+    const FRACTIONS: [f64; 8] = [
+        0.5,
+        0.545_253_866_332_628_8,
+        0.594_603_557_501_360_5,
+        0.648_419_777_325_504_8,
+        0.707_106_781_186_547_5,
+        0.771_105_412_703_970_4,
+        0.840_896_415_253_714_4,
+        0.917_004_043_204_671_1,
+    ];
+
+    /// The Prometheus definition: the least index whose bound is not below the value.
+    fn expected_bucket(nanoseconds: u64) -> u32 {
+        let bound = |index: i32| FRACTIONS[index.rem_euclid(8) as usize] * 2f64.powi(index.div_euclid(8) + 1);
+        let holds = |bucket: &u32| nanoseconds as f64 / 1e9 <= bound(FIRST_INDEX + *bucket as i32);
+        (0..BUCKETS as u32 - 1).find(holds).unwrap_or(BUCKETS as u32 - 1)
+    }
+
+    fn kernel_bucket() -> impl Fn(u64) -> u32 {
+        let instance = Instance::load_alone(skel::ProbeBucketSkelBuilder::default(), |open| {
+            open.maps.rodata_data.as_mut().unwrap().bucket_bounds = bounds();
+            Ok(())
+        });
+        let instance = instance.expect("loading BPF programs needs root");
+        move |nanoseconds| run_with(&instance.progs.bucket_of, nanoseconds).unwrap()
+    }
+
+    #[test]
+    fn the_kernel_agrees_with_prometheus_on_both_sides_of_every_bound() {
+        let bucket_of = kernel_bucket();
+        let edges = bounds().into_iter().take(BUCKETS - 1).flat_map(|bound| [bound - 1, bound, bound + 1]);
+        for nanoseconds in edges.chain([0, i64::MAX]).map(|edge| edge as u64) {
+            assert_eq!(bucket_of(nanoseconds), expected_bucket(nanoseconds), "{nanoseconds} ns");
+        }
+        assert_eq!(FIRST_INDEX + bucket_of(1_000_000_000) as i32, 0, "one second is in the bucket it bounds");
+    }
+
+    #[test]
+    fn the_kernel_agrees_with_prometheus_at_any_duration() {
+        let bucket_of = kernel_bucket();
+        proptest!(ProptestConfig::with_cases(5000), |(bits: u64, shift in 1..64u32)| {
+            prop_assert_eq!(bucket_of(bits >> shift), expected_bucket(bits >> shift));
+        });
+    }
+}

@@ -39,6 +39,11 @@ pub trait Hook: Send + 'static {
     }
     /// Calls so far on each CPU, unscaled, those that a filter turned away included.
     fn calls_by_cpu(&self) -> Vec<u64>;
+    /// The calls that entered so far, if `calls_by_cpu` also counts traps that stay attached for
+    /// longer, such as those at exits. The scale follows this count.
+    fn entries(&self) -> Option<u64> {
+        None
+    }
     /// Attaches the programs.
     fn attach(&mut self) -> Result<()>;
     /// Detaches the programs, keeping their counts. They may be detached already.

@@ -17,8 +17,6 @@ use super::{
 const CYCLE: Duration = Duration::from_secs(1);
 const SHORTEST_ATTACHMENT: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_secs(60);
-/// Fewer calls than this say too little about their rate.
-const ENOUGH_CALLS: u64 = 32;
 /// The part of its estimate that a cycling hook's cost keeps when a cycle sees less.
 const MEMORY: f64 = 0.25;
 
@@ -56,15 +54,20 @@ pub struct Metered<H: ?Sized> {
 struct Reading {
     time: Instant,
     calls: Vec<u64>,
+    entries: Option<u64>,
 }
 
 impl Reading {
     fn of<H: Hook + ?Sized>(hook: &H) -> Self {
-        Self { calls: hook.calls_by_cpu(), time: Instant::now() }
+        Self { calls: hook.calls_by_cpu(), entries: hook.entries(), time: Instant::now() }
     }
 
     fn seconds_since(&self, earlier: &Self) -> f64 {
         (self.time - earlier.time).as_secs_f64().max(1e-6)
+    }
+
+    fn total(&self) -> u64 {
+        self.calls.iter().sum()
     }
 
     fn calls_since(&self, earlier: &Self) -> impl Iterator<Item = u64> {
@@ -105,7 +108,7 @@ impl<H: Hook + ?Sized> Metered<H> {
         Ok(())
     }
 
-    /// Detaches. Returns the cost since `opened`, and the seconds for which the hook counted.
+    /// Detaches. Returns the cost since `opened`, and the seconds for which it was paid.
     ///
     /// A hook starts counting at some moment of a slow attach, and stops at some moment of a slow
     /// detach. The calls counted in those, at the rate seen between them, tell for how long.
@@ -114,12 +117,14 @@ impl<H: Hook + ?Sized> Metered<H> {
         self.hook.detach();
         let end = Reading::of(&self.hook);
         let (least, most) = (closed.seconds_since(opened), end.seconds_since(&self.mark));
-        let counted = match closed.calls_since(opened).sum::<u64>() {
-            ..ENOUGH_CALLS => least.midpoint(most),
-            calls => (least * end.calls_since(&self.mark).sum::<u64>() as f64 / calls as f64).min(most),
+        let seconds_of = |count: fn(&Reading) -> u64| match count(&closed).saturating_sub(count(opened)) {
+            0 => most,
+            calls => least * count(&end).saturating_sub(count(&self.mark)) as f64 / calls as f64,
         };
+        let counted = seconds_of(|reading| reading.entries.unwrap_or_else(|| reading.total()));
+        let paid = seconds_of(Reading::total).min(most);
         (self.attached, self.counted_for) = (false, Some(counted));
-        (self.cost(opened, &closed), counted)
+        (self.cost(opened, &closed), paid)
     }
 }
 
@@ -242,7 +247,7 @@ impl Watched<dyn Hook> {
         let cycle = CYCLE.mul_f64(0.5 + fastrand::f64());
         self.wait(opened.time, |duty| cycle.mul_f64(duty).max(SHORTEST_ATTACHMENT));
         let mut metered = self.metered.lock();
-        let (mut seen, counted) = metered.rest(opened);
+        let (mut seen, paid) = metered.rest(opened);
         let began = metered.mark.time;
         drop(metered);
 
@@ -252,7 +257,7 @@ impl Watched<dyn Hook> {
         }
         control.demand.by_cpu = seen;
         drop(control);
-        self.wait(began, |duty| Duration::from_secs_f64((counted / duty).min(LONGEST_REST.as_secs_f64())));
+        self.wait(began, |duty| Duration::from_secs_f64((paid / duty).min(LONGEST_REST.as_secs_f64())));
     }
 
     /// Waits from `start` for a time that depends on the duty, which may change meanwhile.

@@ -1,0 +1,84 @@
+//! The instructions of a user binary that carry a probe's uprobes.
+
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use libbpf_rs::{Link, ProgramMut};
+
+use super::{attach, skel::types::site_role};
+
+const CONDITION_SHIFT: u32 = 8;
+
+/// How an instruction affects the call in progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    /// It ends the call.
+    Leaves,
+    /// It jumps to the entry, and the call goes on.
+    Loops,
+}
+
+/// One instruction to probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UserSite {
+    /// Its offset in the file.
+    pub offset: u64,
+    /// Whether a call starts here.
+    pub enters: bool,
+    pub departure: Option<Departure>,
+    /// It departs only if this condition holds: the low four bits of its `Jcc` opcode.
+    pub condition: Option<u8>,
+    /// It lies in a function that the probed one jumps to.
+    pub foreign: bool,
+    /// It runs on a goroutine's stack.
+    pub go: bool,
+}
+
+impl UserSite {
+    fn cookie(&self) -> u64 {
+        let roles = [
+            (self.enters, site_role::SITE_ENTERS),
+            (self.departure == Some(Departure::Leaves), site_role::SITE_LEAVES),
+            (self.departure == Some(Departure::Loops), site_role::SITE_LOOPS),
+            (self.foreign, site_role::SITE_FOREIGN),
+            (self.go, site_role::SITE_GO),
+            (self.condition.is_some(), site_role::SITE_CONDITIONAL),
+        ];
+        let bits: u32 = roles.iter().filter(|(has, _)| *has).map(|(_, role)| role.0).sum();
+        u64::from(bits) | u64::from(self.condition.unwrap_or(0)) << CONDITION_SHIFT
+    }
+}
+
+/// The links of a probe. Exits are attached first and detached last, so that no call is seen to
+/// start that could not be seen to end.
+#[derive(Default)]
+pub(super) struct Links {
+    pub entries: Vec<Link>,
+    pub exits: Vec<Link>,
+}
+
+/// One file with the probed function in it.
+pub(super) struct ProbedFile {
+    pub links: Links,
+    pub file: File,
+    pub sites: Vec<UserSite>,
+}
+
+impl ProbedFile {
+    pub fn attach(&mut self, program: &ProgramMut<'_>, multi: bool) -> Result<()> {
+        let attach = |entries: bool| -> Result<Vec<Link>> {
+            let chosen = self.sites.iter().filter(|site| site.enters == entries);
+            let sites: Vec<_> = chosen.map(|site| (site.offset, site.cookie())).collect();
+            if multi && !sites.is_empty() {
+                return Ok(vec![attach::uprobes(program, &self.file, &sites)?]);
+            }
+            sites
+                .iter()
+                .map(|&(offset, cookie)| attach::uprobe(program, &self.file, offset, cookie))
+                .collect()
+        };
+        let exits = attach(false).context("cannot place a uprobe at an exit")?;
+        self.links = Links { entries: attach(true).context("cannot place a uprobe at the entry")?, exits };
+        Ok(())
+    }
+}

@@ -1,0 +1,351 @@
+//! The owner of one probe's programs and maps.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    mem::offset_of,
+    ops::Range,
+    os::fd::{AsFd, AsRawFd},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use libbpf_rs::{MapHandle, ProgramMut, btf::types::Struct, skel::Skel};
+
+use super::{
+    Departure, Split, UserSite,
+    attach::{self, KernelSite},
+    calls,
+    histogram::{self, Counts, Rows},
+    run_with,
+    sites::{Links, ProbedFile},
+    skel::{OpenProbeSkel, ProbeSkel, ProbeSkelBuilder, types::cpu_state},
+};
+use crate::{Instance, Shared, kernel, mapped::Mapped};
+
+const STATE_WORDS: usize = size_of::<cpu_state>() / 8;
+
+/// Whether one link can hold many uprobes.
+static HAS_UPROBE_MULTI: LazyLock<bool> = LazyLock::new(|| {
+    kernel::btf().is_ok_and(|btf| btf.type_by_name::<Struct<'_>>("bpf_uprobe_multi_link").is_some())
+});
+
+/// How the programs get to run.
+#[derive(Clone, Debug)]
+pub enum Attachment {
+    /// fentry and fexit on this function, which may be written `module:name`.
+    Fentry(String),
+    /// A kprobe and a kretprobe at each site. With the address of the kernel's return trampoline,
+    /// the calls that a kretprobe misses are soon found.
+    Kprobe { sites: Vec<KernelSite>, return_trampoline: u64 },
+    /// The tracepoints around the softirq in [`Options::softirq`].
+    Softirq,
+    /// Uprobes in the files given to [`Timer::add_file`].
+    Uprobe,
+}
+
+/// Which calls keep their stack.
+#[derive(Clone, Copy, Debug)]
+pub struct Slow {
+    pub threshold: Duration,
+    /// The source that the stacks are sent as. Their first detail is the call's series.
+    pub source: u32,
+}
+
+/// What to time, and how.
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub attachment: Attachment,
+    /// The softirq vector whose handler the function is.
+    pub softirq: Option<u32>,
+    /// One call in this many is timed.
+    pub sample: u32,
+    pub slow: Option<Slow>,
+    pub split: Option<Split>,
+}
+
+/// A probe's counts, over all CPUs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Calls that passed the filters, timed or not.
+    pub calls: u64,
+    /// All calls that reached the entry's program.
+    pub entries: u64,
+    /// Timed calls that have started and are not yet accounted for.
+    pub in_progress: u64,
+    /// Calls whose return was not seen, and never will be.
+    pub unfinished: u64,
+    /// Calls that were in progress when the programs were detached.
+    pub detached: u64,
+    /// Calls that found no room in the table.
+    pub table_full: u64,
+}
+
+/// One probe's programs and maps. Dropping it detaches and unloads them.
+pub struct Timer {
+    links: Links,
+    files: BTreeMap<u64, ProbedFile>,
+    attached: bool,
+    options: Options,
+    swept: u64,
+    detached: u64,
+    cpus: Mapped,
+    pub(super) histograms: Rows,
+    pub(super) instance: Instance<ProbeSkel<'static>>,
+    table: Option<Arc<MapHandle>>,
+}
+
+impl Timer {
+    /// Loads the programs, without attaching them.
+    pub fn load(shared: &Shared, options: Options) -> Result<Self> {
+        let table = options.softirq.is_none().then(calls::table).transpose()?;
+        let cpus = kernel::possible_cpus();
+        let rows =
+            options.split.as_ref().map_or(cpus, |split| (split.max_series as usize + 1) * split.shards());
+        let instance = Instance::load(ProbeSkelBuilder::default(), shared, |open| {
+            open.maps.cpus.set_max_entries(cpus as u32)?;
+            open.maps.histograms.set_max_entries(rows as u32)?;
+            if let Some(split) = &options.split {
+                open.maps.series.set_max_entries(split.max_keys())?;
+                open.maps.free_series.set_max_entries(split.max_series)?;
+            }
+            if let Some(table) = &table {
+                open.maps.shared_calls.reuse_fd(table.as_fd())?;
+            }
+            choose_programs(open, &options)?;
+            set_constants(open, &options, shared.is_filtered())
+        })?;
+        let mut timer = Self {
+            links: Links::default(),
+            files: BTreeMap::new(),
+            attached: false,
+            swept: 0,
+            detached: 0,
+            cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_state>())?,
+            histograms: Rows::map(instance.maps.histograms.as_fd(), rows)?,
+            options,
+            instance,
+            table,
+        };
+        timer.thin(1);
+        let series = timer.options.split.as_ref().map_or(0, |split| split.max_series);
+        (1..=series).try_for_each(|series| timer.free_series(series))?;
+        Ok(timer)
+    }
+
+    /// What it was loaded with.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Starts counting.
+    pub fn attach(&mut self) -> Result<()> {
+        // A softirq that was running at the last detach left its start behind.
+        self.fields(offset_of!(cpu_state, start)).for_each(|start| start.store(0, Relaxed));
+        self.attached = true;
+        let (programs, links) = (&self.instance.progs, &mut self.links);
+        match &self.options.attachment {
+            Attachment::Fentry(_) => {
+                links.exits.push(programs.probe_fexit.attach_trace()?);
+                links.entries.push(programs.probe_fentry.attach_trace()?);
+            }
+            Attachment::Softirq => {
+                links.exits.push(programs.probe_softirq_end.attach()?);
+                links.entries.push(programs.probe_softirq.attach()?);
+            }
+            Attachment::Kprobe { sites, .. } => {
+                for site in sites {
+                    links.exits.push(attach::kretprobe(&programs.probe_kretprobe, site)?);
+                    links.entries.push(attach::kprobe(&programs.probe_kprobe, site, 0)?);
+                }
+            }
+            Attachment::Uprobe => {
+                for file in self.files.values_mut() {
+                    file.attach(uprobe_program(&self.instance), *HAS_UPROBE_MULTI)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops counting, and gives up the calls in progress.
+    pub fn detach(&mut self) {
+        self.links.entries.clear();
+        self.files.values_mut().for_each(|file| file.links.entries.clear());
+        self.links.exits.clear();
+        self.files.values_mut().for_each(|file| file.links.exits.clear());
+        self.attached = false;
+        self.detached += self.remove_calls(Duration::ZERO);
+    }
+
+    /// Probes one more file, known from now on as `id`.
+    pub fn add_file(&mut self, id: u64, file: File, sites: Vec<UserSite>) -> Result<()> {
+        if sites.iter().any(|site| site.departure == Some(Departure::Loops))
+            && let Some(data) = &mut self.instance.maps.bss_data
+        {
+            data.entry_is_jumped_to = 1;
+        }
+        let mut file = ProbedFile { links: Links::default(), file, sites };
+        if self.attached {
+            file.attach(uprobe_program(&self.instance), *HAS_UPROBE_MULTI)?;
+        }
+        self.files.insert(id, file);
+        Ok(())
+    }
+
+    /// Takes the uprobes out of a file, and closes it.
+    pub fn remove_file(&mut self, id: u64) {
+        self.files.remove(&id);
+    }
+
+    /// Times one in `factor` of the calls that the options would have timed.
+    pub fn thin(&mut self, factor: u32) {
+        let period = u64::from(self.options.sample) * u64::from(factor);
+        for state in self.cpus.words().chunks_exact(STATE_WORDS) {
+            let field = |offset: usize| &state[offset / 8];
+            let calls = field(offset_of!(cpu_state, calls)).load(Relaxed);
+            field(offset_of!(cpu_state, period)).store(period, Relaxed);
+            field(offset_of!(cpu_state, next_timed)).store(calls + period / 2, Relaxed);
+        }
+    }
+
+    /// Gives up the calls whose thread has ended or whose return the kernel will not report. If
+    /// this probe crowds the table, it also gives up those older than `crowded_age`.
+    pub fn sweep(&mut self, crowded_age: Duration) {
+        let crowds = self.counters().in_progress > u64::from(calls::CAPACITY / 2);
+        self.swept += self.remove_calls(if crowds { crowded_age } else { Duration::MAX });
+    }
+
+    /// The counts so far.
+    pub fn counters(&self) -> Counters {
+        let sum = |offset| self.fields(offset).map(|field| field.load(Relaxed)).sum::<u64>();
+        let unfinished = sum(offset_of!(cpu_state, stale)) + self.swept;
+        let ended = sum(offset_of!(cpu_state, returned)) + unfinished + self.detached;
+        let calls = sum(offset_of!(cpu_state, calls));
+        Counters {
+            calls,
+            entries: calls + sum(offset_of!(cpu_state, passed)),
+            in_progress: sum(offset_of!(cpu_state, entered)).saturating_sub(ended),
+            unfinished,
+            detached: self.detached,
+            table_full: sum(offset_of!(cpu_state, table_full)),
+        }
+    }
+
+    /// For each CPU, the uprobes met; for a kernel function, the entries.
+    pub fn traps_by_cpu(&self) -> Vec<u64> {
+        let values = |offset| self.fields(offset).map(|field| field.load(Relaxed));
+        if let Attachment::Uprobe = self.options.attachment {
+            return values(offset_of!(cpu_state, traps)).collect();
+        }
+        let both = values(offset_of!(cpu_state, calls)).zip(values(offset_of!(cpu_state, passed)));
+        both.map(|(calls, passed)| calls + passed).collect()
+    }
+
+    /// The entries that the kernel skipped because the program was already running on that CPU.
+    pub fn recursion_misses(&self) -> u64 {
+        let program = match self.options.attachment {
+            Attachment::Fentry(_) => &self.instance.progs.probe_fentry,
+            Attachment::Kprobe { .. } => &self.instance.progs.probe_kprobe,
+            Attachment::Softirq | Attachment::Uprobe => return 0,
+        };
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
+        let misses = |line: &str| line.strip_prefix("recursion_misses:")?.trim().parse().ok();
+        info.unwrap_or_default().lines().find_map(misses).unwrap_or(0)
+    }
+
+    /// The durations in one series.
+    pub fn histogram(&self, series: u32) -> Counts {
+        self.histograms.sum(self.rows_of(series))
+    }
+
+    /// The kernel memory of its own maps.
+    pub fn map_bytes(&self) -> u64 {
+        crate::map_bytes(self.instance.object())
+    }
+
+    /// Whether it needs the table of calls in progress, which takes [`super::TABLE_BYTES`].
+    pub fn uses_table(&self) -> bool {
+        self.table.is_some()
+    }
+
+    pub(super) fn rows_of(&self, series: u32) -> Range<usize> {
+        match &self.options.split {
+            Some(split) => series as usize * split.shards()..(series as usize + 1) * split.shards(),
+            None => 0..self.cpus.words().len() / STATE_WORDS,
+        }
+    }
+
+    fn fields(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
+        self.cpus.words().iter().skip(offset / 8).step_by(STATE_WORDS)
+    }
+
+    fn remove_calls(&self, max_age: Duration) -> u64 {
+        if self.counters().in_progress == 0 {
+            return 0;
+        }
+        let nanoseconds = max_age.as_nanos().min(i64::MAX as u128) as u64;
+        run_with(&self.instance.progs.sweep_calls, nanoseconds).map_or(0, u64::from)
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        // The table outlives this probe.
+        self.detach();
+    }
+}
+
+fn uprobe_program<'a>(skeleton: &'a ProbeSkel<'static>) -> &'a ProgramMut<'static> {
+    if *HAS_UPROBE_MULTI { &skeleton.progs.probe_uprobes } else { &skeleton.progs.probe_uprobe }
+}
+
+fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -> Result<()> {
+    let (programs, attachment) = (&mut open.progs, &options.attachment);
+    for program in [&mut programs.probe_fentry, &mut programs.probe_fexit] {
+        program.set_autoload(matches!(attachment, Attachment::Fentry(_)));
+        if let Attachment::Fentry(function) = attachment {
+            program.set_attach_target(0, Some(function.clone())).context("not in the kernel's BTF")?;
+        }
+    }
+    for program in [&mut programs.probe_kprobe, &mut programs.probe_kretprobe] {
+        program.set_autoload(matches!(attachment, Attachment::Kprobe { .. }));
+    }
+    for program in [&mut programs.probe_softirq, &mut programs.probe_softirq_end] {
+        program.set_autoload(matches!(attachment, Attachment::Softirq));
+    }
+    let in_user_code = matches!(attachment, Attachment::Uprobe);
+    programs.probe_uprobe.set_autoload(in_user_code && !*HAS_UPROBE_MULTI);
+    programs.probe_uprobes.set_autoload(in_user_code && *HAS_UPROBE_MULTI);
+    programs.sweep_calls.set_autoload(options.softirq.is_none());
+    Ok(())
+}
+
+fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options, filtered: bool) -> Result<()> {
+    static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+    let constants = open.maps.rodata_data.as_mut().context("the probe has no constants")?;
+    constants.probe_id = NEXT_ID.fetch_add(1, Relaxed);
+    constants.bucket_bounds = histogram::bounds();
+    constants.vector = options.softirq.unwrap_or(u32::MAX);
+    constants.filtered = filtered;
+    constants.in_user_code = matches!(options.attachment, Attachment::Uprobe);
+    if let Attachment::Kprobe { return_trampoline, .. } = options.attachment {
+        (constants.through_kprobe, constants.return_trampoline) = (true, return_trampoline);
+    }
+    if let Some(slow) = options.slow {
+        (constants.slow_nanoseconds, constants.slow_source) = (slow.threshold.as_nanos() as u64, slow.source);
+    }
+    if let Some(split) = &options.split {
+        constants.shards = split.shards() as u32;
+        (constants.by_cpu, constants.by_comm, constants.by_cgroup) = (split.cpu, split.comm, split.cgroup);
+        constants.argument_count = split.arguments.len() as u32;
+        for (path, argument) in constants.arguments.iter_mut().zip(&split.arguments) {
+            *path = argument.path(constants.through_kprobe)?;
+        }
+    }
+    Ok(())
+}
