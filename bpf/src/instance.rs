@@ -1,16 +1,17 @@
 //! A loaded copy of one BPF object.
 
 use std::{
+    collections::HashMap,
     fs,
     mem::MaybeUninit,
     ops::{Deref, DerefMut},
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     ptr::NonNull,
 };
 
 use anyhow::Result;
 use libbpf_rs::{
-    Object, OpenObject, PrintLevel,
+    MapCore, MapType, Object, OpenObject, PrintLevel,
     skel::{OpenSkel, SkelBuilder},
 };
 
@@ -86,13 +87,26 @@ impl<S> DerefMut for Instance<S> {
 
 /// The kernel memory of an object's own maps, as the kernel reports it.
 pub fn map_bytes(object: &Object) -> u64 {
-    use libbpf_rs::MapCore;
     let own = object.maps().filter(|map| !map.name().to_string_lossy().starts_with("shared_"));
-    own.filter_map(|map| {
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_fd().as_raw_fd())).ok()?;
-        info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<u64>().ok())
-    })
-    .sum()
+    own.filter_map(|map| map_id_and_bytes(map.as_fd().as_raw_fd())).map(|(_, bytes)| bytes).sum()
+}
+
+/// The kernel memory of all maps that this process has open.
+pub fn all_map_bytes() -> u64 {
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let is_map =
+        |fd: &fs::DirEntry| fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:bpf-map");
+    let maps =
+        descriptors.filter(is_map).filter_map(|fd| map_id_and_bytes(fd.file_name().to_str()?.parse().ok()?));
+    maps.collect::<HashMap<_, _>>().values().sum()
+}
+
+fn map_id_and_bytes(fd: RawFd) -> Option<(u64, u64)> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
+    let field = |name| info.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
+    // Before Linux 6.4, a ring's pages are left out of `memlock`.
+    let ring = if field("map_type:")? == MapType::RingBuf as u64 { field("max_entries:")? } else { 0 };
+    Some((field("map_id:")?, field("memlock:")?.max(ring)))
 }
 
 /// Sends libbpf's messages to the debug log: an attachment that is refused is routine here.

@@ -11,6 +11,7 @@ macro_rules! skeleton {
     };
 }
 
+pub mod allocator;
 pub mod drops;
 pub mod events;
 mod instance;
@@ -18,9 +19,15 @@ pub mod kernel;
 pub mod lines;
 pub mod mapped;
 pub mod net_rx;
+mod perf;
 pub mod probe;
+pub mod process_log;
+pub mod resolver;
+pub mod sampler;
 pub mod shared;
+pub mod stack_ring;
+pub mod wakeups;
 
-pub use instance::{Instance, map_bytes, route_libbpf_log};
+pub use instance::{Instance, all_map_bytes, map_bytes, route_libbpf_log};
 pub use libbpf_rs;
 pub use shared::Shared;

@@ -57,7 +57,6 @@ impl Mapped {
     ///
     /// # Safety
     /// The kernel must not write to that part while the slice lives.
-    #[allow(dead_code)]
     pub(crate) unsafe fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]> {
         // SAFETY: the range lies inside the mapping, and the caller vouches for the rest.
         (offset + length <= self.bytes)

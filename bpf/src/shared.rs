@@ -5,7 +5,7 @@ use std::{mem::size_of, os::fd::AsFd, slice};
 use anyhow::{Context, Result};
 use libbpf_rs::{Link, MapCore, MapFlags, OpenObject, skel::Skel};
 
-use crate::{Instance, kernel};
+use crate::{Instance, kernel, stack_ring::StackRing};
 
 skeleton!("shared");
 use skel::types::{settings, target_kind};
@@ -159,6 +159,11 @@ impl Shared {
     /// Children of target processes that could not be listed.
     pub fn targets_lost(&self) -> u64 {
         word_of(&self.instance.maps.shared_settings, std::mem::offset_of!(settings, targets_lost))
+    }
+
+    /// The reader of the ring for slow calls, drops and events. There must be only one.
+    pub fn stack_ring(&self) -> Result<StackRing> {
+        StackRing::new(&self.instance.maps.shared_ring, &self.instance.maps.shared_ring_lost)
     }
 
     /// Points the object's `shared_*` maps that `wanted` accepts at ours.

@@ -6,7 +6,7 @@ struct bpf_perf_event_data {
 	u64 sample_period;
 };
 
-/* Ticks seen, by CPU; a line each. User space compares them with the time that has passed. */
+/* Ticks seen on each CPU. User space compares them with the time that has passed. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1);

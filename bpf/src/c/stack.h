@@ -5,15 +5,15 @@
 
 #define MAX_KERNEL_FRAMES 96
 #define MAX_STACK_PAGES 64
-#define CHAIN_FRAMES 192
+#define CHAIN_FRAMES 128
 #define CHAIN_SKIPPED_FRAMES 512
 /* A stack's top is no further from the stack pointer than this. */
 #define MAX_STACK_SPAN (64ULL << 20)
 
 enum stack_flag {
 	STACK_HAS_USER = 1,
-	/* The last page of the record is a struct frame_chain. */
-	STACK_HAS_CHAIN = 2,
+	/* The copy ends at the top of the stack, and not at the cap. */
+	STACK_IS_WHOLE = 2,
 	/* Inside execve, where the saved registers may belong to the program that was replaced. */
 	STACK_IN_EXEC = 4,
 };
@@ -32,7 +32,10 @@ struct stack_cause {
 	u64 detail[3];
 };
 
-/* Followed by pages of the user stack, the first being the one that holds `stack_start`. */
+/*
+ * Where user stack was copied, a struct frame_chain follows, and then whole pages, the first being
+ * the one that holds `stack_start`.
+ */
 struct stack_record {
 	struct stack_cause cause;
 	u64 time;
@@ -56,6 +59,7 @@ struct stack_record {
 struct frame_chain {
 	struct chain_link {
 		u64 frame;
+		u64 caller_frame;
 		u64 return_address;
 	} links[CHAIN_FRAMES + 1];
 };
@@ -80,19 +84,30 @@ struct {
 	__type(value, u64);
 } shared_ring_lost SEC(".maps");
 
-__noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied_end)
+static __always_inline bool may_be_user_pointer(u64 address)
+{
+	return address >= 16 * PAGE_BYTES && !(address >> 47) && !(address & 7);
+}
+
+/* The chain leads past the cap, and from Go's system stack back to the goroutine's. */
+__noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied_start, u64 copied_end)
 {
 	u64 saved[2];
 
 	if (!chain)
 		return 0;
-	for (int i = 0; i < CHAIN_SKIPPED_FRAMES && frame && frame + sizeof(saved) <= copied_end; i++)
+	for (int i = 0; i < CHAIN_SKIPPED_FRAMES; i++) {
+		if (frame < copied_start || frame + sizeof(saved) > copied_end)
+			break;
 		bpf_probe_read_user(&frame, sizeof(frame), (void *)frame);
+	}
 	for (int i = 0; i < CHAIN_FRAMES; i++) {
 		chain->links[i].frame = 0;
-		if (bpf_probe_read_user(saved, sizeof(saved), (void *)frame))
+		/* Without frame pointers the register holds anything; a read that faults is slow. */
+		if (!may_be_user_pointer(frame) || bpf_probe_read_user(saved, sizeof(saved), (void *)frame))
 			return 0;
 		chain->links[i].frame = frame;
+		chain->links[i].caller_frame = saved[0];
 		chain->links[i].return_address = saved[1];
 		frame = saved[0];
 	}
@@ -100,52 +115,49 @@ __noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied
 	return 0;
 }
 
-/* Finds the used part of the running task's user stack. */
-__noinline int find_user_span(struct user_span *span)
+/* The end of the stack that `sp` is on, or ~0 if that cannot be told. */
+static __always_inline u64 stack_top(struct task_struct *task, const struct pt_regs *user, u64 sp)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(task);
-	struct settings *settings = get_settings();
-	u64 goroutine_stack[2] = {};
-
-	if (!span || !settings)
-		return 0;
-	struct pt_regs user;
-
-	/* Kernel threads have no user side; io_uring's workers have one that never ran. */
-	if (!task->mm || bpf_probe_read_kernel(&user, sizeof(user), regs) || !regs_stack_pointer(&user))
-		return 0;
-	u64 sp = regs_stack_pointer(&user);
 	/* The main thread's frames end below its arguments and environment, which are never read. */
 	u64 main_top = task->mm->start_stack;
 	/* glibc and musl put a thread's own data just above its stack. */
 	u64 thread_top = thread_pointer(task);
-	u64 top = ~0ULL;
+	/* A goroutine starts with the bounds of its stack. */
+	u64 bounds[2] = {};
 
-	if (main_top - sp < MAX_STACK_SPAN) {
-		top = main_top;
-	} else {
-		bpf_probe_read_user(goroutine_stack, sizeof(goroutine_stack),
-				    (void *)regs_goroutine(&user));
-		if (goroutine_stack[0] <= sp && goroutine_stack[1] - sp < MAX_STACK_SPAN &&
-		    goroutine_stack[0] && !((goroutine_stack[0] | goroutine_stack[1]) & 2047) &&
-		    goroutine_stack[1] - goroutine_stack[0] < MAX_STACK_SPAN &&
-		    !((goroutine_stack[1] - goroutine_stack[0]) &
-		      (goroutine_stack[1] - goroutine_stack[0] - 1)))
-			top = goroutine_stack[1];
-		else if (thread_top - sp < MAX_STACK_SPAN)
-			top = thread_top;
-		else if (sp < main_top + MAX_STACK_SPAN && sp > main_top)
-			top = sp;
-	}
+	if (main_top - sp < MAX_STACK_SPAN)
+		return main_top;
+	if (sp - main_top < MAX_STACK_SPAN)
+		return sp;
+	if (may_be_user_pointer(regs_goroutine(user)))
+		bpf_probe_read_user(bounds, sizeof(bounds), (void *)regs_goroutine(user));
+	if (bounds[0] <= sp && sp < bounds[1] && bounds[1] - bounds[0] < MAX_STACK_SPAN &&
+	    may_be_user_pointer(bounds[0]) && may_be_user_pointer(bounds[1]))
+		return bounds[1];
+	return thread_top - sp < MAX_STACK_SPAN ? thread_top : ~0ULL;
+}
+
+/* Finds the used part of the running task's user stack. */
+__noinline int find_user_span(struct user_span *span)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct settings *settings = get_settings();
+	struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
+
+	/* Kernel threads have no user side; io_uring's workers have one that never ran. */
+	if (!span || !settings || !task->mm || !regs_stack_pointer(user))
+		return 0;
+	u64 sp = regs_stack_pointer(user);
+	u64 top = stack_top(task, user, sp);
+
 	span->start = sp - RED_ZONE_BYTES;
 	span->end = (span->start & ~(PAGE_BYTES - 1)) + settings->stack_bytes;
-	span->frame_pointer = regs_frame_pointer(&user);
+	span->frame_pointer = regs_frame_pointer(user);
 	span->flags = STACK_HAS_USER;
-	if (top <= span->end)
+	if (top <= span->end) {
 		span->end = top;
-	else
-		span->flags |= STACK_HAS_CHAIN;
+		span->flags |= STACK_IS_WHOLE;
+	}
 	return 0;
 }
 
@@ -175,8 +187,9 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 				   const struct user_span *span, bool with_kernel, u32 pages)
 {
 	struct stack_record *record;
+	u64 user_bytes = pages ? sizeof(struct frame_chain) + pages * PAGE_BYTES : 0;
 
-	record = bpf_ringbuf_reserve(&shared_ring, sizeof(*record) + pages * PAGE_BYTES, 0);
+	record = bpf_ringbuf_reserve(&shared_ring, sizeof(*record) + user_bytes, 0);
 	if (!record)
 		return false;
 	record->cause = *cause;
@@ -194,7 +207,8 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 
 	/* The bounds are read back from the record, which keeps the verifier's paths alike. */
 	volatile struct stack_record *written = record;
-	char *copy = (char *)(record + 1);
+	struct frame_chain *chain = (void *)(record + 1);
+	char *copy = (char *)(chain + 1);
 
 	for (u32 page = 0; page < pages; page++) {
 		u64 skip = page ? 0 : written->stack_start & (PAGE_BYTES - 1);
@@ -210,11 +224,10 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 		/* A failure is a negative number, whose top bit marks the page. */
 		u64 failed = bpf_probe_read_user(copy + page * PAGE_BYTES + skip, bytes, (void *)from);
 
-		written->missing_pages |= (failed >> 63) << (page % MAX_STACK_PAGES);
+		written->missing_pages |= (failed >> 63) << page;
 	}
-	if (pages && (written->flags & STACK_HAS_CHAIN))
-		walk_frame_chain((void *)(copy + (pages - 1) * PAGE_BYTES), span->frame_pointer,
-				 written->stack_end);
+	if (pages)
+		walk_frame_chain(chain, span->frame_pointer, written->stack_start, written->stack_end);
 
 	/* User space drains on a timer, and is woken only when the ring begins to fill. */
 	bool filling = bpf_ringbuf_query(&shared_ring, BPF_RB_AVAIL_DATA) * 3 >
@@ -245,8 +258,7 @@ static __always_inline bool send_kernel_stack(void *ctx, const struct stack_caus
 static __always_inline bool send_span(void *ctx, const struct stack_cause *cause,
 				      const struct user_span *span, bool with_kernel)
 {
-	u64 pages = (span->end - (span->start & ~(PAGE_BYTES - 1)) + PAGE_BYTES - 1) / PAGE_BYTES +
-		    !!(span->flags & STACK_HAS_CHAIN);
+	u64 pages = (span->end - (span->start & ~(PAGE_BYTES - 1)) + PAGE_BYTES - 1) / PAGE_BYTES;
 
 	barrier_var(pages);
 #define SEND_IF_FITS(size)                                                                  \
@@ -258,10 +270,10 @@ static __always_inline bool send_span(void *ctx, const struct stack_cause *cause
 	SEND_IF_FITS(0)
 	SEND_IF_FITS(2)
 	SEND_IF_FITS(3)
-	SEND_IF_FITS(5)
-	SEND_IF_FITS(9)
-	SEND_IF_FITS(17)
-	SEND_IF_FITS(MAX_STACK_PAGES + 1)
+	SEND_IF_FITS(4)
+	SEND_IF_FITS(8)
+	SEND_IF_FITS(16)
+	SEND_IF_FITS(MAX_STACK_PAGES)
 #undef SEND_IF_FITS
 	return false;
 }

@@ -51,6 +51,20 @@ pub trait Collector: Send + Sync {
     }
 }
 
+/// Every collector, with nothing attached yet.
+pub fn all(context: &Arc<Context>) -> Vec<Box<dyn Collector>> {
+    vec![
+        Box::new(probes::Probes::new(context.clone())),
+        Box::new(drops::Drops::new(context.clone())),
+        Box::new(events::Events::new(context.clone())),
+    ]
+}
+
+/// Says how each collector would run the config.
+pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
+    [probes::check, drops::check, events::check].iter().flat_map(|check| check(context, config)).collect()
+}
+
 /// One line of `pilotlight check`.
 #[derive(Clone, Debug)]
 pub struct Finding {

@@ -1,25 +1,60 @@
 //! The command line. Wiring only.
 
+mod check;
+mod child;
+mod engine;
 mod events;
 mod latency;
 mod lines;
+mod log;
+mod node;
 pub mod oneshot;
+mod profile;
+mod serve;
+mod targets;
+mod tethered;
 
 use std::{fmt, process::ExitCode};
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
 
-use crate::config::ConfigError;
+use crate::config::{self, ConfigError};
 
+/// A continuous profiling exporter: CPU stacks, function latencies and packet drops
 #[derive(Parser)]
-#[command(name = "pilotlight", version, about)]
+#[command(name = "pilotlight", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The least severe messages to log: error, warn, info or debug
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", help_heading = "Logging")]
+    log_level: tracing::Level,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
+    /// Run the exporter
+    Serve(serve::Args),
+    /// Validate a config, and say what this kernel and these privileges allow
+    Check(check::Args),
+    /// Take one profile
+    #[command(subcommand)]
+    Profile(profile::Kind),
     /// Time the calls of one function, and print a histogram
     Latency(latency::Args),
     /// Time each source line of one function, and print its control-flow graph
     Lines(lines::Args),
     /// Count kernel tracepoints
     Events(events::Args),
+    /// Print the JSON schema of the config
+    Schema,
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Tethered(tethered::Args),
+    #[command(hide = true)]
+    Held(child::Args),
 }
 
 /// A mistake on the command line that clap cannot see. The process exits with 2.
@@ -36,12 +71,27 @@ impl std::error::Error for Usage {}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let cli = Cli::parse();
+    log::start(cli.log_level);
+    let result = match cli.command {
+        Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Profile(profile::Kind::Cpu(args)) => profile::run(args),
         Command::Latency(args) => latency::run(args),
         Command::Lines(args) => lines::run(args),
         Command::Events(args) => events::run(args),
+        Command::Schema => oneshot::print(config::schema()),
+        Command::Completions { shell } => completions(shell),
+        Command::Tethered(args) => tethered::run(args),
+        Command::Held(args) => child::run(args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("pilotlight: {error:#}");
     ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "pilotlight", &mut script);
+    oneshot::print(script)
 }

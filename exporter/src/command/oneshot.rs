@@ -1,43 +1,174 @@
 //! What the one-shot commands share: targets, when to stop, and the CPU limit.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io::{ErrorKind, Write, stdout},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{collect::Context, config::Config, model::Window};
+use super::{child::Held, engine::Engine, targets::TargetArgs};
+use crate::{
+    collect::Context,
+    config::{
+        Config,
+        value::{Count, Share, Size, Span},
+    },
+    model::Window,
+};
 
-/// The flags of every one-shot command: the target filters, `--timeout`, `-c`, `--all`, `--cpu-per-core`.
+/// Somebody is waiting for the answer, and large line tables are worth their memory.
+const MEMORY: Size = Size(1 << 30);
+/// The whole run is one window.
+const LONGEST_RUN: Span = Span::seconds(365 * 24 * 3600);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+/// The flags of every one-shot command.
 #[derive(clap::Args)]
-pub struct RunArgs {}
+pub struct RunArgs {
+    /// Stop after this many seconds, or a duration such as 2m [default: run until Ctrl-C]
+    #[arg(long, short = 't', value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Run a command and stop when it ends. With no other target, it and its children are the target
+    #[arg(short = 'c', long, value_name = "COMMAND")]
+    command: Option<String>,
+    /// With -c, watch the whole machine, as when a kernel thread does the command's work
+    #[arg(long, conflicts_with_all = ["pid", "comm", "cgroup", "namespace", "podname", "containername"])]
+    all: bool,
+    /// The most of any one CPU that the hooks may cost, or `off`
+    #[arg(long, value_name = "SHARE", default_value = "50%")]
+    cpu_per_core: Share,
+    #[command(flatten)]
+    targets: TargetArgs,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    match text.parse::<f64>() {
+        Ok(seconds) => {
+            Duration::try_from_secs_f64(seconds).map_err(|_| "write a positive number of seconds".into())
+        }
+        Err(_) => text.parse::<Span>().map(|span| span.0),
+    }
+    .and_then(|timeout| match timeout {
+        _ if timeout.is_zero() || timeout > LONGEST_RUN.0 => {
+            Err("write more than 0 and less than a year".into())
+        }
+        _ => Ok(timeout),
+    })
+}
 
 /// One run of a one-shot command.
 pub struct Run {
     pub context: Arc<Context>,
     /// The settings of this run: its targets and limits, with CPU sampling off unless adjusted.
     pub config: Config,
+    engine: Engine,
+    command: Option<Held>,
+    timeout: Option<Duration>,
+    /// The target flags, as they were given.
+    flags: String,
 }
 
 impl Run {
     /// Checks privileges, and sets up the filters, the budget and the stack pipeline.
-    pub fn start(_args: &RunArgs, _adjust: impl FnOnce(&mut Config)) -> Result<Self> {
-        anyhow::bail!("not wired yet")
+    pub fn start(args: &RunArgs, adjust: impl FnOnce(&mut Config)) -> Result<Self> {
+        let mut config = Config { window: LONGEST_RUN, history: LONGEST_RUN, ..Config::default() };
+        config.cpu.enabled = false;
+        (config.limits.cpu, config.limits.cpu_per_core, config.limits.memory) =
+            (Share(None), args.cpu_per_core, MEMORY);
+        args.targets.apply(&mut config.targets)?;
+        let command = args.command.as_deref().map(Held::spawn).transpose()?;
+        if let Some(command) = command.as_ref().filter(|_| config.targets.is_empty() && !args.all) {
+            config.targets.pids.push(Count(command.pid()));
+        }
+        adjust(&mut config);
+        let engine = Engine::start(&config, true)?;
+        Ok(Self {
+            context: engine.context.clone(),
+            config,
+            engine,
+            command,
+            timeout: args.timeout,
+            flags: args.targets.describe(),
+        })
     }
 
     /// Call once attached. Says `pilotlight: running: {doing}`, starts the `-c` command, and shows
     /// progress until that ends, the timeout passes or Ctrl-C is pressed. Returns the time taken.
-    pub fn wait(&mut self, _doing: &str) -> Result<Duration> {
-        anyhow::bail!("not wired yet")
+    pub fn wait(&mut self, doing: &str) -> Result<Duration> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let taken = runtime.block_on(self.wait_for_end(doing))?;
+        let filters = self.engine.filters.lock();
+        if filters.names_cgroups() && !filters.found_cgroups() {
+            tracing::warn!("nothing on this node matched {}", self.flags);
+        }
+        Ok(taken)
+    }
+
+    async fn wait_for_end(&mut self, doing: &str) -> Result<Duration> {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut child_ended = signal(SignalKind::child())?;
+        let until = match (&self.command, self.timeout) {
+            (_, Some(timeout)) => format!("for {}", Span(timeout)),
+            (Some(_), None) => "until the command ends".into(),
+            (None, None) => "until Ctrl-C".into(),
+        };
+        eprintln!("pilotlight: running: {doing}, {until}");
+        // indicatif draws only on a terminal; a command's own output would be drawn over.
+        let progress =
+            if self.command.is_some() { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+        progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
+        self.command.iter_mut().try_for_each(Held::release)?;
+        let start = Instant::now();
+        let deadline = start + self.timeout.unwrap_or(LONGEST_RUN.0);
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+                () = tokio::time::sleep_until(deadline.into()) => break,
+                _ = child_ended.recv() => if let Some(status) = self.command.as_mut().and_then(Held::status) {
+                    if !status.success() {
+                        tracing::warn!("the command ended with {status}");
+                    }
+                    break;
+                },
+                () = tokio::time::sleep(PROGRESS_INTERVAL), if !progress.is_hidden() => {
+                    let (complete, truncated) = self.context.stacks.samples();
+                    progress.set_message(if self.config.cpu.enabled { format!("{} samples", complete + truncated) } else { String::new() });
+                    progress.tick();
+                }
+            }
+        }
+        progress.finish_and_clear();
+        Ok(start.elapsed())
     }
 
     /// The stacks of the run, as one window. Call it before dropping their sources.
     pub fn finish(&mut self) -> Result<Window> {
-        anyhow::bail!("not wired yet")
+        self.context.stacks.stop();
+        match self.context.stacks.undelivered() {
+            0 => {}
+            lost => {
+                tracing::warn!("{lost} stacks were lost, since they came faster than they could be unwound")
+            }
+        }
+        let forever = SystemTime::now() + LONGEST_RUN.0;
+        let window = self.context.history.windows(SystemTime::UNIX_EPOCH, forever).pop();
+        window.map(Arc::unwrap_or_clone).context("the stack pipeline failed")
+    }
+
+    /// The target flags as they were given; empty if there were none.
+    pub fn target_flags(&self) -> &str {
+        &self.flags
     }
 }
 
 /// Writes a result to standard output. A reader that has gone away is no error.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    use std::io::{ErrorKind, Write, stdout};
     match stdout().write_all(bytes.as_ref()).and_then(|()| stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -108,11 +108,6 @@ impl KernelSymbols {
         symbols
     }
 
-    /// Whether the kernel hides its addresses from this process.
-    pub fn are_hidden(&self) -> bool {
-        self.core.entries.is_empty()
-    }
-
     /// Reads the modules' symbols again if any was loaded or unloaded, and says whether it did.
     pub fn follow_modules(&mut self) -> bool {
         let loaded = loaded_modules();

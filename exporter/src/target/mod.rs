@@ -1,7 +1,11 @@
 //! What runs on the node: processes, their mappings, cgroups and pods, and the filters on them.
 
+pub mod files;
+pub mod filter;
 pub mod kernel;
 pub mod place;
+pub mod privilege;
+pub mod processes;
 mod root;
 
 pub use root::Root;

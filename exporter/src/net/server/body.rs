@@ -21,7 +21,10 @@ pub async fn read(request: Request<Incoming>, settings: &Server) -> Result<Vec<u
         "" | "identity" => false,
         "gzip" => true,
         _ => {
-            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compress with gzip, or not at all"));
+            return Err(Refusal::new(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                "compress with gzip, or not at all",
+            ));
         }
     };
     let reading = Limited::new(request.into_body(), most as usize).collect();

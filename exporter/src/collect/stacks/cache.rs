@@ -1,0 +1,55 @@
+//! Caches that are bounded in bytes.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustc_hash::FxHashMap;
+
+use super::SECOND;
+
+/// What has not been used for this long is dropped, whatever room there is.
+const IDLE: u64 = 600 * SECOND;
+
+/// Values by serial number, of which the least recently used go first.
+pub(super) struct Cache<V> {
+    entries: FxHashMap<u64, (u64, V)>,
+}
+
+impl<V> Default for Cache<V> {
+    fn default() -> Self {
+        Self { entries: FxHashMap::default() }
+    }
+}
+
+impl<V> Cache<V> {
+    /// The value for `key`, made if need be, and marked as used at `now`.
+    pub fn entry(&mut self, key: u64, now: u64, make: impl FnOnce() -> V) -> &mut V {
+        let entry = self.entries.entry(key).or_insert_with(|| (now, make()));
+        entry.0 = now;
+        &mut entry.1
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.entries.values_mut().map(|(_, value)| value)
+    }
+
+    /// Evicts until at most `most` bytes are left, and says how many are.
+    pub fn trim(&mut self, now: u64, most: usize, bytes: impl Fn(&V) -> usize) -> usize {
+        self.entries.retain(|_, (used, _)| now.saturating_sub(*used) < IDLE);
+        let mut total: usize = self.entries.values().map(|(_, value)| bytes(value)).sum();
+        if total > most {
+            let mut by_age: Vec<_> = self.entries.iter().map(|(&key, (used, _))| (*used, key)).collect();
+            by_age.sort_unstable();
+            for (_, key) in by_age {
+                if total > most {
+                    total -= self.entries.remove(&key).map_or(0, |(_, value)| bytes(&value));
+                }
+            }
+        }
+        total
+    }
+}
+
+/// Runs a parser on a stranger's file: should it panic, only that file's result is lost.
+pub(super) fn guarded<T>(parse: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(parse)).ok()
+}

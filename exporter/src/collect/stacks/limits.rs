@@ -1,0 +1,51 @@
+//! What this kernel and these privileges take away from stacks.
+
+use std::fs;
+
+use pilotlight_bpf::{Shared, kernel};
+
+use crate::target::privilege::{Capability, kallsyms_advice};
+
+/// Each thing that stacks will lack here, with its fix.
+pub fn shortcomings(bpf: &Shared) -> Vec<String> {
+    let lacks = |capability: Capability| !capability.is_held();
+    let hidden =
+        format!("kernel frames have no names, since the kernel hides its addresses; {}", kallsyms_advice());
+    let all = [
+        (addresses_are_hidden(), hidden.as_str()),
+        (
+            lacks(Capability::SysPtrace),
+            "other users' and containers' programs cannot be unwound or named; grant CAP_SYS_PTRACE",
+        ),
+        (
+            lacks(Capability::DacReadSearch) && lacks(Capability::DacOverride),
+            "files that only their owner may read give no names; grant CAP_DAC_READ_SEARCH",
+        ),
+        (
+            lacks(Capability::CheckpointRestore) && lacks(Capability::SysAdmin),
+            "libraries that were deleted or replaced give no names; grant CAP_CHECKPOINT_RESTORE",
+        ),
+        (
+            kernel::nested_pid_namespace().is_some(),
+            "processes outside this PID namespace have no user frames; share the host's (hostPID, --pid=host)",
+        ),
+        (
+            kernel::user_reads_can_lock_up(),
+            "samples taken in the kernel have one user frame, since reading more can lock up this kernel; \
+             upgrade to 6.1.37, 6.3.11 or later",
+        ),
+        (
+            !bpf.knows_context(),
+            "interrupt work is told only by its frames, since the kernel lacks CONFIG_FAIR_GROUP_SCHED",
+        ),
+    ];
+    all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect()
+}
+
+/// Of the first lines, those of per-CPU variables read as zero in any case.
+fn addresses_are_hidden() -> bool {
+    use std::io::{BufRead, BufReader};
+    let Ok(file) = fs::File::open("/proc/kallsyms") else { return true };
+    let mut lines = BufReader::new(file).lines().map_while(Result::ok);
+    lines.find(|line| line.contains(" T ")).is_none_or(|line| line.starts_with("0000000000000000"))
+}

@@ -1,0 +1,52 @@
+//! The log: a line a message, on standard error. The journal and container runtimes add the time.
+
+use std::fmt;
+
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::{
+    filter::Targets,
+    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    layer::SubscriberExt,
+    registry::LookupSpan,
+    util::SubscriberInitExt,
+};
+
+use crate::model::text::printable;
+
+pub fn start(level: Level) {
+    // Libraries log requests, and so secrets, at their lower levels.
+    let ours = Targets::new().with_target("pilotlight", level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .event_format(Line);
+    tracing_subscriber::registry().with(lines).with(ours).init();
+    pilotlight_bpf::route_libbpf_log();
+}
+
+struct Line;
+
+impl<S, N> FormatEvent<S, N> for Line
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut out: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        let level = match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            Level::INFO => "",
+            _ => "debug: ",
+        };
+        message.lines().try_for_each(|line| {
+            writeln!(out, "pilotlight: {level}{}", printable(line.replace('\t', " ").as_bytes()))
+        })
+    }
+}

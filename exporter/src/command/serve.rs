@@ -1,0 +1,94 @@
+//! `pilotlight serve`.
+
+use std::{
+    io::ErrorKind,
+    net::{SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use anyhow::{Result, anyhow};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{node::Exporter, targets::TargetArgs};
+use crate::{
+    config::{Config, value::Listen},
+    net,
+    target::privilege,
+};
+
+#[derive(Clone, clap::Args)]
+pub struct Args {
+    /// The config file [default: CPU stacks, a net_rx_action probe and packet drops]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The address and port to listen on [default: 127.0.0.1:9947]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// Reload when the config file's content changes, as it does in a mounted ConfigMap
+    #[arg(long, requires = "config")]
+    pub watch_config: bool,
+    #[command(flatten)]
+    targets: TargetArgs,
+}
+
+impl Args {
+    /// The config file, or the default, with the flags laid over it.
+    pub fn load(&self) -> Result<Config> {
+        let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        config.listen = self.listen.map_or(config.listen, |listen| listen.0);
+        self.targets.apply(&mut config.targets)?;
+        Ok(config)
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let config = args.load()?;
+    privilege::require_tracing()?;
+    let listener = bind(config.listen)?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let served = runtime.block_on(serve(args, &config, listener));
+    runtime.shutdown_background();
+    served
+}
+
+async fn serve(args: Args, config: &Config, listener: TcpListener) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let exporter = Exporter::start(args, config)?;
+    let scheme = if config.server.tls.is_some() { "https" } else { "http" };
+    eprintln!("pilotlight: listening on {scheme}://{}", listener.local_addr()?);
+    let stop = async {
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+                _ = hangup.recv() => exporter.reload_soon(),
+            }
+        }
+        tracing::info!("stopping");
+        let exporter = Arc::clone(&exporter);
+        let _ = tokio::task::spawn_blocking(move || exporter.close_last_window()).await;
+    };
+    net::run(exporter.clone(), listener, config, stop).await
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).map_err(|error| {
+        let port = address.port();
+        let cause = match error.kind() {
+            ErrorKind::AddrInUse => {
+                format!("port {port} is in use; stop what holds it, or pick another with --listen")
+            }
+            ErrorKind::PermissionDenied => {
+                format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with --listen")
+            }
+            ErrorKind::AddrNotAvailable => {
+                "this machine has no such address; pick another with --listen".into()
+            }
+            _ => error.to_string(),
+        };
+        anyhow!("cannot listen on {address}: {cause}")
+    })
+}

@@ -1,0 +1,306 @@
+//! The files that processes have mapped: found through the process, known by their content, and
+//! held open only for moments, so that no container's filesystem stays busy.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::FileExt},
+    },
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use nix::{
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+};
+use parking_lot::Mutex;
+use pilotlight_bpf::process_log::Region;
+use rustc_hash::FxHashMap;
+
+use super::Root;
+use crate::{
+    binary::{Elf, FileId, Layout, Source},
+    model::{Module, ModuleKind, text::printable},
+};
+
+/// Past this many open files, all are closed before their time.
+const MAX_OPEN: usize = 48;
+const MAX_CGROUP_ROOTS: usize = 1024;
+const VDSO: &[u8] = b"[vdso]";
+
+/// The process through which a file is looked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Owner {
+    /// A thread, since the main one may have ended.
+    pub tid: u32,
+    pub pid: u32,
+    pub parent: u32,
+    pub cgroup: u64,
+}
+
+/// What a mapping turned out to hold.
+#[derive(Debug)]
+pub enum Bound {
+    File {
+        binary: Arc<Binary>,
+        way: Arc<Way>,
+    },
+    /// A file that cannot be opened or is no ELF file.
+    Unreadable(Arc<Module>),
+    /// Generated code.
+    Anonymous,
+}
+
+/// How one mapping's file was found, to find it again.
+#[derive(Debug)]
+pub struct Way {
+    region: Region,
+    id: FileId,
+    /// A process in the same cgroup, which may outlive this one and has the same root.
+    neighbour: u32,
+}
+
+/// One binary, whichever paths and containers it is seen in.
+#[derive(Debug)]
+pub struct Binary {
+    /// Never used again.
+    pub serial: u64,
+    pub module: Arc<Module>,
+    pub layout: Arc<Layout>,
+    last_pid: AtomicU32,
+    access: Mutex<Access>,
+    open_files: Arc<Mutex<Vec<Weak<Binary>>>>,
+}
+
+#[derive(Debug)]
+struct Access {
+    source: Option<Source>,
+    way: Arc<Way>,
+    owner: Owner,
+}
+
+impl Binary {
+    /// Notes that a process has this file mapped, and so leads to it.
+    pub fn seen_in(&self, owner: Owner, way: &Arc<Way>) {
+        if self.last_pid.load(Relaxed) != owner.pid {
+            self.last_pid.store(owner.pid, Relaxed);
+            let mut access = self.access.lock();
+            (access.way, access.owner) = (way.clone(), owner);
+        }
+    }
+
+    /// Opens the file, unless it is gone or has changed.
+    pub fn open(self: &Arc<Self>) -> Option<Elf> {
+        let access = self.access.lock();
+        let (source, way, owner) = (access.source.clone(), access.way.clone(), access.owner);
+        drop(access);
+        let source = source.or_else(|| {
+            let (located, _) = candidates(&way.region, owner, way.neighbour).find(|(_, id)| *id == way.id)?;
+            let source = Source::file(Root::open_located(&located).ok()?).ok()?;
+            self.hold(source.clone());
+            Some(source)
+        })?;
+        Some(Elf { source, layout: self.layout.clone() })
+    }
+
+    /// The file's path, and the roots in which its debug file may lie.
+    pub fn whereabouts(&self) -> (PathBuf, Vec<Root>) {
+        let access = self.access.lock();
+        (path_of(&access.way.region).to_owned(), roots(access.owner, access.way.neighbour).collect())
+    }
+
+    fn hold(self: &Arc<Self>, source: Source) {
+        let mut open = self.open_files.lock();
+        if open.len() >= MAX_OPEN {
+            close_all(&mut open);
+        }
+        if self.access.lock().source.replace(source).is_none() {
+            open.push(Arc::downgrade(self));
+        }
+    }
+}
+
+fn close_all(open: &mut Vec<Weak<Binary>>) {
+    open.drain(..)
+        .filter_map(|binary| binary.upgrade())
+        .for_each(|binary| binary.access.lock().source = None);
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    File(FileId),
+    /// Every container of an image has the same files under another device number.
+    Build(String, u64),
+    /// For when the process and the path are both gone.
+    Mapped((u32, u32), u64, Box<[u8]>),
+}
+
+/// The binaries that some mapping or cache still refers to.
+#[derive(Default)]
+pub struct Files {
+    known: FxHashMap<Key, Weak<Binary>>,
+    vdso: Option<(Arc<Binary>, Arc<Way>)>,
+    /// For each cgroup, the first process seen in it that still runs.
+    neighbours: FxHashMap<u64, u32>,
+    open_files: Arc<Mutex<Vec<Weak<Binary>>>>,
+    next_serial: u64,
+}
+
+impl Files {
+    /// Finds what `region` of a process holds.
+    pub fn bind(&mut self, region: &Region, owner: Owner) -> Bound {
+        let path = path_of(region);
+        let found = if &*region.path == VDSO {
+            self.vdso(region)
+        } else if region.inode == 0 {
+            return Bound::Anonymous;
+        } else {
+            self.find(region, owner)
+        };
+        match found {
+            Some((binary, way)) => Bound::File { binary, way },
+            None if ["/memfd:", "/dev/zero", "/SYSV"]
+                .iter()
+                .any(|shared| region.path.starts_with(shared.as_bytes())) =>
+            {
+                Bound::Anonymous
+            }
+            None => Bound::Unreadable(module(path, String::new())),
+        }
+    }
+
+    /// Closes every file. One that is needed again is opened again, and checked for changes then.
+    pub fn close(&mut self) {
+        close_all(&mut self.open_files.lock());
+    }
+
+    /// Forgets the binaries that nothing refers to.
+    pub fn sweep(&mut self) {
+        self.known.retain(|_, binary| binary.strong_count() > 0);
+        if self.neighbours.len() > MAX_CGROUP_ROOTS {
+            self.neighbours.clear();
+        }
+    }
+
+    fn find(&mut self, region: &Region, owner: Owner) -> Option<(Arc<Binary>, Arc<Way>)> {
+        let neighbour = self.neighbour(owner);
+        let mapped = Key::Mapped(region.device, region.inode, region.path.clone());
+        let Some((located, id)) = candidates(region, owner, neighbour).next() else {
+            let binary = self.get(&mapped)?;
+            let way = binary.access.lock().way.clone();
+            return Some((binary, way));
+        };
+        let way = Arc::new(Way { region: region.clone(), id, neighbour });
+        let binary = match self.get(&Key::File(id)) {
+            Some(binary) => binary,
+            None => {
+                let elf = Elf::from_file(Root::open_located(&located).ok()?).ok()?;
+                let build =
+                    Some(Key::Build(elf.build_id.clone(), id.size)).filter(|_| !elf.build_id.is_empty());
+                let binary = build
+                    .as_ref()
+                    .and_then(|build| self.get(build))
+                    .unwrap_or_else(|| self.create(&elf, &way));
+                binary.hold(elf.source);
+                self.known.extend(
+                    build.into_iter().chain([Key::File(id)]).map(|key| (key, Arc::downgrade(&binary))),
+                );
+                binary
+            }
+        };
+        self.known.insert(mapped, Arc::downgrade(&binary));
+        binary.last_pid.store(0, Relaxed);
+        binary.seen_in(owner, &way);
+        Some((binary, way))
+    }
+
+    fn neighbour(&mut self, owner: Owner) -> u32 {
+        let runs = |pid: u32| fs::read_link(format!("/proc/{pid}/root")).is_ok();
+        match self.neighbours.get(&owner.cgroup) {
+            Some(&pid) if pid == owner.pid || runs(pid) => pid,
+            _ => *self.neighbours.entry(owner.cgroup).insert_entry(owner.pid).get(),
+        }
+    }
+
+    fn get(&self, key: &Key) -> Option<Arc<Binary>> {
+        self.known.get(key)?.upgrade()
+    }
+
+    fn create(&mut self, elf: &Elf, way: &Arc<Way>) -> Arc<Binary> {
+        self.next_serial += 1;
+        Arc::new(Binary {
+            serial: self.next_serial,
+            module: module(path_of(&way.region), elf.build_id.clone()),
+            layout: elf.layout.clone(),
+            last_pid: AtomicU32::new(0),
+            access: Mutex::new(Access { source: None, way: way.clone(), owner: Owner::default() }),
+            open_files: self.open_files.clone(),
+        })
+    }
+
+    /// Every 64-bit process has the same vDSO, so pilotlight's own serves.
+    fn vdso(&mut self, region: &Region) -> Option<(Arc<Binary>, Arc<Way>)> {
+        if self.vdso.is_none() {
+            let maps = fs::read_to_string("/proc/self/maps").ok()?;
+            let (start, end) =
+                maps.lines().find(|line| line.ends_with("[vdso]"))?.split(' ').next()?.split_once('-')?;
+            let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+            let (memory, mut image) = (File::open("/proc/self/mem").ok()?, vec![0; (end - start) as usize]);
+            memory.read_exact_at(&mut image, start).ok()?;
+            let elf = Elf::from_source(Source::Memory(image.into())).ok()?;
+            let way = Arc::new(Way {
+                region: region.clone(),
+                id: FileId::from(&memory.metadata().ok()?),
+                neighbour: 0,
+            });
+            let binary = self.create(&elf, &way);
+            binary.access.lock().source = Some(elf.source);
+            self.vdso = Some((binary, way));
+        }
+        self.vdso.clone().filter(|_| region.start > u32::MAX.into())
+    }
+}
+
+fn path_of(region: &Region) -> &Path {
+    Path::new(OsStr::from_bytes(region.path.strip_suffix(b" (deleted)").unwrap_or(&region.path)))
+}
+
+fn module(path: &Path, build_id: String) -> Arc<Module> {
+    Arc::new(Module { path: printable(path.as_os_str().as_bytes()), build_id, kind: ModuleKind::Native })
+}
+
+/// The process's root; should it have ended, those that are likely the same; then the host's and ours.
+fn roots(owner: Owner, neighbour: u32) -> impl Iterator<Item = Root> {
+    let pids = [owner.tid, owner.pid, neighbour, owner.parent, 1];
+    let distinct =
+        (0..pids.len()).filter(move |&index| pids[index] != 0 && !pids[..index].contains(&pids[index]));
+    distinct.map(move |index| Root::of_process(pids[index])).chain([Root::own()])
+}
+
+/// Files that may be the one mapped, the surest first.
+fn candidates(region: &Region, owner: Owner, neighbour: u32) -> impl Iterator<Item = (OwnedFd, FileId)> {
+    let follow = |link: &str| open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok();
+    let link = format!("/proc/{}/map_files/{:x}-{:x}", owner.tid, region.start, region.end);
+    let exact = follow(&link).map(|located| (located, Some(link)));
+    let by_path = roots(owner, neighbour).filter_map(|root| root.locate(path_of(region)).ok());
+    let program = [owner.pid].into_iter().filter_map(move |pid| follow(&format!("/proc/{pid}/exe")));
+    exact.into_iter().chain(by_path.chain(program).map(|located| (located, None))).filter_map(
+        |(located, link)| {
+            let located = File::from(located);
+            let id = FileId::from(&located.metadata().ok()?);
+            // An overlay shows another device than the mapping does, may add high bits to the inode
+            // number, and after a copy-up shows another number altogether.
+            let same_path = |link: String| {
+                fs::read_link(link).is_ok_and(|path| path.as_os_str().as_bytes() == &*region.path)
+            };
+            (id.inode as u32 == region.inode as u32 || link.is_some_and(same_path))
+                .then(|| (located.into(), id))
+        },
+    )
+}

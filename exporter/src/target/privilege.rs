@@ -1,0 +1,73 @@
+//! What this process is allowed to do.
+
+use std::fs;
+
+use anyhow::{Result, bail};
+
+/// A capability, by its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capability {
+    DacOverride = 1,
+    DacReadSearch = 2,
+    SysPtrace = 19,
+    SysAdmin = 21,
+    Perfmon = 38,
+    Bpf = 39,
+    CheckpointRestore = 40,
+}
+
+impl Capability {
+    /// Whether the process has it in effect.
+    pub fn is_held(self) -> bool {
+        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let mask = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+        mask.is_some_and(|mask| mask >> self as u32 & 1 != 0)
+    }
+}
+
+/// A kernel setting such as `kernel/kptr_restrict`.
+pub fn sysctl(name: &str) -> Option<i64> {
+    fs::read_to_string(format!("/proc/sys/{name}")).ok()?.trim().parse().ok()
+}
+
+/// Whether the kernel is locked down so far that BPF may not read its memory.
+pub fn is_locked_down() -> bool {
+    fs::read_to_string("/sys/kernel/security/lockdown").is_ok_and(|modes| modes.contains("[confidentiality]"))
+}
+
+/// Fails, naming what is missing, unless tracing programs can be loaded.
+pub fn require_tracing() -> Result<()> {
+    let needed = [(Capability::Bpf, "CAP_BPF"), (Capability::Perfmon, "CAP_PERFMON")];
+    let missing: Vec<_> =
+        needed.iter().filter(|(needed, _)| !needed.is_held()).map(|(_, name)| *name).collect();
+    if !missing.is_empty() && !Capability::SysAdmin.is_held() {
+        bail!("missing {}; run pilotlight with sudo, or grant it that", missing.join(" and "));
+    }
+    if is_locked_down() {
+        bail!(
+            "kernel lockdown is set to confidentiality, which keeps BPF from reading the kernel; boot with lockdown=integrity"
+        );
+    }
+    Ok(())
+}
+
+/// What to do about a refused `perf_event_open`.
+pub fn perf_advice() -> String {
+    match sysctl("kernel/perf_event_paranoid") {
+        // Debian and Ubuntu add levels above 2, which only CAP_SYS_ADMIN passes.
+        Some(level @ 3..) if !Capability::SysAdmin.is_held() => {
+            format!("kernel.perf_event_paranoid is {level}; set it to 2, or grant CAP_SYS_ADMIN")
+        }
+        _ => "it needs CAP_PERFMON, and a seccomp profile that allows perf_event_open".into(),
+    }
+}
+
+/// What to do about kernel addresses that read as zero.
+pub fn kallsyms_advice() -> String {
+    match sysctl("kernel/kptr_restrict") {
+        Some(level @ 2..) => format!("kernel.kptr_restrict is {level}; set it to 1"),
+        _ => "grant CAP_SYSLOG".into(),
+    }
+}

@@ -1,0 +1,291 @@
+//! Each process's executable mappings as they were at a sample's time, followed from the kernel's
+//! records, so that a process that has ended or run another program is still unwound rightly.
+
+use std::{
+    collections::VecDeque,
+    fs,
+    sync::{Arc, OnceLock},
+};
+
+use pilotlight_bpf::process_log::{Change, Region};
+use rustc_hash::FxHashMap;
+
+use super::files::Bound;
+
+const SECOND: u64 = 1_000_000_000;
+/// Other threads may run on for a moment after the main one has ended.
+const KEPT_AFTER_EXIT: u64 = SECOND;
+/// A process that is forgotten is read from /proc again when it is next sampled.
+const KEPT_UNSAMPLED: u64 = 120 * SECOND;
+const MAX_MAPPINGS: usize = 4096;
+/// About what a mapping and a process take.
+const MAPPING_BYTES: usize = 256;
+
+/// An executable mapping, and its file once a sample has needed it. Forks share it.
+#[derive(Debug)]
+pub struct Mapping {
+    pub region: Region,
+    pub file: OnceLock<Bound>,
+}
+
+/// A part of a mapping that no later one has replaced.
+#[derive(Clone, Debug)]
+struct Span {
+    start: u64,
+    end: u64,
+    mapping: Arc<Mapping>,
+}
+
+/// One run of one program.
+#[derive(Debug)]
+pub struct Process {
+    /// Never used again, unlike a PID; exec gives a new one.
+    pub serial: u64,
+    /// 0 if unknown.
+    pub parent: u32,
+    /// Sorted. `None` until /proc is read, for a process that was not followed from its start.
+    spans: Option<Arc<Vec<Span>>>,
+    forget_at: u64,
+    has_exited: bool,
+}
+
+impl Process {
+    /// The executable mapping at `address`.
+    pub fn mapping(&self, address: u64) -> Option<&Arc<Mapping>> {
+        let spans = self.spans.as_ref()?;
+        let span = spans.get(spans.partition_point(|span| span.end <= address))?;
+        (span.start <= address).then_some(&span.mapping)
+    }
+}
+
+/// The processes that have started or been sampled lately.
+#[derive(Default)]
+pub struct Processes {
+    known: FxHashMap<u32, Process>,
+    /// Records that are read and not yet applied, in order of time.
+    pending: VecDeque<(u64, Change)>,
+    next_serial: u64,
+}
+
+impl Processes {
+    /// Queues records, which may come from several CPUs in any order.
+    pub fn expect(&mut self, changes: Vec<(u64, Change)>) {
+        if !changes.is_empty() {
+            self.pending.extend(changes);
+            self.pending.make_contiguous().sort_by_key(|(time, _)| *time);
+        }
+    }
+
+    /// Applies the records up to `time`.
+    pub fn advance_to(&mut self, time: u64) {
+        while self.pending.front().is_some_and(|(at, _)| *at <= time) {
+            match self.pending.pop_front() {
+                Some((at, Change::Fork { pid, parent })) => {
+                    let spans = self.known.get(&parent).and_then(|parent| parent.spans.clone());
+                    self.start(pid, parent, spans, at);
+                }
+                Some((at, Change::Exec { pid })) => {
+                    let parent = self.known.get(&pid).map_or(0, |process| process.parent);
+                    self.start(pid, parent, Some(Arc::default()), at);
+                }
+                Some((at, Change::Exit { pid })) => {
+                    if let Some(process) = self.known.get_mut(&pid) {
+                        (process.forget_at, process.has_exited) = (at + KEPT_AFTER_EXIT, true);
+                    }
+                }
+                Some((_, Change::Map { pid, region })) => {
+                    if let Some(spans) = self.known.get_mut(&pid).and_then(|process| process.spans.as_mut()) {
+                        insert(Arc::make_mut(spans), region);
+                    }
+                }
+                Some((_, Change::Lost(_))) => self.distrust(),
+                Some((_, Change::KernelCode { .. })) | None => {}
+            }
+        }
+    }
+
+    /// Forgets all mappings, because records are missing. They are read from /proc as needed.
+    pub fn distrust(&mut self) {
+        self.known.values_mut().for_each(|process| process.spans = None);
+    }
+
+    /// The process of a sample that thread `tid` gave at `time`.
+    pub fn sampled(&mut self, pid: u32, tid: u32, time: u64) -> &Process {
+        if self.known.get(&pid).is_none_or(|process| process.spans.is_none()) {
+            let parent = self.known.get(&pid).map_or(0, |process| process.parent);
+            // A fork that has since ended or run another program had its parent's mappings.
+            let spans = self.read(pid, tid).or_else(|| {
+                let inherited = self.known.get(&parent).and_then(|parent| parent.spans.clone());
+                inherited.or_else(|| self.adopt(parent, time))
+            });
+            self.known
+                .entry(pid)
+                .or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time))
+                .spans = spans;
+        }
+        let process =
+            self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
+        process.forget_at = time + if process.has_exited { KEPT_AFTER_EXIT } else { KEPT_UNSAMPLED };
+        process
+    }
+
+    /// Forgets the processes that have ended or been idle, and more while they take over `most_bytes`.
+    pub fn sweep(&mut self, now: u64, most_bytes: usize) {
+        self.known.retain(|_, process| process.forget_at > now);
+        if self.known.values().map(Process::bytes).sum::<usize>() > most_bytes {
+            let mut by_age: Vec<_> =
+                self.known.iter().map(|(&pid, process)| (process.forget_at, pid, process.bytes())).collect();
+            by_age.sort_unstable();
+            let mut kept = 0;
+            for (_, pid, bytes) in by_age.into_iter().rev() {
+                kept += bytes;
+                if kept > most_bytes {
+                    self.known.remove(&pid);
+                }
+            }
+        }
+        self.known.shrink_to(2 * self.known.len());
+        self.pending.shrink_to(1024);
+    }
+
+    fn start(&mut self, pid: u32, parent: u32, spans: Option<Arc<Vec<Span>>>, time: u64) {
+        // Tasks outside pilotlight's PID namespace all show as 0.
+        if pid != 0 {
+            self.known.insert(pid, Process::new(&mut self.next_serial, parent, spans, time));
+        }
+    }
+
+    /// Reads a process that has not been sampled itself, so that its later forks need no reading.
+    fn adopt(&mut self, pid: u32, time: u64) -> Option<Arc<Vec<Span>>> {
+        let spans = self.read(pid, pid)?;
+        let process =
+            self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
+        process.spans = Some(spans);
+        process.spans.clone()
+    }
+
+    /// The mappings in /proc, unless they belong to a program that began after the sample.
+    fn read(&self, pid: u32, tid: u32) -> Option<Arc<Vec<Span>>> {
+        let replaces = |change: &Change| matches!(change, Change::Exec { pid: own } | Change::Fork { pid: own, .. } if *own == pid);
+        if pid == 0 || self.pending.iter().any(|(_, change)| replaces(change)) {
+            return None;
+        }
+        let text =
+            fs::read(format!("/proc/{tid}/maps")).or_else(|_| fs::read(format!("/proc/{pid}/maps"))).ok()?;
+        let mut spans = Vec::new();
+        text.split(|&byte| byte == b'\n')
+            .filter_map(parse_executable)
+            .for_each(|region| insert(&mut spans, region));
+        (!spans.is_empty()).then(|| Arc::new(spans))
+    }
+}
+
+impl Process {
+    fn new(next_serial: &mut u64, parent: u32, spans: Option<Arc<Vec<Span>>>, time: u64) -> Self {
+        *next_serial += 1;
+        Self { serial: *next_serial, parent, spans, forget_at: time + KEPT_UNSAMPLED, has_exited: false }
+    }
+
+    fn bytes(&self) -> usize {
+        MAPPING_BYTES * (1 + self.spans.as_ref().map_or(0, |spans| spans.len() / Arc::strong_count(spans)))
+    }
+}
+
+/// The kernel reports no unmapping, so a new mapping replaces whatever it overlaps.
+fn insert(spans: &mut Vec<Span>, region: Region) {
+    let (start, end) = (region.start, region.end);
+    let overlap =
+        spans.partition_point(|span| span.end <= start)..spans.partition_point(|span| span.start < end);
+    let overlapped = spans.get(overlap.clone()).unwrap_or_default();
+    // A JIT makes the same pages executable again and again.
+    let is_known = |span: &Span| span.start <= start && end <= span.end && span.mapping.region.inode == 0;
+    if start >= end || (region.inode == 0 && overlapped.first().is_some_and(is_known)) {
+        return;
+    }
+    let before =
+        overlapped.first().filter(|span| span.start < start).map(|span| Span { end: start, ..span.clone() });
+    let after =
+        overlapped.last().filter(|span| span.end > end).map(|span| Span { start: end, ..span.clone() });
+    let new = Span { start, end, mapping: Arc::new(Mapping { region, file: OnceLock::new() }) };
+    spans.splice(overlap, before.into_iter().chain([new]).chain(after));
+    if spans.len() > MAX_MAPPINGS {
+        join_anonymous(spans);
+    }
+}
+
+/// Keeps a process within its bound by joining neighbouring JIT regions, and the gaps between them.
+fn join_anonymous(spans: &mut Vec<Span>) {
+    let is_jit = |span: &Span| span.mapping.region.inode == 0 && &*span.mapping.region.path != b"[vdso]";
+    spans.dedup_by(|next, kept| {
+        let joins = is_jit(next) && is_jit(kept);
+        if joins {
+            kept.end = next.end;
+        }
+        joins
+    });
+    spans.truncate(MAX_MAPPINGS);
+}
+
+/// A line of `/proc/PID/maps`: `start-end rwxp offset major:minor inode path`.
+fn parse_executable(line: &[u8]) -> Option<Region> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let (start, end) = field()?.split_once('-')?;
+    field().filter(|permissions| permissions.contains('x'))?;
+    let (offset, (major, minor), inode) = (hex(field()?)?, field()?.split_once(':')?, field()?.parse().ok()?);
+    let (device, path) =
+        ((hex(major)? as u32, hex(minor)? as u32), fields.next().unwrap_or_default().trim_ascii_start());
+    Some(Region { start: hex(start)?, end: hex(end)?, offset, device, inode, path: path.into() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// PIDs above the kernel's limit, which /proc never has.
+    const PARENT: u32 = 5_000_000;
+    const CHILD: u32 = 5_000_001;
+
+    fn map(pid: u32, line: &str) -> Change {
+        Change::Map { pid, region: parse_executable(line.as_bytes()).unwrap() }
+    }
+
+    fn path_at(processes: &mut Processes, pid: u32, time: u64, address: u64) -> Option<String> {
+        processes.advance_to(time);
+        let mapping = processes.sampled(pid, pid, time).mapping(address)?;
+        Some(String::from_utf8_lossy(&mapping.region.path).into_owned())
+    }
+
+    #[test]
+    fn a_sample_sees_the_program_that_ran_at_its_time() {
+        let mut processes = Processes::default();
+        processes.expect(vec![
+            (50, Change::Exec { pid: CHILD }),
+            (51, map(CHILD, "1000-2000 r-xp 0 08:01 2   /bin/a b")),
+            (60, Change::Exit { pid: CHILD }),
+            (70, Change::Fork { pid: CHILD, parent: PARENT }),
+            (10, Change::Exec { pid: PARENT }),
+            (11, map(PARENT, "1000-2000 r-xp 0 08:01 1 /bin/sh")),
+            (30, Change::Fork { pid: CHILD, parent: PARENT }),
+        ]);
+        let seen = [40, 55, 65, 75].map(|time| path_at(&mut processes, CHILD, time, 0x1800).unwrap());
+        assert_eq!(seen, ["/bin/sh", "/bin/a b", "/bin/a b", "/bin/sh"]);
+    }
+
+    #[test]
+    fn a_later_mapping_replaces_only_what_it_overlaps() {
+        let mut processes = Processes::default();
+        processes.expect(vec![
+            (1, Change::Exec { pid: PARENT }),
+            (2, map(PARENT, "1000-4000 r-xp 0 08:01 1 /old")),
+            (3, map(PARENT, "2000-3000 r-xp 0 08:01 2 /new")),
+        ]);
+        let seen = [0xfff, 0x1fff, 0x2000, 0x3000, 0x4000]
+            .map(|address| path_at(&mut processes, PARENT, 9, address));
+        assert_eq!(
+            seen.each_ref().map(Option::as_deref),
+            [None, Some("/old"), Some("/new"), Some("/old"), None]
+        );
+    }
+}
