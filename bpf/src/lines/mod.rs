@@ -1,1 +1,222 @@
-//! Times the lines of one function.
+//! Times the source lines or basic blocks, here called nodes, of one function.
+
+mod witness;
+
+use std::{collections::BTreeMap, fs::File, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use libbpf_rs::{Link, MapCore};
+
+use self::witness::Witness;
+use crate::{
+    Instance, Shared,
+    events::{per_cpu, total},
+    probe::attach::{self, KernelSite},
+};
+
+skeleton!("lines");
+
+/// The most calls that can be in progress at once, recursive ones included.
+const MAX_FRAMES: u32 = 32_768;
+const EDGES_PER_NODE: u32 = 8;
+const NO_NODE: u16 = 0xffff;
+const ALWAYS: u8 = 0xff;
+/// How many milliseconds the calls in progress get to end before the probes go.
+const DRAIN_MILLISECONDS: u32 = 20;
+
+/// Where a function is.
+pub enum Home {
+    Kernel,
+    /// A program or library; `goroutines` if it is Go code.
+    File {
+        file: File,
+        goroutines: bool,
+    },
+}
+
+/// One probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Site {
+    /// The address in the kernel, or the offset in the file.
+    pub location: u64,
+    /// The number of its instruction.
+    pub index: u16,
+    /// The node that runs from here on; `None` if the current one goes on.
+    pub node: Option<u16>,
+    /// Whether calls start here. The stack pointer must still be the caller's.
+    pub is_entry: bool,
+    /// Whether the instruction can leave the function.
+    pub is_exit: bool,
+    /// For an exit that is a `Jcc`, the low four bits of its opcode.
+    pub condition: Option<u8>,
+    /// Whether a new visit starts even if the node is the current one.
+    pub revisits: bool,
+    /// Whether the instruction can jump back to the entry.
+    pub loops_to_entry: bool,
+}
+
+impl Site {
+    fn cookie(&self) -> u64 {
+        let flags = [self.is_entry, self.is_exit, self.revisits, self.loops_to_entry];
+        let flags = flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(flag));
+        let tail = u16::from_ne_bytes([flags, self.condition.unwrap_or(ALWAYS)]);
+        bytemuck::cast([self.index, self.node.unwrap_or(NO_NODE), tail, 0])
+    }
+}
+
+/// What one CPU has seen.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    /// Probes hit, by any task.
+    pub hits: u64,
+    pub calls: u64,
+    pub returns: u64,
+    /// Calls and edges for which there was no room.
+    pub lost: u64,
+}
+
+/// The finished visits of a node. The times include the probes' own.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct NodeTime {
+    pub visits: u64,
+    pub nanoseconds: u64,
+    /// The probes hit during them.
+    pub hits: u64,
+    pub longest: u64,
+    pub hits_in_longest: u64,
+}
+
+/// The time from a probe to the next one.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Gap {
+    pub hits: u64,
+    /// About the median, in nanoseconds.
+    pub typical: u64,
+}
+
+/// The probes of one function, and what they have counted.
+pub struct Tracer {
+    batch: Option<Link>,
+    links: BTreeMap<Site, Link>,
+    instance: Instance<skel::LinesSkel<'static>>,
+    home: Home,
+    _witness: Option<Witness>,
+}
+
+impl Tracer {
+    /// Loads the program for a function of so many instructions and nodes.
+    pub fn load(shared: &Shared, home: Home, instructions: u16, nodes: u16) -> Result<Self> {
+        let instance = Instance::load(skel::LinesSkelBuilder::default(), shared, |open| {
+            let constants = open.maps.rodata_data.as_deref_mut().context("the program has no constants")?;
+            constants.in_kernel = matches!(home, Home::Kernel);
+            constants.in_goroutines = matches!(home, Home::File { goroutines: true, .. });
+            open.progs.on_probes.set_autoload(!constants.in_kernel);
+            open.maps.frames.set_max_entries(MAX_FRAMES)?;
+            open.maps.site_gaps.set_max_entries(instructions.into())?;
+            open.maps.node_times.set_max_entries(nodes.into())?;
+            Ok(open.maps.edges.set_max_entries(u32::from(nodes) * EDGES_PER_NODE)?)
+        })
+        .context("cannot load the program that times lines")?;
+        let witness = match &home {
+            Home::File { file, .. } => Witness::map(file).ok(),
+            Home::Kernel => None,
+        };
+        Ok(Self { batch: None, links: BTreeMap::new(), instance, home, _witness: witness })
+    }
+
+    /// Makes these the probes. Returns those that the kernel refuses, each with the cause.
+    pub fn place(&mut self, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
+        let programs = &self.instance.progs;
+        self.batch = None;
+        if let Home::File { file, .. } = &self.home {
+            let all: Vec<_> = sites.iter().map(|site| (site.location, site.cookie())).collect();
+            self.batch = attach::uprobes(&programs.on_probes, file, &all).ok();
+        }
+        let singly = if self.batch.is_some() { &[] } else { sites };
+        self.links.retain(|site, _| singly.contains(site));
+        let mut refused = Vec::new();
+        for &site in singly {
+            let link = match &self.home {
+                _ if self.links.contains_key(&site) => continue,
+                Home::Kernel => {
+                    attach::kprobe(&programs.on_probe, &KernelSite::Address(site.location), site.cookie())
+                }
+                Home::File { file, .. } => {
+                    attach::uprobe(&programs.on_probe, file, site.location, site.cookie())
+                }
+            };
+            match link {
+                Ok(link) => drop(self.links.insert(site, link)),
+                Err(error) => refused.push((site, error)),
+            }
+        }
+        refused
+    }
+
+    /// Follows the calls that start from now on. All probes must be in place.
+    pub fn start(&mut self) {
+        if let Some(state) = self.instance.maps.bss_data.as_deref_mut() {
+            state.admitting = true;
+        }
+    }
+
+    /// Gives the calls in progress a moment to end, and follows none after that.
+    pub fn stop(&mut self) {
+        let Some(state) = self.instance.maps.bss_data.as_deref_mut().filter(|state| state.admitting) else {
+            return;
+        };
+        state.admitting = false;
+        for _ in 0..DRAIN_MILLISECONDS {
+            thread::sleep(Duration::from_millis(1));
+            if self.instance.maps.frames.keys().next().is_none() {
+                break;
+            }
+        }
+        if let Some(state) = self.instance.maps.bss_data.as_deref_mut() {
+            state.epoch += 1;
+        }
+    }
+
+    /// Removes all probes, and keeps the counts.
+    pub fn remove(&mut self) {
+        self.batch = None;
+        self.links.clear();
+    }
+
+    /// The totals of each CPU.
+    pub fn totals(&self) -> Vec<Totals> {
+        per_cpu(&self.instance.maps.totals, &[0; 4])
+    }
+
+    /// The time of a node on all CPUs.
+    pub fn node_time(&self, node: u16) -> NodeTime {
+        let cpus = per_cpu(&self.instance.maps.node_times, &u32::from(node).to_ne_bytes());
+        cpus.into_iter().fold(NodeTime::default(), |sum, cpu: NodeTime| NodeTime {
+            visits: sum.visits + cpu.visits,
+            nanoseconds: sum.nanoseconds + cpu.nanoseconds,
+            hits: sum.hits + cpu.hits,
+            ..if cpu.longest > sum.longest { cpu } else { sum }
+        })
+    }
+
+    /// The gap after a probe, as the CPU that hit it most has seen it.
+    pub fn gap(&self, site: &Site) -> Gap {
+        let cpus: Vec<Gap> = per_cpu(&self.instance.maps.site_gaps, &u32::from(site.index).to_ne_bytes());
+        let typical = cpus.iter().max_by_key(|cpu| cpu.hits).map_or(0, |cpu| cpu.typical);
+        Gap { hits: cpus.iter().map(|cpu| cpu.hits).sum(), typical }
+    }
+
+    /// How often each node was followed by each other, or by a return.
+    pub fn edges(&self) -> Vec<(u16, Option<u16>, u64)> {
+        let edges = &self.instance.maps.edges;
+        let edge = |key: Vec<u8>| {
+            let pair: u32 = bytemuck::pod_read_unaligned(&key);
+            ((pair >> 16) as u16, Some(pair as u16).filter(|&to| to != NO_NODE), total(edges, &key))
+        };
+        edges.keys().map(edge).collect()
+    }
+}

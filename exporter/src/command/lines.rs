@@ -1,13 +1,77 @@
 //! `pilotlight lines`.
 
-use super::oneshot::{Run, RunArgs};
+use std::{env, path::PathBuf};
+
+use anyhow::Result;
+
+use super::oneshot::{Run, RunArgs, print};
+use crate::{
+    collect::lines::{DebugSearch, Graph, Session, Subject, Target, add_source_text},
+    export::lines,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// kernel, module:NAME, or the path of a program or library
+    target: Target,
+    /// The function; NAME@ADDRESS picks one of several with that name
+    function: String,
+    /// The debug file that holds the line tables, or a folder to search by build ID and debuglink
+    #[arg(long, value_name = "PATH")]
+    debuginfo: Option<PathBuf>,
+    /// A debuginfod server to ask for the debug file [default: those in DEBUGINFOD_URLS]
+    #[arg(long, value_name = "URL")]
+    debuginfod: Vec<String>,
+    /// A folder that holds the source files, if they are not where they were compiled
+    #[arg(long, value_name = "DIR")]
+    source: Vec<PathBuf>,
+    /// Report by basic block even if there are line tables
+    #[arg(long)]
+    blocks: bool,
+    /// Print the lines that can be probed, and time nothing
+    #[arg(long)]
+    list: bool,
+    /// The format of the result
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
+    output: Format,
     #[command(flatten)]
     run: RunArgs,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    Run::start(&args.run, |_| {})?.wait("lines").map(drop)
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Dot,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut servers = args.debuginfod;
+    if servers.is_empty() {
+        servers.extend(env::var("DEBUGINFOD_URLS").unwrap_or_default().split_whitespace().map(String::from));
+    }
+    let search = DebugSearch { given: args.debuginfo, servers, blocks_only: args.blocks };
+    let graph = Graph::of(Subject::find(&args.target, &args.function, &search)?)?;
+    if !graph.has_lines() && !args.blocks {
+        eprintln!(
+            "pilotlight: no line tables, so the report is by basic block; --debuginfo names a debug file"
+        );
+    }
+    let show = |mut report| {
+        add_source_text(&mut report, &args.source);
+        print(match args.output {
+            Format::Text if args.list => lines::listing(&report),
+            Format::Text => lines::text(&report),
+            Format::Json => lines::json(&report),
+            Format::Dot => lines::dot(&report),
+        })
+    };
+    let outline = graph.outline();
+    if args.list {
+        return show(outline);
+    }
+    let mut run = Run::start(&args.run, |_| {})?;
+    let session = Session::start(&run.context, graph)?;
+    run.wait(&format!("timing {} with {} probes", outline.function, session.probes()))?;
+    show(session.finish())
 }

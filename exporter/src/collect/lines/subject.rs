@@ -1,0 +1,144 @@
+//! The function under study, wherever it lies.
+
+use std::{collections::BTreeMap, fs::File, path::PathBuf, str::FromStr};
+
+use anyhow::{Context, Result};
+
+use super::{DebugSearch, dwarf::Positions, kernel, program, symbols::Symbol};
+use crate::binary::{
+    Elf,
+    code::{Code, Flow, Instruction},
+    demangle,
+};
+
+const POINTER: &str = "a pointer";
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+
+/// What holds a function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    Kernel,
+    Module(String),
+    File(PathBuf),
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name =
+            |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+        match text.strip_prefix("module:") {
+            Some(name) if !name.is_empty() && is_name(name) => Ok(Self::Module(name.replace('-', "_"))),
+            Some(_) => Err("write a loaded module's name after `module:`, such as module:nfsd".into()),
+            None if text == "kernel" => Ok(Self::Kernel),
+            None => Ok(Self::File(text.into())),
+        }
+    }
+}
+
+/// A function's body, or a cold part of it.
+pub struct Part {
+    pub symbol: Symbol,
+    pub bytes: Vec<u8>,
+}
+
+/// A function's code and what is known about it. Addresses are the running kernel's, or the file's.
+pub struct Subject {
+    /// The body comes first.
+    parts: Vec<Part>,
+    pub code: Code,
+    /// The program or library; `None` for the kernel and its modules.
+    pub file: Option<(File, Elf)>,
+    /// By the address of a call or a tail call, the function that it leads to.
+    pub callees: BTreeMap<u64, String>,
+    pub positions: Option<Positions>,
+}
+
+impl Subject {
+    /// Finds and decodes a function.
+    pub fn find(target: &Target, function: &str, search: &DebugSearch) -> Result<Self> {
+        match target {
+            Target::Kernel => kernel::find(None, function, search),
+            Target::Module(name) => kernel::find(Some(name), function, search),
+            Target::File(path) => program::find(path, function, search),
+        }
+    }
+
+    pub(super) fn decode(parts: Vec<Part>) -> Result<Self> {
+        let pieces: Vec<_> = parts.iter().map(|part| (part.symbol.address, &part.bytes)).collect();
+        let code = Code::decode(&pieces)
+            .with_context(|| format!("cannot decode {}", demangle(parts[0].symbol.name.as_bytes())))?;
+        Ok(Self { parts, code, file: None, callees: BTreeMap::new(), positions: None })
+    }
+
+    /// Fills [`Self::callees`]. `name` gets each call, its bytes, and its target if that is direct.
+    pub(super) fn name_callees(&mut self, name: impl Fn(&Instruction, &[u8], Option<u64>) -> Option<String>) {
+        let callee = |instruction: &Instruction| {
+            let (target, is_call) = match instruction.flow {
+                Flow::Call(_) if self.is_ftrace_hook(instruction) => return None,
+                Flow::Call(target) => (target, true),
+                Flow::IndirectJump => (None, false),
+                flow => (Some(flow.target().filter(|&target| !self.code.contains(target))?), false),
+            };
+            let name = match name(instruction, self.bytes(instruction), target) {
+                // The kernel's guards against speculation stand in for `ret` and for indirect calls.
+                Some(name) if name.ends_with("return_thunk") => return None,
+                Some(name) if !name.starts_with("__x86_indirect") => name,
+                Some(_) => POINTER.into(),
+                None => target.map_or(POINTER.into(), |target| format!("{target:#x}")),
+            };
+            Some((instruction.address, if is_call { name } else { format!("{name} (tail call, not timed)") }))
+        };
+        self.callees = self.code.instructions().iter().filter_map(callee).collect();
+    }
+
+    /// The function's name.
+    pub fn name(&self) -> String {
+        demangle(self.parts[0].symbol.name.as_bytes())
+    }
+
+    /// An address as an offset from the function, or from its cold part.
+    pub(super) fn place(&self, address: u64) -> String {
+        let part = &self.part_at(address).symbol;
+        let suffix = part.name.strip_prefix(&self.parts[0].symbol.name).unwrap_or_default();
+        format!("{}+{:#x}", demangle(suffix.as_bytes()), address - part.address)
+    }
+
+    /// The first instruction that runs once a call. In Go, what comes before it may run again.
+    pub(super) fn entry(&self) -> u64 {
+        let go = |elf: &Elf| elf.section(".gopclntab").or(elf.section(".go.buildinfo")).is_some();
+        if self.file.as_ref().is_some_and(|(_, elf)| go(elf)) {
+            self.code.go_entry()
+        } else {
+            self.code.entry()
+        }
+    }
+
+    /// Whether a probe should go on this instruction. A `nop` may be patched by the kernel.
+    pub(super) fn takes_probe(&self, instruction: &Instruction) -> bool {
+        let allowed =
+            if self.file.is_some() { instruction.probeable } else { instruction.flow != Flow::Stop };
+        allowed
+            && !instruction.is_nop
+            && self.bytes(instruction) != ENDBR64
+            && !self.is_ftrace_hook(instruction)
+    }
+
+    pub(super) fn bytes(&self, instruction: &Instruction) -> &[u8] {
+        let part = self.part_at(instruction.address);
+        &part.bytes[(instruction.address - part.symbol.address) as usize..][..instruction.length.into()]
+    }
+
+    fn is_ftrace_hook(&self, instruction: &Instruction) -> bool {
+        let offset = instruction.address.wrapping_sub(self.code.entry());
+        let is_first = offset == 0
+            || (offset == 4 && self.code.at(self.code.entry()).is_some_and(|mark| mark.length == 4));
+        self.file.is_none() && is_first && matches!(instruction.flow, Flow::Call(_))
+    }
+
+    fn part_at(&self, address: u64) -> &Part {
+        let holds = |part: &&Part| address.wrapping_sub(part.symbol.address) < part.bytes.len() as u64;
+        self.parts.iter().find(holds).unwrap_or(&self.parts[0])
+    }
+}
