@@ -1,1 +1,206 @@
-//! Counts dropped packets.
+//! The program on the `kfree_skb` tracepoint, which counts drops by site.
+
+mod reasons;
+
+use std::{
+    mem::{offset_of, size_of},
+    os::fd::{AsFd, AsRawFd},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable, pod_read_unaligned};
+use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys, skel::Skel};
+
+pub use self::reasons::{Tracepoint, module_reasons};
+use crate::{Instance, Shared, kernel, map_bytes, mapped::Mapped};
+
+skeleton!("drops");
+use skel::types::{control, cpu_row, site_count, site_key, site_names};
+
+/// More than the kernel's table holds; it bounds a walk that races with insertions.
+const MOST_SITES: usize = 4096;
+
+/// One reason, at one place in the kernel's code, for one victim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct SiteKey {
+    location: u32,
+    /// The kernel's number for the reason.
+    pub reason: u32,
+    /// The network namespace's cookie, which is never used again; 0 if there is none.
+    pub netns: u32,
+    ifindex: u32,
+    cgroup: u32,
+    path: u16,
+    overflow: u16,
+}
+
+const _: () = assert!(size_of::<SiteKey>() == size_of::<site_key>());
+
+impl SiteKey {
+    /// The site of a stack, from its `detail`.
+    pub fn of_stack(detail: [u64; 3]) -> Self {
+        bytemuck::cast(detail)
+    }
+
+    /// Whether the packet looked received (`true`) or sent; `None` if its fields did not tell.
+    pub fn looked_received(&self) -> Option<bool> {
+        (self.path != 0).then_some(self.path == 1)
+    }
+
+    /// Whether the victim was left out because the table was nearly full.
+    pub fn is_overflow(&self) -> bool {
+        self.overflow != 0
+    }
+}
+
+/// What the kernel noted at a site's first drop. Names end at their first NUL.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SiteNames {
+    /// The socket's cgroup in the unified hierarchy, if it is in the host's namespace; else 0.
+    pub cgroup: u64,
+    pub netns_inode: u64,
+    pub interface: [u8; 16],
+    /// The function that dropped the packet, followed by ` [module]` if it is in one.
+    pub function: [u8; 64],
+}
+
+const _: () = assert!(size_of::<SiteNames>() == size_of::<site_names>());
+
+/// Reads the names of sites, from any thread.
+pub struct SiteDirectory(MapHandle);
+
+impl SiteDirectory {
+    /// A site's names; all empty if it has been removed.
+    pub fn names(&self, key: &SiteKey) -> SiteNames {
+        let value = self.0.lookup(bytemuck::bytes_of(key), MapFlags::ANY).ok().flatten();
+        value.map_or_else(SiteNames::zeroed, |bytes| pod_read_unaligned(&bytes))
+    }
+}
+
+/// The loaded program and its counts.
+pub struct DropTracer {
+    link: Option<Link>,
+    instance: Instance<skel::DropsSkel<'static>>,
+    cpus: Mapped,
+    control: Mapped,
+}
+
+impl DropTracer {
+    /// Loads the program. Its stacks carry `stack_source`; with 0 it sends none.
+    pub fn load(
+        shared: &Shared,
+        tracepoint: &Tracepoint,
+        host_netns_inode: u32,
+        stack_source: u32,
+    ) -> Result<Self> {
+        let cpus = kernel::possible_cpus();
+        let instance = Instance::load(skel::DropsSkelBuilder::default(), shared, |open| {
+            let constants = open.maps.rodata_data.as_mut().context("the program has no constants")?;
+            constants.has_rx_socket = tracepoint.names_socket;
+            constants.host_netns_inode = host_netns_inode;
+            constants.stack_source = stack_source;
+            Ok(open.maps.cpus.set_max_entries(cpus as u32)?)
+        })?;
+        Ok(Self {
+            link: None,
+            cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_row>())?,
+            control: Mapped::array(instance.maps.controls.as_fd(), size_of::<control>())?,
+            instance,
+        })
+    }
+
+    /// Starts counting.
+    pub fn attach(&mut self) -> Result<()> {
+        if self.link.is_none() {
+            self.link = Some(self.instance.progs.count_drop.attach()?);
+        }
+        Ok(())
+    }
+
+    /// Stops counting, and keeps the counts.
+    pub fn detach(&mut self) {
+        self.link = None;
+    }
+
+    /// A reader of the sites' names.
+    pub fn directory(&self) -> Result<SiteDirectory> {
+        Ok(SiteDirectory(MapHandle::try_from(&self.instance.maps.names)?))
+    }
+
+    /// The packets dropped at each site since it was added.
+    pub fn counts(&self) -> Vec<(SiteKey, u64)> {
+        let keys = self.instance.maps.counts.keys().take(MOST_SITES);
+        keys.map(|key| pod_read_unaligned(&key)).filter_map(|key| Some((key, self.count(&key)?))).collect()
+    }
+
+    fn count(&self, key: &SiteKey) -> Option<u64> {
+        let by_cpu =
+            self.instance.maps.counts.lookup_percpu(bytemuck::bytes_of(key), MapFlags::ANY).ok()??;
+        let packets =
+            |value: &Vec<u8>| pod_read_unaligned::<u64>(&value[offset_of!(site_count, packets)..][..8]);
+        Some(by_cpu.iter().map(packets).sum())
+    }
+
+    /// Frees a site's room, unless its count has moved on from `count`. A later drop adds it anew.
+    pub fn remove(&self, key: &SiteKey, count: u64) -> bool {
+        let (maps, bytes) = (&self.instance.maps, bytemuck::bytes_of(key));
+        // The names go first: a site that is added again in between must keep its new ones.
+        let removed = self.count(key) == Some(count) && {
+            let _ = maps.names.delete(bytes);
+            maps.counts.delete(bytes).is_ok()
+        };
+        self.control(offset_of!(control, sites_removed)).fetch_add(removed.into(), Relaxed);
+        removed
+    }
+
+    /// How many sites have ever been added. It costs no system call.
+    pub fn sites_added(&self) -> u64 {
+        self.control(offset_of!(control, sites_added)).load(Relaxed)
+    }
+
+    /// Allows `stacks` more stacks until the next call, which is due in a second, and multiplies
+    /// their weights by `scale`. An eighth of them is for sites that seldom drop.
+    pub fn renew_stack_quota(&self, stacks: u32, scale: f64) {
+        let quiet = u64::from(stacks.div_ceil(8));
+        self.control(offset_of!(control, weight_scale)).store((scale * 256.0) as u64, Relaxed);
+        self.control(offset_of!(control, quiet_quota)).store(quiet, Relaxed);
+        self.control(offset_of!(control, busy_quota)).store((u64::from(stacks) - quiet).max(1), Relaxed);
+        self.control(offset_of!(control, epoch)).fetch_add(1, Relaxed);
+    }
+
+    /// The program's runs on each CPU.
+    pub fn calls_by_cpu(&self) -> Vec<u64> {
+        self.column(offset_of!(cpu_row, calls)).collect()
+    }
+
+    /// Packets for which the table of sites had no room.
+    pub fn uncounted(&self) -> u64 {
+        self.column(offset_of!(cpu_row, uncounted)).sum()
+    }
+
+    /// Drops that the kernel did not show to the program, because they interrupted it.
+    pub fn skipped(&self) -> u64 {
+        let mut info = libbpf_sys::bpf_prog_info::default();
+        let mut length = size_of_val(&info) as u32;
+        let program = self.instance.progs.count_drop.as_fd().as_raw_fd();
+        // SAFETY: the kernel writes at most `length` bytes, and `info` asks for no arrays.
+        unsafe { libbpf_sys::bpf_prog_get_info_by_fd(program, &mut info, &mut length) };
+        info.recursion_misses
+    }
+
+    /// The kernel memory of the program's maps.
+    pub fn map_bytes(&self) -> u64 {
+        map_bytes(self.instance.object())
+    }
+
+    fn control(&self, offset: usize) -> &AtomicU64 {
+        &self.control.words()[offset / 8]
+    }
+
+    fn column(&self, offset: usize) -> impl Iterator<Item = u64> {
+        self.cpus.words().chunks(size_of::<cpu_row>() / 8).map(move |row| row[offset / 8].load(Relaxed))
+    }
+}

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Invalid, value::Count};
+use super::{
+    Invalid,
+    value::{Count, Span, within},
+};
 
 /// The longest name of a network interface.
 const INTERFACE_BYTES: usize = 15;
@@ -19,8 +22,8 @@ pub struct Drops {
     /// Whether each drop's reason is taken from the `kfree_skb` tracepoint. If not, drops come from
     /// the kernel's counters alone, as on a kernel without drop reasons.
     pub reasons: bool,
-    /// About how many stacks of drops are taken each second, for each class; 0 for none.
-    pub stacks_per_second: Count<0, 1000>,
+    /// The most stacks of drops that are taken in a second; 0 for none.
+    pub stacks_per_second: Count<0, 10_000>,
     /// Whether the wait for NET_RX, and each CPU's time in it, are measured.
     pub net_rx_timing: bool,
     /// The interfaces by which packets enter the node; `*` at the end matches any rest. By default
@@ -30,6 +33,8 @@ pub struct Drops {
     pub classes: BTreeMap<String, Class>,
     /// The most series of drops, past which they fold into overflow series.
     pub max_series: Count<20, 100_000>,
+    /// How long the series of an interface that has vanished are kept.
+    pub forget_after: Span,
 }
 
 /// What a drop means to an operator.
@@ -60,17 +65,19 @@ impl Default for Drops {
         Self {
             enabled: true,
             reasons: true,
-            stacks_per_second: Count(10),
+            stacks_per_second: Count(200),
             net_rx_timing: true,
             uplinks: Vec::new(),
             classes: BTreeMap::new(),
-            max_series: Count(400),
+            max_series: Count(300),
+            forget_after: Span::seconds(120),
         }
     }
 }
 
 impl Drops {
     pub(super) fn validate(&self) -> Result<(), Invalid> {
+        within("drops.forget_after", self.forget_after, Span::seconds(1)..=Span::seconds(86_400))?;
         for (index, pattern) in self.uplinks.iter().enumerate() {
             let name = pattern.strip_suffix('*').unwrap_or(pattern);
             if pattern.is_empty() || name.len() > INTERFACE_BYTES || name.contains(['/', ' ', '*']) {
