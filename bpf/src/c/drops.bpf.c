@@ -11,7 +11,7 @@
 /* A site with fewer recent drops is quiet. Quiet sites have a stack quota of their own. */
 #define QUIET_DROPS 16
 
-enum path { PATH_UNKNOWN, PATH_RX, PATH_TX };
+enum packet_path { PATH_UNKNOWN, PATH_RX, PATH_TX };
 
 /* Where and why packets are dropped. Addresses and ids are cut to 32 bits, for a faster hash. */
 struct site_key {

@@ -1,0 +1,170 @@
+# Prometheus rules for pilotlight. docs/runbooks.md has a section for each alert.
+# Tested by `promtool test rules config/alerts_test.yml`.
+groups:
+  - name: pilotlight-receive
+    rules:
+      # `unless` lets the alert fire on the floor alone when there is no denominator.
+      - alert: PilotlightNodeRxDrops
+        expr: |
+          sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{direction="rx", class="loss"}[2m])) > 10
+          unless
+            sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{direction="rx", class="loss"}[2m]))
+          / sum by (cluster, job, instance, node) (rate(pilotlight_rx_offered_packets_total{uplink="true"}[2m]))
+          <= 0.001
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ or $labels.node $labels.instance }} loses {{ $value | humanize }} received packets a second
+            {{- with printf `topk(1, sum by (reason, interface, netns, namespace, pod) (rate(pilotlight_packet_drops_total{instance=%q, direction="rx", class="loss", reason!=""}[2m])) > 0)` $labels.instance | query -}}
+            {{ with first . }}, most to {{ .Labels.reason }}
+            {{- with .Labels.interface }} on {{ . }}{{ end }}
+            {{- if .Labels.pod }} of pod {{ .Labels.namespace }}/{{ .Labels.pod }}{{ end }}
+            {{- end }}{{ end }}
+          runbook: docs/runbooks.md#pilotlightnoderxdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&format=svg
+
+      - alert: PilotlightPodRxDrops
+        expr: |
+          sum by (cluster, job, instance, node, namespace, pod) (rate(pilotlight_packet_drops_total{direction="rx", class="loss", pod!=""}[2m])) > 10
+          unless
+            sum by (cluster, job, instance, node, namespace, pod) (rate(pilotlight_packet_drops_total{direction="rx", class="loss", pod!=""}[2m]))
+          / sum by (cluster, job, instance, node, namespace, pod) (rate(pilotlight_rx_offered_packets_total{pod!=""}[2m]))
+          <= 0.001
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Pod {{ $labels.namespace }}/{{ $labels.pod }} loses {{ $value | humanize }} received packets a second
+            {{- with printf `topk(1, sum by (reason) (rate(pilotlight_packet_drops_total{instance=%q, namespace=%q, pod=%q, direction="rx", class="loss"}[2m])))` $labels.instance $labels.namespace $labels.pod | query -}}
+            , most to {{ first . | label "reason" }}
+            {{- end }}
+          runbook: docs/runbooks.md#pilotlightpodrxdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&pod={{ $labels.pod }}&format=svg
+
+      - alert: PilotlightBacklogOverflow
+        expr: |
+          sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{stage="backlog", class="loss"}[2m])) > 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            A CPU's receive backlog on {{ or $labels.node $labels.instance }} overflows by
+            {{ $value | humanize }} packets a second
+          runbook: docs/runbooks.md#pilotlightbacklogoverflow
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+
+      # The second line serves a Prometheus that keeps native histograms only.
+      - alert: PilotlightNetRxActionSlow
+        expr: |
+          (
+               histogram_quantile(0.99, sum by (cluster, job, instance, node, le) (rate(pilotlight_probe_duration_seconds_bucket{probe="net_rx_action"}[2m])))
+            or histogram_quantile(0.99, sum by (cluster, job, instance, node) (rate(pilotlight_probe_duration_seconds{probe="net_rx_action"}[2m])))
+          ) > 0.004
+          and
+          sum by (cluster, job, instance, node) (rate(pilotlight_probe_calls_total{probe="net_rx_action"}[2m])) > 10
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            One call of net_rx_action in a hundred on {{ or $labels.node $labels.instance }} takes over
+            {{ $value | humanizeDuration }}
+          runbook: docs/runbooks.md#pilotlightnetrxactionslow
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/slow?since=10m&probe=net_rx_action&format=svg
+
+      - alert: PilotlightReceiveCoreSaturated
+        expr: |
+          sum by (cluster, job, instance, node, cpu) (rate(pilotlight_net_rx_busy_seconds_total[2m])) > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            CPU {{ $labels.cpu }} of {{ or $labels.node $labels.instance }} spends
+            {{ $value | humanizePercentage }} of its time receiving packets
+          runbook: docs/runbooks.md#pilotlightreceivecoresaturated
+          dashboard: /d/pilotlight-cpu?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/profile?since=10m&context=softirq&format=svg
+
+  # While one of these fires, the silence of the alerts above proves nothing.
+  - name: pilotlight-blind
+    rules:
+      - alert: PilotlightAbsent
+        expr: |
+          up{job=~".*pilotlight.*"} == 0 or absent(up{job=~".*pilotlight.*"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ with or $labels.node $labels.instance }}pilotlight on {{ . }} does not answer
+            {{- else }}No pilotlight is scraped{{ end }}
+          runbook: docs/runbooks.md#pilotlightabsent
+          dashboard: /d/pilotlight-health
+
+      - alert: PilotlightProbeDown
+        expr: |
+          max by (cluster, job, instance, node, probe) (pilotlight_probe_up) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Probe {{ $labels.probe }} is not attached on {{ or $labels.node $labels.instance }}
+          runbook: docs/runbooks.md#pilotlightprobedown
+          dashboard: /d/pilotlight-probes?var-instance={{ $labels.instance | urlquery }}
+
+      - alert: PilotlightDropsDown
+        expr: |
+          max by (cluster, job, instance, node, part) (pilotlight_drops_up) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The drop collector's {{ $labels.part }} part failed on {{ or $labels.node $labels.instance }}
+          runbook: docs/runbooks.md#pilotlightdropsdown
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
+
+      # Calls that throw, and calls in flight when the budget detaches a probe, are routine.
+      - alert: PilotlightLosingData
+        expr: |
+          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached"}[2m])) > 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            pilotlight on {{ or $labels.node $labels.instance }} keeps losing data of {{ $labels.source }}
+            ({{ $labels.reason }})
+          runbook: docs/runbooks.md#pilotlightlosingdata
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
+
+      - alert: PilotlightSinkBehind
+        expr: |
+          max by (cluster, job, instance, node, sink) (pilotlight_sink_behind_windows) > 30
+          or
+          time() - max by (cluster, job, instance, node, sink) (pilotlight_sink_last_success_timestamp_seconds) > 300
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pushes to {{ $labels.sink }} from {{ or $labels.node $labels.instance }} fail or fall behind
+          runbook: docs/runbooks.md#pilotlightsinkbehind
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
+
+      - alert: PilotlightReloadFailed
+        expr: |
+          max by (cluster, job, instance, node) (pilotlight_config_last_reload_successful) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: pilotlight on {{ or $labels.node $labels.instance }} refused its new config and runs the old one
+          runbook: docs/runbooks.md#pilotlightreloadfailed
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}

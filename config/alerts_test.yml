@@ -1,0 +1,192 @@
+# promtool test rules config/alerts_test.yml
+# Series have a point each minute, so a step of 6000 is 100 a second.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: sustained loss fires after five minutes, and names the top reason and the victim
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="a:9947", node="a", reason="CPU_BACKLOG", direction="rx", stage="backlog", class="loss", netns="host", interface="eth0"}
+        values: 0+1200x20
+      - series: pilotlight_packet_drops_total{instance="a:9947", node="a", reason="SOCKET_RCVBUFF", direction="rx", stage="socket", class="loss", netns="7", interface="eth0", namespace="dns", pod="cache-0"}
+        values: 0+6000x20
+      - series: pilotlight_packet_drops_total{instance="a:9947", node="a", reason="NO_SOCKET", direction="rx", stage="stack", class="benign", netns="host", interface="eth0"}
+        values: 0+60000x20
+      - series: pilotlight_rx_offered_packets_total{instance="a:9947", node="a", uplink="true", netns="host", interface="eth0"}
+        values: 0+6000000x20
+      # The same packets again, which would dilute the ratio below the threshold.
+      - series: pilotlight_rx_offered_packets_total{instance="a:9947", node="a", uplink="false", netns="7", interface="eth0", namespace="dns", pod="cache-0"}
+        values: 0+3000000x20
+    alert_rule_test:
+      - {eval_time: 5m, alertname: PilotlightNodeRxDrops}
+      - eval_time: 7m
+        alertname: PilotlightNodeRxDrops
+        exp_alerts:
+          - exp_labels: {instance: "a:9947", node: a, severity: warning}
+            exp_annotations:
+              summary: a loses 120 received packets a second, most to SOCKET_RCVBUFF on eth0 of pod dns/cache-0
+              runbook: docs/runbooks.md#pilotlightnoderxdrops
+              dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+              stacks: http://a:9947/debug/pprof/drops?since=10m&class=loss&format=svg
+      - eval_time: 7m
+        alertname: PilotlightPodRxDrops
+        exp_alerts:
+          - exp_labels: {instance: "a:9947", node: a, namespace: dns, pod: cache-0, severity: warning}
+            exp_annotations:
+              summary: Pod dns/cache-0 loses 100 received packets a second, most to SOCKET_RCVBUFF
+              runbook: docs/runbooks.md#pilotlightpodrxdrops
+              dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+              stacks: http://a:9947/debug/pprof/drops?since=10m&pod=cache-0&format=svg
+      - eval_time: 7m
+        alertname: PilotlightBacklogOverflow
+        exp_alerts:
+          - exp_labels: {instance: "a:9947", node: a, severity: warning}
+            exp_annotations:
+              summary: A CPU's receive backlog on a overflows by 20 packets a second
+              runbook: docs/runbooks.md#pilotlightbacklogoverflow
+              dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+
+  - name: loss fires without a denominator, and when it has folded into overflow
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="b", overflow="true", direction="rx", class="loss"}
+        values: 0+6000x20
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: PilotlightNodeRxDrops
+        exp_alerts:
+          - exp_labels: {instance: b, severity: warning}
+            exp_annotations:
+              summary: b loses 100 received packets a second
+              runbook: docs/runbooks.md#pilotlightnoderxdrops
+              dashboard: /d/pilotlight-receive?var-instance=b
+              stacks: http://b/debug/pprof/drops?since=10m&class=loss&format=svg
+
+  - name: noise fires nothing
+    interval: 1m
+    input_series:
+      - series: up{job="pilotlight", instance="noise"}
+        values: 1 1 0 0 1x26
+      # Many drops, none of them a loss of received packets.
+      - series: pilotlight_packet_drops_total{instance="noise", reason="OTHERHOST", direction="rx", class="benign", pod="p"}
+        values: 0+60000x30
+      - series: pilotlight_packet_drops_total{instance="noise", reason="NETFILTER_DROP", direction="rx", class="policy", pod="p"}
+        values: 0+60000x30
+      - series: pilotlight_packet_drops_total{instance="noise", reason="QDISC_DROP", direction="tx", class="loss", pod="p"}
+        values: 0+60000x30
+      # Half of an idle node's packets: under the floor.
+      - series: pilotlight_packet_drops_total{instance="idle", reason="SOCKET_RCVBUFF", direction="rx", class="loss", pod="p"}
+        values: 0+300x30
+      - series: pilotlight_rx_offered_packets_total{instance="idle", uplink="true", pod="p"}
+        values: 0+600x30
+      # 100 of a busy node's million: under the ratio.
+      - series: pilotlight_packet_drops_total{instance="busy", reason="SOCKET_RCVBUFF", direction="rx", class="loss", pod="p"}
+        values: 0+6000x30
+      - series: pilotlight_rx_offered_packets_total{instance="busy", uplink="true", pod="p"}
+        values: 0+60000000x30
+      # A burst of two minutes, and later a restart.
+      - series: pilotlight_packet_drops_total{instance="burst", reason="CPU_BACKLOG", direction="rx", stage="backlog", class="loss"}
+        values: 0 0 500000 1000000x10 0x15
+      # Slow calls, but one a second; and many calls, of which one in 200 is slow.
+      - series: pilotlight_probe_duration_seconds_bucket{instance="idle", probe="net_rx_action", le="0.0078125"}
+        values: 0x30
+      - series: pilotlight_probe_duration_seconds_bucket{instance="idle", probe="net_rx_action", le="+Inf"}
+        values: 0+60x30
+      - series: pilotlight_probe_calls_total{instance="idle", probe="net_rx_action"}
+        values: 0+60x30
+      - series: pilotlight_probe_duration_seconds_bucket{instance="busy", probe="net_rx_action", le="0.0009765625"}
+        values: 0+59700x30
+      - series: pilotlight_probe_duration_seconds_bucket{instance="busy", probe="net_rx_action", le="0.0078125"}
+        values: 0+60000x30
+      - series: pilotlight_probe_duration_seconds_bucket{instance="busy", probe="net_rx_action", le="+Inf"}
+        values: 0+60000x30
+      - series: pilotlight_probe_calls_total{instance="busy", probe="net_rx_action"}
+        values: 0+60000x30
+      - series: pilotlight_net_rx_busy_seconds_total{instance="busy", cpu="0"}
+        values: 0+45x30
+      # A module that loads late, a hiccup, exceptions, a back end's short outage, a mended typo.
+      - series: pilotlight_probe_up{instance="noise", probe="nfsd4_open"}
+        values: 0x5 1x24
+      - series: pilotlight_lost_total{instance="noise", source="cpu", reason="ring_full"}
+        values: 0 0 9000+6x28
+      - series: pilotlight_lost_total{instance="noise", source="probes", reason="never_returned"}
+        values: 0+6000x30
+      - series: pilotlight_sink_behind_windows{instance="noise", sink="pyroscope"}
+        values: 0+6x8 0x21
+      - series: pilotlight_sink_last_success_timestamp_seconds{instance="noise", sink="pyroscope"}
+        values: 0x8 540+60x21
+      - series: pilotlight_config_last_reload_successful{instance="noise"}
+        values: 1 0x4 1x24
+    promql_expr_test:
+      - {eval_time: 30m, expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', exp_samples: []}
+
+  - name: slow receive work and a saturated core fire
+    interval: 1m
+    input_series:
+      - series: pilotlight_probe_duration_seconds_bucket{instance="a", probe="net_rx_action", le="0.00390625"}
+        values: 0+5880x20
+      - series: pilotlight_probe_duration_seconds_bucket{instance="a", probe="net_rx_action", le="0.0078125"}
+        values: 0+6000x20
+      - series: pilotlight_probe_duration_seconds_bucket{instance="a", probe="net_rx_action", le="+Inf"}
+        values: 0+6000x20
+      - series: pilotlight_probe_calls_total{instance="a", probe="net_rx_action"}
+        values: 0+6000x20
+      - series: pilotlight_net_rx_busy_seconds_total{instance="a", cpu="3"}
+        values: 0+57x20
+      - series: pilotlight_net_rx_busy_seconds_total{instance="a", cpu="4"}
+        values: 0+1x20
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: PilotlightNetRxActionSlow
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: One call of net_rx_action in a hundred on a takes over 5.859ms
+              runbook: docs/runbooks.md#pilotlightnetrxactionslow
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/slow?since=10m&probe=net_rx_action&format=svg
+      - eval_time: 12m
+        alertname: PilotlightReceiveCoreSaturated
+        exp_alerts:
+          - exp_labels: {instance: a, cpu: "3", severity: warning}
+            exp_annotations:
+              summary: CPU 3 of a spends 95% of its time receiving packets
+              runbook: docs/runbooks.md#pilotlightreceivecoresaturated
+              dashboard: /d/pilotlight-cpu?var-instance=a
+              stacks: http://a/debug/pprof/profile?since=10m&context=softirq&format=svg
+
+  - name: each kind of blindness fires
+    interval: 1m
+    input_series:
+      - {series: 'up{job="monitoring/pilotlight", instance="a"}', values: 0x20}
+      - {series: 'pilotlight_probe_up{instance="b", probe="net_rx_action"}', values: 0x20}
+      - {series: 'pilotlight_drops_up{instance="b", part="ledger"}', values: 0x20}
+      - {series: 'pilotlight_lost_total{instance="b", source="cpu", reason="ring_full"}', values: 0+600x20}
+      - {series: 'pilotlight_sink_behind_windows{instance="b", sink="pyroscope"}', values: 0+6x20}
+      - {series: 'pilotlight_sink_last_success_timestamp_seconds{instance="b", sink="otlp"}', values: 0x20}
+      - {series: 'pilotlight_config_last_reload_successful{instance="b"}', values: 0x20}
+    promql_expr_test:
+      - eval_time: 20m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="PilotlightAbsent"}', value: 1}
+          - {labels: '{alertname="PilotlightProbeDown"}', value: 1}
+          - {labels: '{alertname="PilotlightDropsDown"}', value: 1}
+          - {labels: '{alertname="PilotlightLosingData"}', value: 1}
+          - {labels: '{alertname="PilotlightSinkBehind"}', value: 2}
+          - {labels: '{alertname="PilotlightReloadFailed"}', value: 1}
+
+  - name: no exporter at all fires
+    interval: 1m
+    input_series:
+      - {series: 'up{job="node", instance="a"}', values: 1x10}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: PilotlightAbsent
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No pilotlight is scraped
+              runbook: docs/runbooks.md#pilotlightabsent
+              dashboard: /d/pilotlight-health
