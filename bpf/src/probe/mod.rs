@@ -3,6 +3,7 @@
 pub mod attach;
 mod calls;
 pub mod histogram;
+pub mod lease;
 mod series;
 mod sites;
 mod timer;

@@ -1,13 +1,131 @@
 //! `pilotlight latency`.
 
-use super::oneshot::{Run, RunArgs};
+use std::{
+    path::PathBuf,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::{
+    Usage,
+    oneshot::{Run, RunArgs, print},
+};
+use crate::{
+    collect::{Collector, probes::Probes},
+    config::{
+        probes::{Key, Mechanism, Probe},
+        value::{Count, Span},
+    },
+    export::latency::Report,
+    model::ProfileKind,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A kernel function, or one of --binary; C++, Rust and Go functions go by their readable names
+    function: String,
+    /// The program or library that has the function, on the host or in any container
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+    /// The kernel module that has the function
+    #[arg(long, value_name = "NAME", conflicts_with = "binary")]
+    module: Option<String>,
+    /// Split by cpu, comm, pod, or an argument such as 'file->f_mode'
+    #[arg(long, value_name = "KEYS", value_delimiter = ',')]
+    by: Vec<Key>,
+    /// Past this many, the values of --by fold into one histogram
+    #[arg(long, value_name = "N", default_value = "64")]
+    max_series: Count<1, 10_000>,
+    /// Also print the stacks of calls that take longer, such as 1ms
+    #[arg(long, value_name = "TIME")]
+    slow: Option<Span>,
+    /// How to attach to a kernel function
+    #[arg(long, value_enum, default_value_t)]
+    mechanism: Mechanism,
+    /// The format
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
     #[command(flatten)]
     run: RunArgs,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    Run::start(&args.run, |_| {})?.wait("latency").map(drop)
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Args {
+    fn probe(&self) -> Result<Probe> {
+        // A name alone that is no file here is searched for, as in the config.
+        let is_path = |binary: &PathBuf| binary.exists() || binary.components().count() > 1;
+        let resolve = |binary: &PathBuf| if is_path(binary) { std::path::absolute(binary) } else { Ok(binary.clone()) };
+        let probe = Probe {
+            module: self.module.clone(),
+            binary: self.binary.as_ref().map(resolve).transpose()?,
+            mechanism: self.mechanism,
+            slow: self.slow,
+            by: self.by.clone(),
+            max_series: self.max_series,
+            ..Probe::of(&self.function)
+        };
+        probe.validate().map_err(|invalid| Usage(format!("{}: {}", invalid.key, invalid.problem)))?;
+        Ok(probe)
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let settings = args.probe()?;
+    let mut run = Run::start(&args.run, |config| {
+        // The CPU samples show where a slow call's time went.
+        config.cpu.enabled = args.slow.is_some();
+        (config.default_probes, config.probes) = (false, vec![settings]);
+    })?;
+    let probes = Probes::new(run.context.clone());
+    probes.apply_with(&run.config, |_| {});
+    let probe = probes.probes().pop().context("no probe was started")?;
+    let condition = probe.condition();
+    let symbols = condition.symbols.map_err(|down| anyhow!("{}: {}", args.function, down.cause))?;
+    condition.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
+
+    let elapsed = while_ticking(&probes, || run.wait(&format!("timing {} by {}", args.function, condition.mechanism)))?;
+    probe.stop();
+    let (reading, window) = (probe.read(), run.finish()?);
+    if reading.estimated {
+        eprintln!("pilotlight: the calls cost more than --cpu-per-core allows, so these counts are estimates");
+    }
+    let report = Report {
+        function: &args.function,
+        symbols: &symbols,
+        mechanism: condition.mechanism,
+        elapsed,
+        calls: reading.calls,
+        estimated: reading.estimated,
+        lost: &reading.lost.by_reason(),
+        total: &reading.total,
+        longest: &reading.longest,
+        series: &reading.series,
+        slow: window.profile(ProfileKind::Slow),
+    };
+    print(match args.output {
+        Format::Text => report.text(),
+        Format::Json => format!("{:#}\n", report.json()),
+    })
+}
+
+/// Runs `job` while the probe follows its binary or module, as it does in `serve`.
+fn while_ticking<T>(probes: &Probes, job: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        let (_running, stopped) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+                probes.tick();
+            }
+        });
+        job()
+    })
 }
