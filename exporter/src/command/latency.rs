@@ -63,7 +63,8 @@ impl Args {
     fn probe(&self) -> Result<Probe> {
         // A name alone that is no file here is searched for, as in the config.
         let is_path = |binary: &PathBuf| binary.exists() || binary.components().count() > 1;
-        let resolve = |binary: &PathBuf| if is_path(binary) { std::path::absolute(binary) } else { Ok(binary.clone()) };
+        let resolve =
+            |binary: &PathBuf| if is_path(binary) { std::path::absolute(binary) } else { Ok(binary.clone()) };
         let probe = Probe {
             module: self.module.clone(),
             binary: self.binary.as_ref().map(resolve).transpose()?,
@@ -92,11 +93,14 @@ pub fn run(args: Args) -> Result<()> {
     let symbols = condition.symbols.map_err(|down| anyhow!("{}: {}", args.function, down.cause))?;
     condition.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
 
-    let elapsed = while_ticking(&probes, || run.wait(&format!("timing {} by {}", args.function, condition.mechanism)))?;
+    let elapsed =
+        while_ticking(&probes, || run.wait(&format!("timing {} by {}", args.function, condition.mechanism)))?;
     probe.stop();
     let (reading, window) = (probe.read(), run.finish()?);
     if reading.estimated {
-        eprintln!("pilotlight: the calls cost more than --cpu-per-core allows, so these counts are estimates");
+        eprintln!(
+            "pilotlight: the calls cost more than --cpu-per-core allows, so these counts are estimates"
+        );
     }
     let report = Report {
         function: &args.function,

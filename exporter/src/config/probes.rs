@@ -110,14 +110,19 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, String> {
         let names = text.trim().trim_start_matches('$').replace("->", ".");
         let path: Vec<String> = names.split('.').map(|name| name.trim().to_owned()).collect();
-        let is_name = |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_name =
+            |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         match text.trim() {
             "cpu" => Ok(Self::Cpu),
             "comm" => Ok(Self::Comm),
             "pod" => Ok(Self::Pod),
-            _ if path.len() > MAX_POINTERS => Err(format!("{text:?} is too long; use at most {MAX_POINTERS} names")),
+            _ if path.len() > MAX_POINTERS => {
+                Err(format!("{text:?} is too long; use at most {MAX_POINTERS} names"))
+            }
             _ if path.iter().all(is_name) => Ok(Self::Argument(path)),
-            _ => Err(format!("cannot split by {text:?}; write cpu, comm, pod, or an argument such as file->f_mode")),
+            _ => Err(format!(
+                "cannot split by {text:?}; write cpu, comm, pod, or an argument such as file->f_mode"
+            )),
         }
     }
 }
@@ -221,7 +226,10 @@ impl Probe {
     fn validate_user(&self) -> Result<(), Invalid> {
         let binary = self.binary.clone().unwrap_or_default();
         if self.module.is_some() {
-            Err(Invalid::at("module", "a function is in a kernel module or in a binary; remove one of the two"))
+            Err(Invalid::at(
+                "module",
+                "a function is in a kernel module or in a binary; remove one of the two",
+            ))
         } else if self.mechanism != Mechanism::Auto {
             Err(Invalid::at("mechanism", "a function of a binary always takes uprobes; remove the mechanism"))
         } else if !binary.is_absolute() && binary.components().count() != 1 {
@@ -237,7 +245,11 @@ impl Probe {
             let fix = "write its exact name, or set `binary` for a function of a program";
             return Err(Invalid::at("function", format!("{:?} is no kernel function; {fix}", self.function)));
         }
-        if self.module.as_ref().is_some_and(|module| module.is_empty() || !is_symbol(&module.replace('-', "_"))) {
+        if self
+            .module
+            .as_ref()
+            .is_some_and(|module| module.is_empty() || !is_symbol(&module.replace('-', "_")))
+        {
             return Err(Invalid::at("module", "write the module's name as lsmod prints it"));
         }
         if self.mechanism == Mechanism::Tracepoint && self.softirq().is_none() {
@@ -284,7 +296,8 @@ pub fn presets() -> &'static [Preset] {
     }
     static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
         let read = |(name, text): (&'static str, &str)| {
-            let preset = super::yaml::read(name, text.as_bytes(), |preset: &Preset| validate_list(&preset.probes));
+            let preset =
+                super::yaml::read(name, text.as_bytes(), |preset: &Preset| validate_list(&preset.probes));
             Preset { name, ..preset.expect("a built-in preset is valid") }
         };
         files!["receive", "tcp", "block", "filesystem", "nfs", "nfsd"].map(read).into()
@@ -311,7 +324,8 @@ pub(super) fn validate(config: &Config) -> Result<(), Invalid> {
     for (index, name) in config.presets.iter().enumerate() {
         let known: Vec<_> = presets().iter().map(|preset| preset.name).collect();
         if !known.contains(&name.as_str()) {
-            let problem = format!("no preset {name:?} among {}{}", known.join(", "), did_you_mean(name, &known));
+            let problem =
+                format!("no preset {name:?} among {}{}", known.join(", "), did_you_mean(name, &known));
             return Err(Invalid::at(format!("presets[{index}]"), problem));
         }
     }
@@ -323,7 +337,9 @@ fn validate_list(probes: &[Probe]) -> Result<(), Invalid> {
         return Err(Invalid::at("probes", format!("too many probes; keep at most {MAX_PROBES}")));
     }
     for (index, probe) in probes.iter().enumerate() {
-        probe.validate().map_err(|invalid| Invalid::at(format!("probes[{index}].{}", invalid.key), invalid.problem))?;
+        probe
+            .validate()
+            .map_err(|invalid| Invalid::at(format!("probes[{index}].{}", invalid.key), invalid.problem))?;
         if let Some(first) = probes[..index].iter().position(|earlier| earlier.name() == probe.name()) {
             let problem = format!(
                 "duplicate probe name {:?}, which probes[{first}] has; remove one, or give it another `name`",

@@ -37,18 +37,26 @@ impl<'a> Summary<'a> {
         let max = longest.filter(|_| histogram.count() > 0).map(Duration::as_secs_f64);
         let quantile = |quantile| Some(histogram.quantile(quantile)?.min(max?));
         let mean = max.map(|_| histogram.sum / histogram.count() as f64);
-        Self { histogram, figures: [("mean", mean), ("p50", quantile(0.5)), ("p99", quantile(0.99)), ("max", max)] }
+        Self {
+            histogram,
+            figures: [("mean", mean), ("p50", quantile(0.5)), ("p99", quantile(0.99)), ("max", max)],
+        }
     }
 
     fn text(&self, out: &mut String) {
         let doublings = Latency::between("".into(), &Histogram::default(), self.histogram).buckets;
         let most = doublings.iter().map(|(_, count)| *count).max().unwrap_or(1);
-        let (first, last) = doublings.first().zip(doublings.last()).map_or((1, 0), |(first, last)| (first.0, last.0));
+        let (first, last) =
+            doublings.first().zip(doublings.last()).map_or((1, 0), |(first, last)| (first.0, last.0));
         for power in first..=last {
             let count = doublings.iter().find(|(own, _)| *own == power).map_or(0, |(_, count)| *count);
             let index = i32::from(power) * Histogram::PER_DOUBLING;
             let bound = |index| duration(Histogram::upper_bound(index));
-            let from = if index <= Histogram::ZERO_BUCKET { "0".into() } else { bound(index - Histogram::PER_DOUBLING) };
+            let from = if index <= Histogram::ZERO_BUCKET {
+                "0".into()
+            } else {
+                bound(index - Histogram::PER_DOUBLING)
+            };
             let to = if power >= 8 { "inf".into() } else { bound(index) };
             let bar = "#".repeat((count * BAR_WIDTH).div_ceil(most) as usize);
             let _ = writeln!(out, "{}", format!("{from:>9} - {to:<9}{count:>10}  {bar}").trim_end());
@@ -61,7 +69,8 @@ impl<'a> Summary<'a> {
     }
 
     fn json(&self) -> Value {
-        let bucket = |(&index, count)| json!({"le_ns": nanoseconds(Histogram::upper_bound(index)), "count": count});
+        let bucket =
+            |(&index, count)| json!({"le_ns": nanoseconds(Histogram::upper_bound(index)), "count": count});
         let buckets: Vec<_> = self.histogram.buckets.iter().map(bucket).collect();
         let mut out = json!({"count": self.histogram.count(), "sum_ns": nanoseconds(self.histogram.sum), "buckets": buckets});
         for (name, seconds) in self.figures {
@@ -86,7 +95,8 @@ impl Report<'_> {
         let parts = self.parts();
         for (labels, summary) in &parts {
             let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-            let _ = writeln!(out, "\n{}", if pairs.is_empty() { "(no value)".into() } else { pairs.join(" ") });
+            let _ =
+                writeln!(out, "\n{}", if pairs.is_empty() { "(no value)".into() } else { pairs.join(" ") });
             summary.text(&mut out);
         }
         out.push_str(if parts.is_empty() { "\n" } else { "\nall\n" });
@@ -101,7 +111,11 @@ impl Report<'_> {
     /// For scripts, with every bucket.
     pub fn json(&self) -> Value {
         let with = |mut object: Value, more: Value| {
-            object.as_object_mut().into_iter().zip(more.as_object()).for_each(|(own, more)| own.extend(more.clone()));
+            object
+                .as_object_mut()
+                .into_iter()
+                .zip(more.as_object())
+                .for_each(|(own, more)| own.extend(more.clone()));
             object
         };
         let part = |(labels, summary): &(&Labels, Summary<'_>)| {
@@ -140,7 +154,9 @@ impl Report<'_> {
     /// Folded stacks with their nanoseconds, the heaviest first.
     fn slow_stacks(&self) -> Vec<(String, u64)> {
         let folded = self.slow.map(super::folded::encode).unwrap_or_default();
-        let parse = |line: &str| line.rsplit_once(' ').and_then(|(stack, weight)| Some((stack.to_owned(), weight.parse().ok()?)));
+        let parse = |line: &str| {
+            line.rsplit_once(' ').and_then(|(stack, weight)| Some((stack.to_owned(), weight.parse().ok()?)))
+        };
         let mut stacks: Vec<_> = folded.lines().filter_map(parse).collect();
         stacks.sort_by_key(|(_, nanoseconds)| Reverse(*nanoseconds));
         stacks
@@ -167,6 +183,9 @@ mod tests {
 
     #[test]
     fn a_duration_has_three_digits_in_the_largest_unit_that_fits() {
-        assert_eq!([61e-9, 999.7e-9, 0.012_34, 181.0].map(duration), ["61.0 ns", "1.00 us", "12.3 ms", "181 s"]);
+        assert_eq!(
+            [61e-9, 999.7e-9, 0.012_34, 181.0].map(duration),
+            ["61.0 ns", "1.00 us", "12.3 ms", "181 s"]
+        );
     }
 }

@@ -56,10 +56,12 @@ impl Format {
 pub fn resolve(function: &str, module: Option<&str>, paths: &[&[String]]) -> Result<Vec<(Argument, Format)>> {
     let btf = module.map_or_else(kernel::btf, module_btf)?;
     // A module's types come after the kernel's, which may have a function of the same name.
-    let named = btf.type_by_kind::<Func<'_>>().filter(|func| func.name().is_some_and(|name| name == function));
+    let named =
+        btf.type_by_kind::<Func<'_>>().filter(|func| func.name().is_some_and(|name| name == function));
     let prototype = named.last().and_then(|func| FuncProto::try_from(func.referenced_type()).ok());
     let prototype = prototype.context("the kernel's BTF does not describe this function's arguments")?;
-    let resolve = |path: &&[String]| follow(&btf, &prototype, path).with_context(|| format!("by {}", path.join("->")));
+    let resolve =
+        |path: &&[String]| follow(&btf, &prototype, path).with_context(|| format!("by {}", path.join("->")));
     paths.iter().map(resolve).collect()
 }
 
@@ -74,7 +76,10 @@ fn follow(btf: &Btf<'_>, prototype: &FuncProto<'_>, path: &[String]) -> Result<(
         let fields = fields_of(btf, kind);
         let Some(field) = fields.iter().find(|field| field.name == *name) else {
             let within = kind.name().map_or("it".into(), |name| name.to_string_lossy());
-            bail!("{within} has no field {name}{}", did_you_mean(name, fields.iter().map(|field| &field.name)));
+            bail!(
+                "{within} has no field {name}{}",
+                did_you_mean(name, fields.iter().map(|field| &field.name))
+            );
         };
         *offsets.last_mut().expect("there is a first") += field.bit / 8;
         (kind, bits) = (plain(btf, field.kind)?, field.width.map(|width| (field.bit % 8, width)));
@@ -124,9 +129,13 @@ fn fields_of(btf: &Btf<'_>, kind: BtfType<'_>) -> Vec<Field> {
             MemberAttr::BitField { size, offset } => (offset, Some(u32::from(size)).filter(|size| *size > 0)),
         };
         match (member.name.filter(|name| !name.is_empty()), plain(btf, member.ty)) {
-            (Some(name), _) => fields.push(Field { name: name.to_string_lossy().into(), bit, width, kind: member.ty }),
+            (Some(name), _) => {
+                fields.push(Field { name: name.to_string_lossy().into(), bit, width, kind: member.ty })
+            }
             (None, Ok(inner)) => {
-                fields.extend(fields_of(btf, inner).into_iter().map(|field| Field { bit: bit + field.bit, ..field }));
+                fields.extend(
+                    fields_of(btf, inner).into_iter().map(|field| Field { bit: bit + field.bit, ..field }),
+                );
             }
             (None, Err(_)) => {}
         }
@@ -154,7 +163,8 @@ fn size_of_type(kind: BtfType<'_>) -> usize {
 
 fn number_format(kind: BtfType<'_>, bits: u32) -> Option<Format> {
     if let Ok(values) = Enum::try_from(kind) {
-        let named = values.iter().filter_map(|one| Some((one.value, one.name?.to_string_lossy().into_owned())));
+        let named =
+            values.iter().filter_map(|one| Some((one.value, one.name?.to_string_lossy().into_owned())));
         return Some(Format::Named(bits, named.collect()));
     }
     match Int::try_from(kind) {

@@ -48,7 +48,8 @@ impl Roots {
         self.0.get_or_init(|| {
             let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
             let mut seen: BTreeSet<_> = namespace("self").into_iter().collect();
-            let is_first = |pid: &u32| namespace(&pid.to_string()).is_some_and(|namespace| seen.insert(namespace));
+            let is_first =
+                |pid: &u32| namespace(&pid.to_string()).is_some_and(|namespace| seen.insert(namespace));
             processes().filter(is_first).map(Root::of_process).collect()
         })
     }
@@ -117,7 +118,15 @@ impl Binaries {
     /// Has found nothing yet.
     pub fn new(path: &Path, function: &str) -> Self {
         let (path, function) = (path.to_owned(), function.to_owned());
-        Self { path, function, probed: BTreeMap::new(), refused: BTreeMap::new(), next_id: 0, own_file: None, searched: None }
+        Self {
+            path,
+            function,
+            probed: BTreeMap::new(),
+            refused: BTreeMap::new(),
+            next_id: 0,
+            own_file: None,
+            searched: None,
+        }
     }
 
     /// Probes the files that have appeared, and lets go of those that nothing can run any more.
@@ -140,7 +149,8 @@ impl Binaries {
         }
         self.refused.retain(|identity, _| found.contains_key(identity));
         // A file that was replaced stays probed for as long as a process runs it.
-        let is_named = |probed: &Probed| Identity::of(&probed.file).is_some_and(|now| found.contains_key(&now));
+        let is_named =
+            |probed: &Probed| Identity::of(&probed.file).is_some_and(|now| found.contains_key(&now));
         self.release(placer, |probed| !is_named(probed) && !is_mapped(probed.planned_for.content[0]));
         for (identity, (located, path, root)) in found {
             let is_known = self.refused.contains_key(&identity)
@@ -153,7 +163,8 @@ impl Binaries {
 
     /// The symbols that are probed, or why none is.
     pub fn outcome(&self) -> Result<Vec<String>, Down> {
-        let symbols: BTreeSet<_> = self.probed.values().flat_map(|probed| probed.symbols.iter().cloned()).collect();
+        let symbols: BTreeSet<_> =
+            self.probed.values().flat_map(|probed| probed.symbols.iter().cloned()).collect();
         match self.refused.values().next() {
             _ if !symbols.is_empty() => Ok(symbols.into_iter().collect()),
             Some(error) => Err(Down::failed(error)),
@@ -166,9 +177,13 @@ impl Binaries {
 
     /// The shortcomings of a probe that is up.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings: Vec<String> = self.refused.values().take(3).map(|error| format!("not in every copy: {error}")).collect();
+        let mut warnings: Vec<String> =
+            self.refused.values().take(3).map(|error| format!("not in every copy: {error}")).collect();
         if self.probed.values().any(|probed| probed.ends_at_jump) {
-            warnings.push("a call that ends by jumping through a pointer or to another file is timed up to that jump".into());
+            warnings.push(
+                "a call that ends by jumping through a pointer or to another file is timed up to that jump"
+                    .into(),
+            );
         }
         warnings
     }
@@ -203,7 +218,8 @@ impl Binaries {
         let file = Root::open_located(&located.into())?;
         let lease = Lease::take(&file);
         let is_fresh = file.metadata()?.modified()?.elapsed().is_ok_and(|age| age < SETTLING);
-        let is_being_written = is_fresh && lease.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_being_written =
+            is_fresh && lease.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         let Some(planned_for) = Identity::of(&file).filter(|_| !is_being_written) else {
             self.searched = None;
             return Ok(());
@@ -214,7 +230,13 @@ impl Binaries {
             sites::plan(&elf, &debug.elf, &self.function)
         })?;
         placer.add(self.next_id, file.try_clone()?, plan.sites)?;
-        let probed = Probed { file, planned_for, lease: lease.ok(), symbols: plan.symbols, ends_at_jump: plan.ends_at_jump };
+        let probed = Probed {
+            file,
+            planned_for,
+            lease: lease.ok(),
+            symbols: plan.symbols,
+            ends_at_jump: plan.ends_at_jump,
+        };
         self.probed.insert(self.next_id, probed);
         self.next_id += 1;
         Ok(())
@@ -224,7 +246,7 @@ impl Binaries {
 /// Whether any process has a file with this inode number mapped.
 fn is_mapped(inode: i64) -> bool {
     let inode = inode.to_string();
-    processes().filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok()).any(|maps| {
-        String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode))
-    })
+    processes()
+        .filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok())
+        .any(|maps| String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode)))
 }

@@ -15,7 +15,8 @@ use crate::{
 };
 
 /// What a return address is replaced by while a kretprobe tracks the call, in any kernel version.
-const RETURN_TRAMPOLINES: [&str; 3] = ["arch_rethook_trampoline", "__kretprobe_trampoline", "kretprobe_trampoline"];
+const RETURN_TRAMPOLINES: [&str; 3] =
+    ["arch_rethook_trampoline", "__kretprobe_trampoline", "kretprobe_trampoline"];
 
 /// One function symbol of the running kernel.
 #[derive(Clone, Debug)]
@@ -36,7 +37,9 @@ impl Symbol {
     fn site(&self) -> Result<KernelSite, String> {
         match self.address {
             _ if self.unique => Ok(KernelSite::Symbol { symbol: self.qualified(), offset: 0 }),
-            0 => Err("several functions have this name, and kernel.kptr_restrict hides their addresses".into()),
+            0 => {
+                Err("several functions have this name, and kernel.kptr_restrict hides their addresses".into())
+            }
             address => Ok(KernelSite::Address(address)),
         }
     }
@@ -67,7 +70,12 @@ impl KernelFunctions {
         let symbol = |(name, rest): (&str, &str)| {
             let (module, address) = rest.split_once(' ')?;
             let module = (!module.is_empty()).then(|| module.to_owned());
-            Some(Symbol { name: name.to_owned(), module, address: u64::from_str_radix(address, 16).ok()?, unique: true })
+            Some(Symbol {
+                name: name.to_owned(),
+                module,
+                address: u64::from_str_radix(address, 16).ok()?,
+                unique: true,
+            })
         };
         self.all().filter(|(name, _)| accept(name)).filter_map(symbol).collect()
     }
@@ -78,12 +86,14 @@ impl KernelFunctions {
         if probe.softirq().is_some() {
             return Ok(vec![Symbol { name: function.to_owned(), module: None, address: 0, unique: true }]);
         }
-        let everywhere =
-            self.named(|name| name.starts_with(function) && (name == function || variant::split(name).0 == function));
+        let everywhere = self.named(|name| {
+            name.starts_with(function) && (name == function || variant::split(name).0 == function)
+        });
         let mut symbols = everywhere.clone();
         for symbol in &mut symbols {
             let rivals = everywhere.iter().filter(|other| other.name == symbol.name);
-            symbol.unique = rivals.filter(|other| symbol.module.is_none() || other.module == symbol.module).count() == 1;
+            symbol.unique =
+                rivals.filter(|other| symbol.module.is_none() || other.module == symbol.module).count() == 1;
         }
         if let Some(module) = module_of(probe) {
             // What is a module on one kernel is built into another.
@@ -104,27 +114,40 @@ impl KernelFunctions {
                 Down::waiting(format!("the module {module} is not loaded; the probe attaches when it is"))
             }
             _ => match near() {
-                hint if hint.is_empty() => Down::failed("no such kernel function; it may be inlined, or in a module that is not loaded"),
+                hint if hint.is_empty() => Down::failed(
+                    "no such kernel function; it may be inlined, or in a module that is not loaded",
+                ),
                 hint => Down::failed(format!("no such kernel function{hint}")),
             },
         }
     }
 
     /// The attachment for one rung, or why there is none.
-    pub fn attachment(&self, rung: Mechanism, probe: &Probe, symbols: &[Symbol]) -> Result<Attachment, String> {
+    pub fn attachment(
+        &self,
+        rung: Mechanism,
+        probe: &Probe,
+        symbols: &[Symbol],
+    ) -> Result<Attachment, String> {
         match (rung, symbols) {
             (Mechanism::Fentry, [only]) if only.name.contains('.') => {
                 Err(format!("the compiler renamed the function to {}", only.name))
             }
             (Mechanism::Fentry, [only]) if only.unique => Ok(Attachment::Fentry(only.qualified())),
             (Mechanism::Fentry, _) => Err("several functions have this name".into()),
-            (Mechanism::Kprobe, _) if !has_kprobes() => Err("this kernel has no kprobes (CONFIG_KPROBE_EVENTS)".into()),
+            (Mechanism::Kprobe, _) if !has_kprobes() => {
+                Err("this kernel has no kprobes (CONFIG_KPROBE_EVENTS)".into())
+            }
             (Mechanism::Kprobe, _) => {
                 // A softirq runs once on a CPU at a time, and a kretprobe tracks that many.
-                let trampolines = probe.softirq().is_none().then(|| self.named(|name| RETURN_TRAMPOLINES.contains(&name)));
+                let trampolines =
+                    probe.softirq().is_none().then(|| self.named(|name| RETURN_TRAMPOLINES.contains(&name)));
                 Ok(Attachment::Kprobe {
                     sites: symbols.iter().map(Symbol::site).collect::<Result<_, _>>()?,
-                    return_trampoline: trampolines.unwrap_or_default().first().map_or(0, |symbol| symbol.address),
+                    return_trampoline: trampolines
+                        .unwrap_or_default()
+                        .first()
+                        .map_or(0, |symbol| symbol.address),
                 })
             }
             _ => Ok(Attachment::Softirq),
@@ -153,5 +176,8 @@ pub fn module_identity(module: &str) -> Option<u64> {
 /// The names of the modules that have finished loading.
 pub fn live_modules() -> String {
     let list = fs::read_to_string("/proc/modules").unwrap_or_default();
-    list.lines().filter(|line| line.contains(" Live ")).filter_map(|line| line.split_inclusive(' ').next()).collect()
+    list.lines()
+        .filter(|line| line.contains(" Live "))
+        .filter_map(|line| line.split_inclusive(' ').next())
+        .collect()
 }

@@ -167,13 +167,15 @@ impl Probes {
             }
         }
         let kept = self.probes();
-        let new: Vec<_> = wanted.iter().filter(|settings| !kept.iter().any(|probe| probe.settings == **settings)).collect();
+        let new: Vec<_> =
+            wanted.iter().filter(|settings| !kept.iter().any(|probe| probe.settings == **settings)).collect();
         for (settings, series) in new.iter().zip(room.divide(&new)) {
             let probe = Probe::start(&self.context, (*settings).clone(), series, &survey);
             announce(&probe);
             self.list.lock().probes.push(Arc::new(probe));
         }
-        let place = |probe: &Arc<Probe>| wanted.iter().position(|settings| settings.name() == probe.settings.name());
+        let place =
+            |probe: &Arc<Probe>| wanted.iter().position(|settings| settings.name() == probe.settings.name());
         self.list.lock().probes.sort_by_cached_key(place);
     }
 
@@ -218,7 +220,8 @@ impl Collector for Probes {
     fn tick(&self) {
         let (probes, survey, now) = (self.probes(), Survey::default(), Instant::now());
         let mut upkeep = self.upkeep.lock();
-        let is_waiting = |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
+        let is_waiting =
+            |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
         let modules = probes.iter().any(is_waiting).then(ladder::live_modules);
         let retry = modules != upkeep.modules;
         upkeep.modules = modules;
@@ -240,7 +243,12 @@ impl Collector for Probes {
             out.counter("pilotlight_probe_calls_total", help, labels, reading.calls as f64);
             for (labels, histogram) in reading.series {
                 let help = "The time from a function's entry to its return.";
-                out.histogram("pilotlight_probe_duration_seconds", help, labels.with("probe", name), histogram);
+                out.histogram(
+                    "pilotlight_probe_duration_seconds",
+                    help,
+                    labels.with("probe", name),
+                    histogram,
+                );
             }
             lost.add(&reading.lost);
         }
@@ -272,7 +280,9 @@ pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
         let (verdict, detail) = match &condition.symbols {
             Ok(_) if condition.warnings.is_empty() => (Verdict::Works, describe(&probe, &condition)),
             Ok(_) => (Verdict::Limited, describe(&probe, &condition)),
-            Err(down) => (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone()),
+            Err(down) => {
+                (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone())
+            }
         };
         Finding::new(verdict, format!("probe {}", probe.settings.name()), detail)
     };

@@ -21,7 +21,8 @@ use crate::{
     config::probes::{Key, Probe as Settings},
 };
 
-const KRETPROBE_WARNING: &str = "a kretprobe tracks only max(10, 2 x CPUs) calls at once, and more are counted as lost";
+const KRETPROBE_WARNING: &str =
+    "a kretprobe tracks only max(10, 2 x CPUs) calls at once, and more are counted as lost";
 
 /// One probe. It is read from any thread, and followed from one.
 pub struct Probe {
@@ -75,7 +76,11 @@ impl Probe {
         let no_room = Down::failed("no room for its histograms; raise limits.memory, or remove probes");
         let probe = Self {
             slow: settings.slow.map(|_| SlowCalls::register(&context.stacks, settings.name())),
-            state: Mutex::new(State { condition: Condition::down(no_room), running: None, carried: Reading::default() }),
+            state: Mutex::new(State {
+                condition: Condition::down(no_room),
+                running: None,
+                carried: Reading::default(),
+            }),
             origin: Mutex::new(origin),
             context: Arc::clone(context),
             settings,
@@ -92,11 +97,17 @@ impl Probe {
             _ if self.series.is_none() => return false,
             Origin::User(binaries) => {
                 binaries.follow(&survey.roots, self);
-                let up = |symbols| Condition { symbols: Ok(symbols), mechanism: "uprobe", refusals: Vec::new(), warnings: binaries.warnings() };
+                let up = |symbols| Condition {
+                    symbols: Ok(symbols),
+                    mechanism: "uprobe",
+                    refusals: Vec::new(),
+                    warnings: binaries.warnings(),
+                };
                 binaries.outcome().map_or_else(Condition::down, up)
             }
             Origin::Kernel(modules) => {
-                let is_stale = modules.iter().any(|(module, identity)| ladder::module_identity(module) != *identity);
+                let is_stale =
+                    modules.iter().any(|(module, identity)| ladder::module_identity(module) != *identity);
                 if !is_stale && (!retry || self.running().is_some()) {
                     return false;
                 }
@@ -192,7 +203,9 @@ impl Probe {
         let mut refusals = Vec::new();
         for rung in ladder::rungs(&self.settings) {
             let attachment = survey.kernel.attachment(rung, &self.settings, &symbols);
-            match attachment.and_then(|attachment| self.run(attachment, &arguments).map_err(|error| explain(&error))) {
+            match attachment
+                .and_then(|attachment| self.run(attachment, &arguments).map_err(|error| explain(&error)))
+            {
                 Ok(running) => {
                     let mechanism = running.with(|timed, _| timed.mechanism());
                     let can_miss = mechanism == "kprobe" && self.settings.softirq().is_none();
@@ -207,8 +220,11 @@ impl Probe {
     }
 
     fn arguments(&self, symbols: &[Symbol]) -> Result<Vec<(Argument, Format)>> {
-        let path = |key| if let &Key::Argument(ref path) = key { Some(path.as_slice()) } else { None };
-        let paths: Vec<_> = self.settings.by.iter().filter_map(path).collect();
+        let paths = self.settings.by.iter().filter_map(|key| match key {
+            Key::Argument(path) => Some(path.as_slice()),
+            _ => None,
+        });
+        let paths: Vec<_> = paths.collect();
         if paths.is_empty() {
             return Ok(Vec::new());
         }
@@ -230,7 +246,8 @@ impl Probe {
         });
         let slow = settings.slow.zip(self.slow.as_ref());
         let slow = slow.map(|(threshold, calls)| Slow { threshold: threshold.0, source: calls.source.id() });
-        let options = Options { attachment, softirq: settings.softirq(), sample: settings.sample.0, slow, split };
+        let options =
+            Options { attachment, softirq: settings.softirq(), sample: settings.sample.0, slow, split };
         let labeller = Labeller { keys: settings.by.clone(), formats, places: Arc::clone(&context.places) };
         let timed = Timed::new(Timer::load(&context.bpf, options)?, labeller);
         let running = Arc::new(context.budget.add("probes", settings.name(), timed)?);
@@ -242,7 +259,8 @@ impl Probe {
 impl Placer for Probe {
     fn add(&self, id: u64, file: File, sites: Vec<UserSite>) -> Result<()> {
         let running = self.running().map_or_else(|| self.run(Attachment::Uprobe, &[]), Ok);
-        let added = running.and_then(|running| running.with(|timed, _| timed.timer.add_file(id, file, sites)));
+        let added =
+            running.and_then(|running| running.with(|timed, _| timed.timer.add_file(id, file, sites)));
         added.map_err(|error| anyhow::anyhow!(explain(&error)))
     }
 
@@ -256,11 +274,16 @@ impl Placer for Probe {
 /// An error, with what the kernel's error number means here.
 fn explain(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
-    let meaning = match text.rsplit_once("(os error ").and_then(|(_, rest)| rest.split(')').next()?.parse().ok()) {
-        Some(libc::EPERM) => "not permitted, by the kernel's policy or for want of CAP_BPF, CAP_PERFMON or CAP_SYS_ADMIN",
-        Some(libc::EMFILE) => "too many open files; raise the limit (ulimit -n)",
-        Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EBUSY | 524) => return format!("the kernel will not probe here: {text}"),
-        _ => return text,
-    };
+    let meaning =
+        match text.rsplit_once("(os error ").and_then(|(_, rest)| rest.split(')').next()?.parse().ok()) {
+            Some(libc::EPERM) => {
+                "not permitted, by the kernel's policy or for want of CAP_BPF, CAP_PERFMON or CAP_SYS_ADMIN"
+            }
+            Some(libc::EMFILE) => "too many open files; raise the limit (ulimit -n)",
+            Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EBUSY | 524) => {
+                return format!("the kernel will not probe here: {text}");
+            }
+            _ => return text,
+        };
     meaning.to_owned()
 }

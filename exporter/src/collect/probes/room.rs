@@ -54,7 +54,8 @@ impl Room {
         let mut allotted = vec![None; probes.len()];
         for (served, &index) in order.iter().enumerate() {
             let (probe, waiting) = (probes[index], (probes.len() - served) as u64);
-            let by_memory = (self.bytes / waiting).saturating_sub(bytes_of(probe, 0)) / bytes_per_series(probe);
+            let by_memory =
+                (self.bytes / waiting).saturating_sub(bytes_of(probe, 0)) / bytes_per_series(probe);
             let by_series = (self.histograms / waiting).saturating_sub(1);
             let series = u64::from(wish(probe)).min(by_memory.min(by_series).max(1)) as u32;
             allotted[index] = self.take(probe, series).then_some(series);
@@ -69,7 +70,8 @@ fn bytes_per_series(probe: &Probe) -> u64 {
 
 fn bytes_of(probe: &Probe, series: u32) -> u64 {
     let unsplit = (possible_cpus() * ROW_BYTES) as u64;
-    FIXED_BYTES + if probe.by.is_empty() { unsplit } else { (u64::from(series) + 1) * bytes_per_series(probe) }
+    FIXED_BYTES
+        + if probe.by.is_empty() { unsplit } else { (u64::from(series) + 1) * bytes_per_series(probe) }
 }
 
 #[cfg(test)]

@@ -45,7 +45,8 @@ impl Labeller {
                     place.pod.clone()
                 }
                 Key::Argument(_) => {
-                    let shown = formats.next().and_then(|(index, format)| Some(format.show(values.argument(index)?)));
+                    let shown =
+                        formats.next().and_then(|(index, format)| Some(format.show(values.argument(index)?)));
                     shown.unwrap_or_default()
                 }
             };
@@ -69,7 +70,14 @@ struct Series {
 
 impl Series {
     fn new(labels: Labels, now: Instant) -> Self {
-        Self { labels, tally: HistogramTally::default(), absorbed: Histogram::default(), absorbed_longest: Duration::ZERO, activity: (0, now), retired: None }
+        Self {
+            labels,
+            tally: HistogramTally::default(),
+            absorbed: Histogram::default(),
+            absorbed_longest: Duration::ZERO,
+            activity: (0, now),
+            retired: None,
+        }
     }
 
     fn longest(&self, timer: &Timer, number: u32) -> Duration {
@@ -112,18 +120,24 @@ impl SeriesTable {
             *longest = series.longest(timer, number).max(*longest);
             let merged = reading.series.entry(series.labels.clone()).or_default();
             merged.merge(&histogram);
-            merged.exemplars.extend(exemplars.iter().filter(|(own, _)| *own == number).map(|(_, one)| one.clone()));
+            merged
+                .exemplars
+                .extend(exemplars.iter().filter(|(own, _)| *own == number).map(|(_, one)| one.clone()));
         }
     }
 
     /// Ends a period of estimates.
     pub fn settle(&mut self, timer: &Timer, scale: f64) {
-        self.series.iter_mut().for_each(|(&number, series)| series.tally.settle(&timer.histogram(number), scale));
+        self.series
+            .iter_mut()
+            .for_each(|(&number, series)| series.tally.settle(&timer.histogram(number), scale));
     }
 
     /// Takes in the series that the kernel has begun, and gives back those that are over.
     pub fn refresh(&mut self, timer: &mut Timer, scale: f64, now: Instant) {
-        let Some(max_keys) = timer.options().split.as_ref().map(|split| split.max_keys() as usize) else { return };
+        let Some(max_keys) = timer.options().split.as_ref().map(|split| split.max_keys() as usize) else {
+            return;
+        };
         self.free_retired(timer, scale, now);
         self.retire_silent(timer, now);
         let keys = timer.series_keys();
@@ -146,8 +160,10 @@ impl SeriesTable {
     }
 
     fn begin(&mut self, timer: &Timer, key: &SeriesKey, number: u32, labels: Labels, now: Instant) {
-        let is_duplicate = self.with_labels(&labels).is_some_and(|twin| timer.redirect_key(key, twin).is_ok());
-        self.series.insert(number, Series { retired: is_duplicate.then_some(now), ..Series::new(labels, now) });
+        let is_duplicate =
+            self.with_labels(&labels).is_some_and(|twin| timer.redirect_key(key, twin).is_ok());
+        self.series
+            .insert(number, Series { retired: is_duplicate.then_some(now), ..Series::new(labels, now) });
     }
 
     fn retire_silent(&mut self, timer: &Timer, now: Instant) {
@@ -162,8 +178,11 @@ impl SeriesTable {
     }
 
     fn free_retired(&mut self, timer: &mut Timer, scale: f64, now: Instant) {
-        let is_over = |series: &Series| series.retired.is_some_and(|since| now.saturating_duration_since(since) > QUIET);
-        let over: Vec<u32> = self.series.iter().filter(|(_, series)| is_over(series)).map(|(&number, _)| number).collect();
+        let is_over = |series: &Series| {
+            series.retired.is_some_and(|since| now.saturating_duration_since(since) > QUIET)
+        };
+        let over: Vec<u32> =
+            self.series.iter().filter(|(_, series)| is_over(series)).map(|(&number, _)| number).collect();
         for number in over {
             let Some(series) = self.series.remove(&number) else { continue };
             let histogram = series.read(timer, number, scale);

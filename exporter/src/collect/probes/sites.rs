@@ -50,7 +50,9 @@ struct Binary<'a> {
 pub fn plan(elf: &Elf, names: &Elf, function: &str) -> Result<Plan> {
     let binary = Binary { elf, names };
     let symbols = binary.find(function)?;
-    let is_go = ["go.buildinfo", "gopclntab", "note.go.buildid"].iter().any(|name| elf.section(&format!(".{name}")).is_some())
+    let is_go = ["go.buildinfo", "gopclntab", "note.go.buildid"]
+        .iter()
+        .any(|name| elf.section(&format!(".{name}")).is_some())
         && variant::split(&symbols[0].name).0.contains('.');
     let own = binary.decode(&symbols)?;
     let entries = own.iter().map(|code| Ok(code.entry()..=binary.first_probe(code, is_go)?));
@@ -69,18 +71,32 @@ pub fn plan(elf: &Elf, names: &Elf, function: &str) -> Result<Plan> {
                 (_, Some(target)) if is_go && target == code.entry() && code.go_entry() != target => continue,
                 (Flow::Branch { condition: None, .. }, _) => continue,
                 (_, Some(target)) if entries.iter().any(|entry| entry.contains(&target)) => Departure::Loops,
-                (_, Some(target)) if !code.contains(target) && !followed.contains(&target) => Departure::Leaves,
+                (_, Some(target)) if !code.contains(target) && !followed.contains(&target) => {
+                    Departure::Leaves
+                }
                 _ => continue,
             };
             ends_at_jump |= departure == Departure::Leaves && instruction.flow != Flow::Return;
-            let (departure, condition, foreign) = (Some(departure), condition_of(instruction), index >= own.len());
-            sites.insert(instruction.address, UserSite { departure, condition, foreign, ..UserSite::default() });
+            let (departure, condition, foreign) =
+                (Some(departure), condition_of(instruction), index >= own.len());
+            sites.insert(
+                instruction.address,
+                UserSite { departure, condition, foreign, ..UserSite::default() },
+            );
         }
     }
     entries.iter().for_each(|entry| sites.entry(*entry.end()).or_default().enters = true);
-    ensure!(sites.len() <= MAX_SITES, "the name stands for {} entries and exits; name one instance", sites.len());
+    ensure!(
+        sites.len() <= MAX_SITES,
+        "the name stands for {} entries and exits; name one instance",
+        sites.len()
+    );
     let place = |(address, site): (u64, UserSite)| {
-        Ok(UserSite { offset: elf.offset_of(address).context("the code is not in the file")?, go: is_go, ..site })
+        Ok(UserSite {
+            offset: elf.offset_of(address).context("the code is not in the file")?,
+            go: is_go,
+            ..site
+        })
     };
     Ok(Plan {
         symbols: symbols.iter().map(|symbol| printable(symbol.name.as_bytes())).collect(),
@@ -116,7 +132,10 @@ impl Binary<'_> {
             matches && !indirect
         })?;
         variant::keep_callable(&mut symbols, |symbol| &symbol.name);
-        ensure!(!is_indirect, "the function only picks an implementation for this CPU (an IFUNC); name that one");
+        ensure!(
+            !is_indirect,
+            "the function only picks an implementation for this CPU (an IFUNC); name that one"
+        );
         if symbols.is_empty() {
             bail!("no such function{}", self.hint(function)?);
         }
@@ -134,7 +153,9 @@ impl Binary<'_> {
         })?;
         Ok(match did_you_mean(function, names) {
             hint if !hint.is_empty() => hint,
-            _ if self.names.section(".symtab").is_none() => "; the file is stripped, so install its debug symbols".into(),
+            _ if self.names.section(".symtab").is_none() => {
+                "; the file is stripped, so install its debug symbols".into()
+            }
             _ => "; it may be inlined".into(),
         })
     }
@@ -145,9 +166,12 @@ impl Binary<'_> {
         let cold = self.symbols(|name, _, _| is_cold(name))?;
         let decode = |symbol: &Symbol| {
             let parts = cold.iter().filter(|part| part.size > 0 && is_cold_part(&part.name, &symbol.name));
-            let read = |part: &Symbol| Ok((part.address, self.elf.read_at(part.address, part.size.min(MAX_FUNCTION_BYTES))?));
+            let read = |part: &Symbol| {
+                Ok((part.address, self.elf.read_at(part.address, part.size.min(MAX_FUNCTION_BYTES))?))
+            };
             let parts: Vec<_> = [symbol].into_iter().chain(parts).map(read).collect::<Result<_>>()?;
-            Code::decode(&parts).with_context(|| format!("cannot find the exits of {}", printable(symbol.name.as_bytes())))
+            Code::decode(&parts)
+                .with_context(|| format!("cannot find the exits of {}", printable(symbol.name.as_bytes())))
         };
         symbols.iter().map(decode).collect()
     }
@@ -159,12 +183,15 @@ impl Binary<'_> {
         loop {
             let known = || own.iter().chain(&callees);
             let targets = known().flat_map(Code::exits).filter_map(|exit| exit.flow.target());
-            let new: BTreeSet<u64> =
-                targets.filter(|&target| !known().any(|code| code.contains(target)) && tried.insert(target)).collect();
+            let new: BTreeSet<u64> = targets
+                .filter(|&target| !known().any(|code| code.contains(target)) && tried.insert(target))
+                .collect();
             if new.is_empty() || callees.len() + new.len() > MAX_TAIL_CALLEES {
                 return Ok(callees);
             }
-            let found = self.symbols(|name, address, _| new.contains(&address) && variant::split(name).1 != Variant::Cold)?;
+            let found = self.symbols(|name, address, _| {
+                new.contains(&address) && variant::split(name).1 != Variant::Cold
+            })?;
             callees.extend(self.decode(&found).unwrap_or_default());
         }
     }

@@ -30,7 +30,8 @@ pub fn split(symbol: &str) -> (&str, Variant) {
 
 /// Keeps the symbols that together see each call once.
 pub fn keep_callable<T>(symbols: &mut Vec<T>, name_of: impl Fn(&T) -> &str) {
-    let best = symbols.iter().map(|symbol| split(name_of(symbol)).1).min().filter(|best| *best != Variant::Cold);
+    let best =
+        symbols.iter().map(|symbol| split(name_of(symbol)).1).min().filter(|best| *best != Variant::Cold);
     symbols.retain(|symbol| Some(split(name_of(symbol)).1) == best);
 }
 
