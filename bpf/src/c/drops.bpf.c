@@ -6,6 +6,8 @@
 /* The last sites are kept for drops without their place, so that no reason goes uncounted. */
 #define RESERVED_SITES 256
 #define FUNCTION_BYTES 64
+#define CACHED_SITES 4
+#define BPF_MAP_TYPE_QUEUE 22
 /* A site sends a stack for about each eighth of its recent drops. */
 #define STACK_STRIDE_SHIFT 3
 /* A site with fewer recent drops is quiet. Quiet sites have a stack quota of their own. */
@@ -23,10 +25,12 @@ struct site_key {
 	u32 cgroup;
 	u16 path;
 	u16 overflow;
-};
+} __attribute__((aligned(8)));
 
 /* A site's names, taken at its first drop, while the device is sure to exist. */
 struct site_names {
+	/* The site's place in each CPU's part of `counts`. */
+	u64 slot;
 	u64 cgroup;
 	u64 netns_inode;
 	u8 interface[IFNAMSIZ];
@@ -44,11 +48,18 @@ struct site_count {
 	u32 epoch;
 };
 
+/* In a flood the same few sites recur, and this spares them the hash table. */
+struct cached_site {
+	u64 key[sizeof(struct site_key) / sizeof(u64)];
+	u64 slot;
+};
+
 struct cpu_row {
 	u64 calls;
 	u64 uncounted;
 	u64 scratch;
 	u64 padding[13];
+	struct cached_site cache[CACHED_SITES];
 };
 
 /* Shared with user space, which renews the quotas each second. */
@@ -60,6 +71,8 @@ struct control {
 	u64 weight_scale;
 	u64 sites_added;
 	u64 sites_removed;
+	/* Slots from this one on have never been used. */
+	u64 fresh_slot;
 };
 
 const volatile bool has_rx_socket;
@@ -67,19 +80,28 @@ const volatile u32 host_netns_inode;
 /* 0 for no stacks. */
 const volatile u32 stack_source;
 
+/* MAX_SITES for each CPU. */
 struct {
-	__uint(type, BPF_MAP_TYPE_PERCPU_HASH);
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
 	__uint(max_entries, MAX_SITES);
-	__type(key, struct site_key);
+	__type(key, u32);
 	__type(value, struct site_count);
 } counts SEC(".maps");
+
+/* Slots that user space has emptied for new sites. */
+struct {
+	__uint(type, BPF_MAP_TYPE_QUEUE);
+	__uint(max_entries, MAX_SITES);
+	__type(value, u64);
+} free_slots SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, MAX_SITES);
 	__type(key, struct site_key);
 	__type(value, struct site_names);
-} names SEC(".maps");
+} sites SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -179,21 +201,20 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	}
 }
 
-static __noinline struct site_count *add_site(struct site_key *key, struct victim *victim, u64 location)
+static __noinline struct site_names *add_site(struct site_key *key, struct victim *victim, u64 location)
 {
 	static const char symbol_format[] = "%ps";
 	struct control *control = get_control();
-	struct site_names site = {};
-	struct site_count zero = {}, *count;
+	struct site_names site = {}, *known;
 
 	if (!control)
 		return NULL;
 	if (control->sites_added - control->sites_removed >= MAX_SITES - RESERVED_SITES) {
 		key->netns = key->ifindex = key->cgroup = 0;
 		key->overflow = true;
-		count = bpf_map_lookup_elem(&counts, key);
-		if (count)
-			return count;
+		known = bpf_map_lookup_elem(&sites, key);
+		if (known)
+			return known;
 	} else if (victim->net) {
 		struct net *net = (void *)victim->net;
 
@@ -201,13 +222,41 @@ static __noinline struct site_count *add_site(struct site_key *key, struct victi
 		site.netns_inode = BPF_CORE_READ(net, ns.inum);
 		name_interface(site.interface, net, key->ifindex);
 	}
+	if (bpf_map_pop_elem(&free_slots, &site.slot))
+		site.slot = __sync_fetch_and_add(&control->fresh_slot, 1);
+	if (site.slot >= MAX_SITES)
+		return NULL;
 	/* The call may be a function's last instruction, and its return address the next one's first. */
 	location -= 1;
 	bpf_snprintf((char *)site.function, sizeof(site.function), symbol_format, &location, sizeof(location));
-	bpf_map_update_elem(&names, key, &site, BPF_NOEXIST);
-	if (!bpf_map_update_elem(&counts, key, &zero, BPF_NOEXIST))
+	/* Another CPU may have added the site meanwhile. */
+	if (bpf_map_update_elem(&sites, key, &site, BPF_NOEXIST))
+		bpf_map_push_elem(&free_slots, &site.slot, 0);
+	else
 		__sync_fetch_and_add(&control->sites_added, 1);
-	return bpf_map_lookup_elem(&counts, key);
+	return bpf_map_lookup_elem(&sites, key);
+}
+
+/* This CPU's count for a site, which is added if it is new. NULL if there is no room. */
+static __always_inline struct site_count *find_count(u32 cpu, struct cpu_row *row, struct site_key *key,
+						     struct victim *victim, u64 location)
+{
+	struct cached_site *cached = &row->cache[(key->reason ^ key->netns) % CACHED_SITES];
+	u64 words[3];
+
+	__builtin_memcpy(words, key, sizeof(words));
+	if ((cached->key[0] ^ words[0]) | (cached->key[1] ^ words[1]) | (cached->key[2] ^ words[2])) {
+		struct site_names *site = bpf_map_lookup_elem(&sites, key) ?: add_site(key, victim, location);
+
+		if (!site)
+			return NULL;
+		/* A site that went to overflow has a changed key, and so is never found here. */
+		__builtin_memcpy(cached->key, key, sizeof(*key));
+		cached->slot = site->slot;
+	}
+	u32 index = cpu * MAX_SITES + cached->slot;
+
+	return bpf_map_lookup_elem(&counts, &index);
 }
 
 /* A stack stands for all of the site's drops on this CPU since the last that was sent. */
@@ -259,7 +308,7 @@ int count_drop(u64 *ctx)
 	row->calls++;
 	find_victim(ctx, row, &key, &victim);
 
-	struct site_count *count = bpf_map_lookup_elem(&counts, &key) ?: add_site(&key, &victim, ctx[1]);
+	struct site_count *count = find_count(cpu, row, &key, &victim, ctx[1]);
 	u32 packets = packets_in((void *)ctx[0]);
 
 	if (!count) {

@@ -16,10 +16,10 @@ pub use self::reasons::{Tracepoint, module_reasons};
 use crate::{Instance, Shared, kernel, map_bytes, mapped::Mapped};
 
 skeleton!("drops");
-use skel::types::{control, cpu_row, site_count, site_key, site_names};
+use skel::types::{cached_site, control, cpu_row, site_count, site_key, site_names};
 
-/// More than the kernel's table holds; it bounds a walk that races with insertions.
-const MOST_SITES: usize = 4096;
+/// Sites read by one system call.
+const BATCH: u32 = 256;
 
 /// One reason, at one place in the kernel's code, for one victim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -59,6 +59,7 @@ impl SiteKey {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SiteNames {
+    slot: u64,
     /// The socket's cgroup in the unified hierarchy, if it is in the host's namespace; else 0.
     pub cgroup: u64,
     pub netns_inode: u64,
@@ -86,6 +87,12 @@ pub struct DropTracer {
     instance: Instance<skel::DropsSkel<'static>>,
     cpus: Mapped,
     control: Mapped,
+    counts: Mapped,
+    /// How many sites there is room for.
+    slots: usize,
+    /// Slots of removed sites with their last counts, which a program under way may still add to.
+    retired: Vec<(u64, u64)>,
+    uncounted: u64,
 }
 
 impl DropTracer {
@@ -102,10 +109,16 @@ impl DropTracer {
             constants.has_rx_socket = tracepoint.names_socket;
             constants.host_netns_inode = host_netns_inode;
             constants.stack_source = stack_source;
+            open.maps.counts.set_max_entries(open.maps.sites.max_entries() * cpus as u32)?;
             Ok(open.maps.cpus.set_max_entries(cpus as u32)?)
         })?;
+        let slots = instance.maps.sites.max_entries() as usize;
         Ok(Self {
             link: None,
+            counts: Mapped::array(instance.maps.counts.as_fd(), cpus * slots * size_of::<site_count>())?,
+            slots,
+            retired: Vec::new(),
+            uncounted: 0,
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_row>())?,
             control: Mapped::array(instance.maps.controls.as_fd(), size_of::<control>())?,
             instance,
@@ -127,33 +140,54 @@ impl DropTracer {
 
     /// A reader of the sites' names.
     pub fn directory(&self) -> Result<SiteDirectory> {
-        Ok(SiteDirectory(MapHandle::try_from(&self.instance.maps.names)?))
+        Ok(SiteDirectory(MapHandle::try_from(&self.instance.maps.sites)?))
     }
 
     /// The packets dropped at each site since it was added.
     pub fn counts(&self) -> Vec<(SiteKey, u64)> {
-        let keys = self.instance.maps.counts.keys().take(MOST_SITES);
-        keys.map(|key| pod_read_unaligned(&key)).filter_map(|key| Some((key, self.count(&key)?))).collect()
+        let sites = self.instance.maps.sites.lookup_batch(BATCH, MapFlags::ANY, MapFlags::ANY);
+        let count = |names: &[u8]| self.count(pod_read_unaligned::<SiteNames>(names).slot);
+        sites.into_iter().flatten().map(|(key, names)| (pod_read_unaligned(&key), count(&names))).collect()
     }
 
-    fn count(&self, key: &SiteKey) -> Option<u64> {
-        let by_cpu =
-            self.instance.maps.counts.lookup_percpu(bytemuck::bytes_of(key), MapFlags::ANY).ok()??;
-        let packets =
-            |value: &Vec<u8>| pod_read_unaligned::<u64>(&value[offset_of!(site_count, packets)..][..8]);
-        Some(by_cpu.iter().map(packets).sum())
+    fn count(&self, slot: u64) -> u64 {
+        self.on_each_cpu(slot).map(|count| count[offset_of!(site_count, packets) / 8].load(Relaxed)).sum()
     }
 
-    /// Frees a site's room, unless its count has moved on from `count`. A later drop adds it anew.
-    pub fn remove(&self, key: &SiteKey, count: u64) -> bool {
-        let (maps, bytes) = (&self.instance.maps, bytemuck::bytes_of(key));
-        // The names go first: a site that is added again in between must keep its new ones.
-        let removed = self.count(key) == Some(count) && {
-            let _ = maps.names.delete(bytes);
-            maps.counts.delete(bytes).is_ok()
-        };
-        self.control(offset_of!(control, sites_removed)).fetch_add(removed.into(), Relaxed);
-        removed
+    fn on_each_cpu(&self, slot: u64) -> impl Iterator<Item = &[AtomicU64]> {
+        self.counts.words().chunks(size_of::<site_count>() / 8).skip(slot as usize).step_by(self.slots)
+    }
+
+    /// Removes a site whose count was last read as `count`. A later drop adds it anew.
+    pub fn remove(&mut self, key: &SiteKey, count: u64) {
+        let (sites, key) = (&self.instance.maps.sites, bytemuck::bytes_of(key));
+        if let Ok(Some(names)) = sites.lookup(key, MapFlags::ANY)
+            && sites.delete(key).is_ok()
+        {
+            self.retired.push((pod_read_unaligned::<SiteNames>(&names).slot, count));
+            self.clear_caches();
+        }
+    }
+
+    /// Gives the room of removed sites to new ones. Call it well after [`Self::remove`].
+    pub fn recycle(&mut self) {
+        if !self.retired.is_empty() {
+            self.clear_caches();
+        }
+        for (slot, count) in std::mem::take(&mut self.retired) {
+            self.uncounted += self.count(slot).saturating_sub(count);
+            self.on_each_cpu(slot).flatten().for_each(|word| word.store(0, Relaxed));
+            if self.instance.maps.free_slots.update(&[], &slot.to_ne_bytes(), MapFlags::ANY).is_ok() {
+                self.control(offset_of!(control, sites_removed)).fetch_add(1, Relaxed);
+            }
+        }
+    }
+
+    /// A key's first word holds a code address, so with a zero there it matches no site.
+    fn clear_caches(&self) {
+        for entry in (offset_of!(cpu_row, cache)..size_of::<cpu_row>()).step_by(size_of::<cached_site>()) {
+            self.column(entry).for_each(|first_word| first_word.store(0, Relaxed));
+        }
     }
 
     /// How many sites have ever been added. It costs no system call.
@@ -173,12 +207,13 @@ impl DropTracer {
 
     /// The program's runs on each CPU.
     pub fn calls_by_cpu(&self) -> Vec<u64> {
-        self.column(offset_of!(cpu_row, calls)).collect()
+        self.column(offset_of!(cpu_row, calls)).map(|calls| calls.load(Relaxed)).collect()
     }
 
-    /// Packets for which the table of sites had no room.
+    /// Packets for which the table of sites had no room, or whose site was just being removed.
     pub fn uncounted(&self) -> u64 {
-        self.column(offset_of!(cpu_row, uncounted)).sum()
+        self.uncounted
+            + self.column(offset_of!(cpu_row, uncounted)).map(|count| count.load(Relaxed)).sum::<u64>()
     }
 
     /// Drops that the kernel did not show to the program, because they interrupted it.
@@ -200,7 +235,7 @@ impl DropTracer {
         &self.control.words()[offset / 8]
     }
 
-    fn column(&self, offset: usize) -> impl Iterator<Item = u64> {
-        self.cpus.words().chunks(size_of::<cpu_row>() / 8).map(move |row| row[offset / 8].load(Relaxed))
+    fn column(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
+        self.cpus.words().chunks(size_of::<cpu_row>() / 8).map(move |row| &row[offset / 8])
     }
 }

@@ -79,6 +79,7 @@ impl Hook for Counting {
 
 impl Counting {
     fn take_new(&mut self, scale: f64, namer: &Namer) -> Vec<(Site, f64)> {
+        self.tracer.recycle();
         let mut new = Vec::new();
         for (key, raw) in self.tracer.counts() {
             let progress = self.sites.entry(key).or_default();
@@ -87,7 +88,8 @@ impl Counting {
                 (progress.reported, progress.last_drop) = (progress.reported + packets, Instant::now());
                 progress.rename(namer.site(&key));
                 new.extend(progress.site.clone().map(|site| (site, packets)));
-            } else if progress.last_drop.elapsed() > IDLE && self.tracer.remove(&key, raw) {
+            } else if progress.last_drop.elapsed() > IDLE {
+                self.tracer.remove(&key, raw);
                 self.sites.remove(&key);
             }
         }
