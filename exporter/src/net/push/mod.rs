@@ -41,6 +41,8 @@ impl Report {
     pub fn metrics(&self) -> Metrics {
         let mut metrics = self.node.metrics();
         process::metrics(&mut metrics);
+        let help = "Always 1; nodename is the node label of this exporter's profiles.";
+        metrics.gauge("pilotlight_node_info", help, Labels::from([("nodename", self.node.name())]), 1.0);
         self.sinks.iter().for_each(|sink| sink.metrics(&mut metrics));
         metrics
     }

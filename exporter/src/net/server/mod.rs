@@ -4,6 +4,7 @@ mod auth;
 mod body;
 mod connections;
 mod lane;
+mod page;
 mod profiles;
 mod querier;
 mod query;
@@ -124,6 +125,12 @@ impl Server {
         let query = Query::parse(request.uri().query());
         if let Some(kind) = path.strip_prefix("/debug/pprof/").and_then(profiles::kind_named) {
             return profiles::answer(self, kind, query, gzip).await;
+        }
+        if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
+            return self.queries.run(move || Ok(page::data(&own, &name, query)?.compressed(gzip))).await;
+        }
+        if let Some(file) = page::file(path) {
+            return Ok(file);
         }
         match path {
             "/metrics" => {

@@ -10,7 +10,7 @@ use crate::{config::value::Span, export::selector::Selector, model::text::did_yo
 
 const PARAMETERS: [&str; 6] = ["seconds", "since", "from", "until", "format", "selector"];
 /// The labels that samples have without any config.
-const LABELS: [&str; 11] = [
+const LABELS: [&str; 16] = [
     "service_name",
     "node",
     "namespace",
@@ -22,6 +22,11 @@ const LABELS: [&str; 11] = [
     "probe",
     "reason",
     "event",
+    "class",
+    "direction",
+    "stage",
+    "interface",
+    "netns",
 ];
 /// Far enough ahead to mean "no end", near enough to do sums with.
 const LAST_UNIX_SECOND: f64 = 1e11;

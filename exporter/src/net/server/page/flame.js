@@ -1,0 +1,132 @@
+// The flame graph, of one range or of two compared.
+
+import { byId, empty, hideTip, html, withTip } from "./dom.js";
+import { TYPES, percent } from "./format.js";
+import { go } from "./view.js";
+
+/** @typedef {import("./api.js").Flame} Flame */
+/** @typedef {import("./view.js").View} View */
+
+/**
+ * @typedef {object} Box
+ * @property {string} name
+ * @property {boolean} isKernel
+ * @property {string[]} path the keys from the root's child down to this box
+ * @property {[number, number]} totals in the chosen range and in the baseline
+ * @property {number} own
+ * @property {Map<string, Box>} children
+ */
+
+const ROW_PIXELS = 20;
+const NARROWEST_PIXELS = 2;
+const NARROWEST_NAMED_PIXELS = 28;
+
+/** One tree of both. Compared values are per second, since the ranges may differ in length.
+ * @param {Flame} chosen @param {Flame | null} baseline */
+function merge(chosen, baseline) {
+  /** @type {(name: string, isKernel: boolean, path: string[]) => Box} */
+  const box = (name, isKernel, path) => ({ name, isKernel, path, totals: [0, 0], own: 0, children: new Map() });
+  const line = [box("total", false, [])];
+  [chosen, baseline].forEach((flame, side) => {
+    for (const [depth, name, isKernel, total, own] of flame?.nodes ?? []) {
+      if (depth > 0) {
+        const [parent, key] = [line[depth - 1], isKernel ? `${name}_[k]` : name];
+        line[depth] = parent.children.get(key) ?? box(name, isKernel, [...parent.path, key]);
+        parent.children.set(key, line[depth]);
+      }
+      line[depth].totals[side] += baseline && flame ? total / flame.seconds : total;
+      line[depth].own += own;
+    }
+  });
+  return line[0];
+}
+
+/** @param {Box} box */
+const weight = (box) => box.totals[0] + box.totals[1];
+
+/** @param {boolean} isKernel @param {number} shade from 0 to 1 */
+const hue = (isKernel, shade) => `hsl(${isKernel ? 178 + 32 * shade : 14 + 28 * shade} var(--box-saturation) var(--box-light))`;
+
+/** @param {Box} box @param {boolean} comparing */
+function colour({ name, isKernel, path, totals: [now, before] }, comparing) {
+  if (comparing) {
+    const change = Math.round((100 * Math.abs(now - before)) / Math.max(now, before));
+    return `color-mix(in srgb, var(${now > before ? "--more" : "--less"}) ${change}%, var(--neutral))`;
+  }
+  const hash = [...name].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 997, 0);
+  return path.length <= 1 ? "var(--neutral)" : hue(isKernel, hash / 997);
+}
+
+/** @param {Box} box @param {Box} root @param {View} view */
+function describe({ name, isKernel, totals: [now, before], own }, root, view) {
+  const { amount, rate } = TYPES[view.type];
+  const title = isKernel ? `${name} (kernel)` : name;
+  if (!view.baseline) return [title, `${amount(now)}, ${percent(now / root.totals[0])} of all`, `${amount(own)} in itself`];
+  const change = before ? `${now >= before ? "+" : ""}${percent(now / before - 1)}` : "new";
+  return [title, `${rate(now)} (${change})`, `${rate(before)} in the baseline`];
+}
+
+/** The weight of the stacks that have a matching box.
+ * @param {Box} box @param {(box: Box) => boolean} matches @returns {number} */
+function matched(box, matches) {
+  return matches(box) ? weight(box) : [...box.children.values()].reduce((sum, child) => sum + matched(child, matches), 0);
+}
+
+/** @param {boolean} comparing */
+function drawLegend(comparing) {
+  const entries = comparing
+    ? [["var(--more)", "more than the baseline"], ["var(--less)", "less"]]
+    : [[hue(false, 0.5), "user"], [hue(true, 0.5), "kernel"]];
+  byId("legend").replaceChildren(...entries.map(([background, meaning]) => {
+    const swatch = html("i");
+    swatch.style.background = background;
+    return html("span", {}, swatch, meaning);
+  }));
+}
+
+/** @param {Flame} chosen @param {Flame | null} baseline @param {View} view @param {string} whyEmpty */
+export function drawFlame(chosen, baseline, view, whyEmpty) {
+  const [area, root, search] = [byId("flame"), merge(chosen, baseline), view.search.toLowerCase()];
+  const matches = (/** @type {Box} */ box) => search !== "" && box !== root && box.name.toLowerCase().includes(search);
+  hideTip();
+  drawLegend(baseline !== null);
+  byId("matched").textContent = search && weight(root) ? `${percent(matched(root, matches) / weight(root))} matches` : "";
+  if (!weight(root)) {
+    area.style.height = "";
+    area.replaceChildren(empty(whyEmpty));
+    return;
+  }
+
+  const [boxes, pixels] = [document.createDocumentFragment(), area.clientWidth];
+  let rows = 0;
+  /** @type {(box: Box, left: number, width: number) => HTMLElement} */
+  const place = (box, left, width) => {
+    const label = width * pixels < NARROWEST_NAMED_PIXELS ? "" : box.name;
+    const element = html("button", { class: "box", type: "button", "aria-label": box.name }, label);
+    const background = matches(box) ? "var(--match)" : colour(box, baseline !== null);
+    Object.assign(element.style, { left: `${left * 100}%`, width: `${width * 100}%`, top: `${box.path.length * ROW_PIXELS}px`, background });
+    element.onclick = () => go({ zoom: box.path });
+    boxes.append(withTip(element, () => describe(box, root, view)));
+    rows = Math.max(rows, box.path.length + 1);
+    return element;
+  };
+  let focus = root;
+  for (const key of view.zoom) {
+    const child = focus.children.get(key);
+    if (!child) break;
+    place(focus, 0, 1).classList.add("above");
+    focus = child;
+  }
+  /** @type {(box: Box, left: number) => void} */
+  const descend = (box, left) => {
+    if ((weight(box) / weight(focus)) * pixels < NARROWEST_PIXELS) return;
+    place(box, left, weight(box) / weight(focus));
+    for (const child of box.children.values()) {
+      descend(child, left);
+      left += weight(child) / weight(focus);
+    }
+  };
+  descend(focus, 0);
+  area.style.height = `${rows * ROW_PIXELS}px`;
+  area.replaceChildren(boxes);
+}

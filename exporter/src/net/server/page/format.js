@@ -1,0 +1,67 @@
+// Numbers and times for people.
+
+const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
+
+/** @param {number} value */
+export const count = (value) => (value < 100 ? threeDigits : value < 1e5 ? whole : compact).format(value);
+
+/** @param {number} share from 0 to 1 */
+export const percent = (share) => `${threeDigits.format(share * 100)}%`;
+
+/** @type {[number, string][]} */
+const UNITS = [[3600, "h"], [60, "min"], [1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  const [size, unit] = UNITS.find(([size]) => seconds >= size) ?? [1e-9, "ns"];
+  return seconds === 0 ? "0" : `${threeDigits.format(seconds / size)} ${unit}`;
+}
+
+/** The time of day, after the date if that is not today's. @param {number} unixSeconds */
+export function clock(unixSeconds) {
+  const date = new Date(unixSeconds * 1000);
+  const time = date.toLocaleTimeString("en-GB");
+  const day = date.toLocaleDateString("en-GB", { day: "numeric", month: "short" });
+  return date.toDateString() === new Date().toDateString() ? time : `${day} ${time}`;
+}
+
+/** @param {import("./view.js").Range} range */
+export const span = ([from, until]) => `${clock(from)} – ${clock(until)}`;
+
+/**
+ * @typedef {object} ProfileType
+ * @property {string} title
+ * @property {(value: number) => string} amount
+ * @property {(perSecond: number) => string} rate
+ * @property {string} none what it takes to get some
+ */
+
+/** By the names of their routes. @type {Record<string, ProfileType>} */
+export const TYPES = {
+  profile: {
+    title: "CPU",
+    amount: (value) => duration(value / 1e9),
+    rate: (value) => `${threeDigits.format(value / 1e9)} CPUs`,
+    none: "No CPU samples here: the targets were idle, or the filters match nothing.",
+  },
+  slow: {
+    title: "Slow calls",
+    amount: (value) => duration(value / 1e9),
+    rate: (value) => `${duration(value / 1e9)}/s`,
+    none: "No slow calls here. A probe keeps the stack of each call that takes longer than its slow: setting.",
+  },
+  drops: {
+    title: "Drops",
+    amount: (value) => `${count(value)} packets`,
+    rate: (value) => `${count(value)} packets/s`,
+    none: "No stacks of dropped packets here.",
+  },
+  events: {
+    title: "Events",
+    amount: (value) => `${count(value)} events`,
+    rate: (value) => `${count(value)} events/s`,
+    none: "No stacks of events here. They are kept for the entries under events: that have stacks: true.",
+  },
+};

@@ -1,0 +1,3 @@
+package interop
+
+import _ "github.com/grafana/grafana-foundation-sdk/go/cog/plugins"

@@ -1,0 +1,151 @@
+package interop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/google/pprof/profile"
+	pushv1 "github.com/grafana/pyroscope/api/gen/proto/go/push/v1"
+	"github.com/grafana/pyroscope/api/gen/proto/go/push/v1/pushv1connect"
+)
+
+// The server side of Pyroscope's push API, as generated for Pyroscope.
+type pyroscope struct {
+	inbox
+	t      *testing.T
+	url    string
+	header atomic.Value
+	// The Connect code that requests fail with; 0 to take them.
+	failure atomic.Uint32
+	// While set, connections are dropped without an answer.
+	down atomic.Bool
+}
+
+func startPyroscope(t *testing.T) *pyroscope {
+	p := &pyroscope{t: t}
+	_, handler := pushv1connect.NewPusherServiceHandler(p)
+	server := httptest.NewServer(http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
+		if p.down.Load() {
+			panic(http.ErrAbortHandler)
+		}
+		handler.ServeHTTP(writer, request)
+	}))
+	t.Cleanup(server.Close)
+	p.url = server.URL
+	return p
+}
+
+func (p *pyroscope) Push(_ context.Context, request *connect.Request[pushv1.PushRequest]) (*connect.Response[pushv1.PushResponse], error) {
+	if code := p.failure.Load(); code != 0 {
+		return nil, connect.NewError(connect.Code(code), errors.New("not now"))
+	}
+	p.header.Store(request.Header())
+	var taken []delivery
+	for _, series := range request.Msg.Series {
+		labels := map[string]string{}
+		for _, pair := range series.Labels {
+			labels[pair.Name] = pair.Value
+		}
+		parsed, err := profile.ParseUncompressed(series.Samples[0].RawProfile)
+		if err != nil || parsed.CheckValid() != nil || labels["service_name"] == "" || labels["__delta__"] != "false" {
+			p.t.Errorf("series %v: %v", labels, err)
+			continue
+		}
+		values, period := parsed.SampleType[0], parsed.PeriodType
+		typeID := strings.Join([]string{labels["__name__"], values.Type, values.Unit, period.Type, period.Unit}, ":")
+		delete(labels, "__name__")
+		delete(labels, "__delta__")
+		start := time.Unix(0, parsed.TimeNanos)
+		taken = append(taken, delivery{typeID, start, start.Add(time.Duration(parsed.DurationNanos)), pprofStacks(parsed, labels)})
+	}
+	p.put(taken)
+	return connect.NewResponse(&pushv1.PushResponse{}), nil
+}
+
+func (e *exporter) waitForBacklog(t *testing.T, windows float64) {
+	t.Helper()
+	failures := e.metric(t, "pilotlight_sink_failures_total", `sink="pyroscope"`)
+	eventually(t, "a backlog", func() bool {
+		return e.metric(t, "pilotlight_sink_behind_windows", `sink="pyroscope"`) >= windows &&
+			e.metric(t, "pilotlight_sink_failures_total", `sink="pyroscope"`) > failures
+	})
+}
+
+func TestPyroscopeGetsEveryWindowOnceAfterBeingDownAndThrottling(t *testing.T) {
+	p := startPyroscope(t)
+	p.down.Store(true)
+	e := start(t, setup{config: usualConfig() + fmt.Sprintf(`
+labels: {cluster: test}
+export:
+  pyroscope: {url: %q, timeout: 2m, tenant: team-a, basic_auth: {username: user, password_file: %q}}
+`, p.url, writeFile(t, "password", "open sesame\n"))})
+	e.waitForBacklog(t, 2)
+	p.failure.Store(uint32(connect.CodeResourceExhausted))
+	p.down.Store(false)
+	e.waitForBacklog(t, 3)
+	p.failure.Store(0)
+	p.waitForWindowAfter(t, time.Now())
+
+	for typeID := range routes {
+		p.assertEqualsHistory(t, e, typeID, map[string]string{"cluster": "test"})
+	}
+	request := http.Request{Header: p.header.Load().(http.Header)}
+	if user, password, _ := request.BasicAuth(); user != "user" || password != "open sesame" || request.Header.Get("X-Scope-OrgID") != "team-a" {
+		t.Errorf("headers %v", request.Header)
+	}
+	if last := e.metric(t, "pilotlight_sink_last_success_timestamp_seconds"); time.Since(time.Unix(int64(last), 0)) > patience {
+		t.Errorf("last success at %v", last)
+	}
+}
+
+func TestWindowsThatLeaveTheHistoryDuringAnOutageAreCounted(t *testing.T) {
+	p := startPyroscope(t)
+	p.failure.Store(uint32(connect.CodeUnavailable))
+	e := start(t, setup{config: usualConfig() + fmt.Sprintf("history: 2s\nexport: {pyroscope: {url: %q}}", p.url)})
+	eventually(t, "evictions", func() bool {
+		return e.metric(t, "pilotlight_lost_total", `source="pyroscope"`, `reason="evicted"`) >= 2
+	})
+	p.failure.Store(0)
+	p.waitForWindowAfter(t, time.Now())
+}
+
+func TestAHangingBackEndHoldsUpNeitherAnotherSinkNorScrapesNorTheExit(t *testing.T) {
+	// The kernel completes its connections, and nobody reads them.
+	hanging, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer hanging.Close()
+	p := startPyroscope(t)
+	e := start(t, setup{config: usualConfig() + fmt.Sprintf(`
+export:
+  flush_timeout: 1s
+  otlp: {endpoint: "http://%s", protocol: grpc, timeout: 1h, metrics_interval: 1s}
+  pyroscope: {url: %q, timeout: 2m}
+`, hanging.Addr(), p.url)})
+	eventually(t, "a backlog", func() bool { return e.metric(t, "pilotlight_sink_behind_windows", `sink="otlp_profiles"`) >= 2 })
+	p.waitForWindowAfter(t, time.Now())
+	p.assertEqualsHistory(t, e, cpuType, nil)
+	e.terminate(t)
+	if !strings.Contains(e.output.String(), "sink otlp_profiles: stopping with") {
+		t.Error("the log does not mention the undelivered windows")
+	}
+}
+
+func TestARequestThatIsNeverAnsweredTimesOut(t *testing.T) {
+	hanging, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer hanging.Close()
+	e := start(t, setup{config: usualConfig() + fmt.Sprintf("export: {pyroscope: {url: 'http://%s', timeout: 200ms}}", hanging.Addr())})
+	eventually(t, "two failures", func() bool { return e.metric(t, "pilotlight_sink_failures_total") >= 2 })
+	if status := string(e.get(t, "/status").body); !strings.Contains(status, "no answer within 200ms") {
+		t.Error(status)
+	}
+}
