@@ -1,3 +1,170 @@
 package interop
 
-import _ "github.com/grafana/grafana-foundation-sdk/go/cog/plugins"
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/grafana/grafana-foundation-sdk/go/cog/plugins"
+	"github.com/grafana/grafana-foundation-sdk/go/dashboard"
+	querierv1 "github.com/grafana/pyroscope/api/gen/proto/go/querier/v1"
+	typesv1 "github.com/grafana/pyroscope/api/gen/proto/go/types/v1"
+)
+
+func dashboardFiles(t *testing.T) map[string][]byte {
+	t.Helper()
+	paths, err := filepath.Glob("../../dashboards/*.json")
+	check(t, err)
+	files := map[string][]byte{}
+	for _, path := range paths {
+		files[strings.TrimSuffix(filepath.Base(path), ".json")], err = os.ReadFile(path)
+		check(t, err)
+	}
+	if len(files) == 0 {
+		t.Fatal("no dashboards")
+	}
+	return files
+}
+
+func TestDashboardsPassTheFoundationSDKsStrictDecoding(t *testing.T) {
+	plugins.RegisterDefaultPlugins()
+	for name, content := range dashboardFiles(t) {
+		var decoded dashboard.Dashboard
+		if err := decoded.UnmarshalJSONStrict(content); err != nil {
+			t.Errorf("%s: %v", name, err)
+		} else if err := decoded.Validate(); err != nil || *decoded.Uid != "pilotlight-"+name {
+			t.Errorf("%s has the uid %s: %v", name, *decoded.Uid, err)
+		}
+	}
+}
+
+func TestAlertsLinkToDashboardsAndVariablesThatExist(t *testing.T) {
+	alerts, err := os.ReadFile("../../config/alerts.yml")
+	check(t, err)
+	files := dashboardFiles(t)
+	links := regexp.MustCompile(`/d/pilotlight-(\w+)(?:\?var-(\w+))?`).FindAllStringSubmatch(string(alerts), -1)
+	for _, link := range links {
+		if content := files[link[1]]; content == nil || link[2] != "" && !strings.Contains(string(content), `"name": "`+link[2]+`"`) {
+			t.Errorf("%s leads nowhere", link[0])
+		}
+	}
+	if len(links) == 0 {
+		t.Error("no alert links to a dashboard")
+	}
+}
+
+// The queries of a dashboard.
+type queries struct {
+	Templating struct {
+		List []struct {
+			Type, Name, AllValue string
+			Query                json.RawMessage
+		}
+	}
+	Annotations struct{ List []struct{ Expr string } }
+	Panels      []struct {
+		Title   string
+		Targets []target
+	}
+}
+
+type target struct {
+	Expr, QueryType, ProfileTypeID, LabelSelector string
+	GroupBy                                       []string
+}
+
+var (
+	variable    = regexp.MustCompile(`\$\{(\w+):pipe\}|\$(\w+)`)
+	labelValues = regexp.MustCompile(`^label_values\((.*), (\w+)\)$`)
+)
+
+type variables map[string]string
+
+func (v variables) fill(t *testing.T, text string) string {
+	t.Helper()
+	return variable.ReplaceAllStringFunc(text, func(use string) string {
+		names := variable.FindStringSubmatch(use)
+		value, known := v[names[1]+names[2]]
+		if !known {
+			t.Fatalf("%s is not defined", use)
+		}
+		return value
+	})
+}
+
+// Each variable as Grafana would resolve it, with the shop's probe chosen.
+func resolveVariables(t *testing.T, board queries, e *exporter, p prometheus) variables {
+	values := variables{"__rate_interval": "1m"}
+	for _, own := range board.Templating.List {
+		var promQL string
+		var profiles struct{ LabelName string }
+		switch {
+		case own.Type != "query":
+		case json.Unmarshal(own.Query, &promQL) == nil:
+			parts := labelValues.FindStringSubmatch(values.fill(t, promQL))
+			p.waitFor(t, parts[1])
+			var data struct {
+				Result []struct{ Metric map[string]string }
+			}
+			p.api(t, "query", parts[1], &data)
+			for _, series := range data.Result {
+				values[own.Name] = max(values[own.Name], series.Metric[parts[2]])
+			}
+		default:
+			check(t, json.Unmarshal(own.Query, &profiles))
+			_, err := e.querier().LabelValues(t.Context(), connect.NewRequest(&typesv1.LabelValuesRequest{Name: profiles.LabelName}))
+			check(t, err)
+			values[own.Name] = own.AllValue
+		}
+	}
+	return values
+}
+
+func (e *exporter) hasProfiles(t *testing.T, query target, selector string) bool {
+	start, end := time.Now().Add(-time.Hour).UnixMilli(), time.Now().UnixMilli()
+	if query.QueryType == "profile" {
+		return e.flameGraph(t, &querierv1.SelectMergeStacktracesRequest{
+			ProfileTypeID: query.ProfileTypeID, LabelSelector: selector, Start: start, End: end}) != nil
+	}
+	response, err := e.querier().SelectSeries(t.Context(), connect.NewRequest(&querierv1.SelectSeriesRequest{
+		ProfileTypeID: query.ProfileTypeID, LabelSelector: selector, Start: start, End: end, Step: 15, GroupBy: query.GroupBy}))
+	check(t, err)
+	return len(response.Msg.Series) > 0
+}
+
+func TestEveryPanelHasDataInALiveRun(t *testing.T) {
+	// One call in two is timed, so that there are estimates to mark.
+	config := strings.NewReplacer("slow: 2ms", "slow: 2ms, sample: 2", "frequency: 199", "frequency: 997").Replace(usualConfig())
+	e := start(t, setup{config: config + fmt.Sprintf("drops: {uplinks: [lo]}\nexport: {pyroscope: {url: %q}}", startPyroscope(t).url)})
+	servers := map[string]prometheus{
+		"classic": startPrometheus(t, e),
+		"native":  startPrometheus(t, e, "--enable-feature=native-histograms"),
+	}
+	for histograms, p := range servers {
+		for name, content := range dashboardFiles(t) {
+			t.Run(name+" with "+histograms+" histograms", func(t *testing.T) {
+				var board queries
+				check(t, json.Unmarshal(content, &board))
+				values := resolveVariables(t, board, e, p)
+				for _, annotation := range board.Annotations.List {
+					p.waitFor(t, values.fill(t, annotation.Expr))
+				}
+				for _, panel := range board.Panels {
+					for _, query := range panel.Targets {
+						if query.Expr != "" {
+							p.waitFor(t, values.fill(t, query.Expr))
+						} else {
+							eventually(t, panel.Title, func() bool { return e.hasProfiles(t, query, values.fill(t, query.LabelSelector)) })
+						}
+					}
+				}
+			})
+		}
+	}
+}
