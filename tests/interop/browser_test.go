@@ -31,9 +31,9 @@ func TestGrafanasFlameGraphComponentDrawsOurAnswer(t *testing.T) {
 }
 
 func TestThePageInChromium(t *testing.T) {
-	markup := strings.Replace(usualConfig(), "probes: [", `probes: [{function: no_such_function_here}, `, 1)
-	e := start(t, setup{config: strings.Replace(markup, "test-node", `"<img src=x>"`, 1) + `
-events: [{name: first_nap, match: "syscalls:sys_enter_clock_nanosleep", snapshot: {before: 2s, after: 2s}}]
+	config := strings.Replace(usualConfig(), "probes: [", `probes: [{function: no_such_function_here}, `, 1)
+	e := start(t, setup{config: strings.Replace(config, "test-node", `"<img src=x>"`, 1) + `
+events: [{name: first_nap, match: "syscalls:sys_enter_clock_nanosleep", snapshot: true}]
 export: {pyroscope: {url: "` + startPyroscope(t).url + `"}}`})
 	fresh := start(t, setup{config: "window: 5m\ndefault_probes: false\ndrops: {enabled: false}", mode: "calls"})
 	e.waitForStacks(t)

@@ -37,7 +37,7 @@ type collector struct {
 
 func startCollector(t *testing.T, transport string, settings map[string]any) *collector {
 	t.Helper()
-	c := &collector{address: freeAddress(t)}
+	c := &collector{address: freeAddress()}
 	if settings == nil {
 		settings = map[string]any{}
 	}

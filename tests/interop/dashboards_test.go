@@ -11,8 +11,10 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/grafana/grafana-foundation-sdk/go/cog"
 	"github.com/grafana/grafana-foundation-sdk/go/cog/plugins"
 	"github.com/grafana/grafana-foundation-sdk/go/dashboard"
+	"github.com/grafana/grafana-foundation-sdk/go/grafanapyroscope"
 	querierv1 "github.com/grafana/pyroscope/api/gen/proto/go/querier/v1"
 	typesv1 "github.com/grafana/pyroscope/api/gen/proto/go/types/v1"
 )
@@ -32,14 +34,34 @@ func dashboardFiles(t *testing.T) map[string][]byte {
 	return files
 }
 
+// The SDK returns an error even if it has no complaint, with an empty text.
+func strictComplaints(content string) string {
+	if err := new(dashboard.Dashboard).UnmarshalJSONStrict([]byte(content)); err != nil {
+		return err.Error()
+	}
+	return ""
+}
+
 func TestDashboardsPassTheFoundationSDKsStrictDecoding(t *testing.T) {
 	plugins.RegisterDefaultPlugins()
-	for name, content := range dashboardFiles(t) {
+	// The SDK knows these queries by another name than their data source's type.
+	profiles := grafanapyroscope.VariantConfig()
+	profiles.Identifier = "grafana-pyroscope-datasource"
+	cog.NewRuntime().RegisterDataqueryVariant(profiles)
+	files := dashboardFiles(t)
+	for name, content := range files {
 		var decoded dashboard.Dashboard
-		if err := decoded.UnmarshalJSONStrict(content); err != nil {
-			t.Errorf("%s: %v", name, err)
-		} else if err := decoded.Validate(); err != nil || *decoded.Uid != "pilotlight-"+name {
+		check(t, json.Unmarshal(content, &decoded))
+		if complaints := strictComplaints(string(content)); complaints != "" {
+			t.Errorf("%s: %s", name, complaints)
+		}
+		if err := decoded.Validate(); err != nil || *decoded.Uid != "pilotlight-"+name {
 			t.Errorf("%s has the uid %s: %v", name, *decoded.Uid, err)
+		}
+	}
+	for _, key := range []string{"refresh", "iconColor", "includeAll", "legendFormat", "labelSelector", "cellGap", "fillOpacity"} {
+		if strictComplaints(strings.ReplaceAll(string(files["receive"]), `"`+key+`"`, `"misspelt"`)) == "" {
+			t.Errorf("the decoder misses a misspelt %s", key)
 		}
 	}
 }

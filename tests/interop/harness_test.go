@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -64,12 +65,17 @@ func writeFile(t *testing.T, name, content string) string {
 	return path
 }
 
-func freeAddress(t *testing.T) string {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
+var addressesTried atomic.Int64
+
+// For servers that cannot take port 0. Below the ephemeral range no connection takes the port first,
+// and none is given out twice.
+func freeAddress() string {
+	for {
+		address := fmt.Sprint("127.0.0.1:", 20000+(int64(os.Getpid())*100+addressesTried.Add(1))%10000)
+		if listener, err := net.Listen("tcp", address); err == nil && listener.Close() == nil {
+			return address
+		}
+	}
 }
 
 type output struct {

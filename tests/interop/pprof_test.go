@@ -73,8 +73,8 @@ func TestGooglesPprofReadsTheProfiles(t *testing.T) {
 		for filter, wanted := range map[string]bool{"comm=shop": true, "comm=other&comm=shop": true, "comm=shop&node=other": false,
 			"selector=%7Bcomm%3D~%22s.*%22%7D": true} {
 			folded := string(e.get(t, "/debug/pprof/profile?since=1h&format=folded&"+filter).body)
-			if regexp.MustCompile(`(?m)^shop;_start;.*;price_basket;apply_discounts \d+$`).MatchString(folded) != wanted {
-				t.Errorf("%s:\n%s", filter, folded)
+			if regexp.MustCompile(`(?m)^shop;_start;.*;price_basket;apply_discounts;spin \d+$`).MatchString(folded) != wanted {
+				t.Errorf("%s:\n%.2000s", filter, folded)
 			}
 			svg := e.get(t, "/debug/pprof/profile?since=1h&format=svg&"+filter).body
 			if err := xml.Unmarshal(svg, new(struct{})); err != nil || bytes.Contains(svg, []byte("apply_discounts")) != wanted {
@@ -86,7 +86,7 @@ func TestGooglesPprofReadsTheProfiles(t *testing.T) {
 	t.Run("a bad query is told the cause", func(t *testing.T) {
 		for query, cause := range map[string]string{
 			"second=5": "did you mean seconds", "seconds=0": "above 0", "seconds=NaN": "not a number",
-			"seconds=301": "server.max_profile_duration", "since=5": "not a duration", "from=9&until=3": "empty",
+			"seconds=301": "server.max_profile_duration", "since=5": "unit", "from=9&until=3": "empty",
 			"seconds=1&since=1m": "either", "since=1m&since=2m": "twice", "format=png": "pprof, folded or svg",
 			"selector=%7Ba": "bad selector", "from=1e300": "not a number",
 		} {

@@ -158,7 +158,7 @@ func startPrometheus(t *testing.T, e *exporter, flags ...string) prometheus {
 global: {scrape_interval: 1s}
 scrape_configs: [{job_name: pilotlight, static_configs: [{targets: [%q]}]}]
 `, e.address))
-	address := freeAddress(t)
+	address := freeAddress()
 	spawn(t, exec.Command("prometheus", append(flags, "--config.file="+config, "--storage.tsdb.path="+t.TempDir(), "--web.listen-address="+address)...))
 	p := prometheus{"http://" + address}
 	eventually(t, "Prometheus", func() bool {
