@@ -10,7 +10,12 @@ use crate::{
         self, Finding,
         Verdict::{Fails, Limited, Works},
     },
-    config::{Config, targets::Targets, value::Count},
+    config::{
+        Config,
+        probes::{self, Preset},
+        targets::Targets,
+        value::Count,
+    },
 };
 
 #[derive(clap::Args)]
@@ -83,5 +88,8 @@ fn try_out(mut config: Config) -> Vec<Finding> {
 }
 
 fn presets() -> String {
-    String::new()
+    let describe = |preset: &Preset| {
+        format!("{}: {}\n    {}\n", preset.name, preset.description, preset.functions().join(" "))
+    };
+    probes::presets().iter().map(describe).collect()
 }

@@ -38,7 +38,7 @@ pub struct Args {
     user: bool,
     /// Samples a second on each CPU
     #[arg(long, short = 'F', value_name = "HZ", default_value = "99")]
-    frequency: Count<1, 1000>,
+    frequency: Count<1, 10_000>,
     /// columns, columns=NAME,..., json, folded, pprof, svg or report
     #[arg(long, short, value_name = "FORMAT", default_value = "columns")]
     output: Format,

@@ -17,7 +17,7 @@ pub struct Cpu {
     /// Whether CPU stacks are sampled.
     pub enabled: bool,
     /// Samples a second on each CPU.
-    pub frequency: Count<1, 1000>,
+    pub frequency: Count<1, 10_000>,
     /// The most of a user stack that is copied, from 8KiB to 256KiB.
     pub stack_bytes: Size,
     /// Whether frames get inlined functions, files and lines where DWARF exists.

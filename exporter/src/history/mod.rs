@@ -1,5 +1,8 @@
 //! The bounded run of recent windows, and queries on it.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::VecDeque,
     sync::{

@@ -1,0 +1,117 @@
+//! The time that hooks add to each packet of a pinned loopback loop.
+
+use std::{any::Any, process::Command, thread, time::Duration};
+
+use pilotlight_tests::{Exporter, Process, run, workload};
+
+use crate::{Figures, rounds};
+
+const NO_BUDGET: &str = "limits: {cpu: off, cpu_per_core: off}\ncpu: {enabled: false}\n";
+const SOFTIRQ_HISTOGRAM: &str = "tracepoint:irq:softirq_entry /args->vec == 3/ { @start[cpu] = nsecs; } \
+    tracepoint:irq:softirq_exit /args->vec == 3 && @start[cpu]/ { @ns = hist(nsecs - @start[cpu]); }";
+const DROPS_BY_REASON: &str = "tracepoint:skb:kfree_skb { @[args->reason] = count(); }";
+
+/// A name, and how to attach it for as long as the result lives.
+pub type Contender<'a> = (&'a str, &'a dyn Fn() -> Box<dyn Any>);
+
+/// Nanoseconds a packet: the mean, and that of the best chunk, which no other task disturbed.
+fn packet_time(mode: &str, milliseconds: u32) -> (f64, f64) {
+    let output =
+        run(Command::new(workload("bench_udp")).args([mode, &milliseconds.to_string()])).success().stdout;
+    let (mean, best) = output.trim().split_once(' ').expect("two figures");
+    (mean.parse().expect("a figure"), best.parse().expect("a figure"))
+}
+
+/// Each contender's time less that of a bare run just before and after it.
+pub fn added_time<const N: usize>(mode: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Figures; N] {
+    let measure = || packet_time(mode, 400).1;
+    let mut added = contenders.map(|_| Figures::default());
+    let mut before = measure();
+    for _ in 0..rounds {
+        for ((_, attach), added) in contenders.iter().zip(&mut added) {
+            let attached = attach();
+            let with = measure();
+            drop(attached);
+            // The kernel lets go of programs a moment after their process has ended.
+            thread::sleep(Duration::from_millis(300));
+            let after = measure();
+            added.0.push(with - before.min(after));
+            before = after;
+        }
+    }
+    println!("{:24} {before:.0} ns a packet", "nothing attached");
+    contenders.iter().zip(&added).for_each(|((name, _), added)| println!("{name:24} adds {added:.0} ns"));
+    added
+}
+
+/// A peer that prints `ready` once attached. It gets tracefs in a mount namespace of its own.
+pub fn peer(command: &[&str], ready: &str) -> Box<dyn Any> {
+    let script = "mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec stdbuf -oL \"$@\"";
+    let mut peer =
+        Process::spawn(Command::new("unshare").args(["--mount", "sh", "-c", script, "sh"]).args(command));
+    peer.wait_for_stdout(ready);
+    thread::sleep(Duration::from_millis(500));
+    Box::new(peer)
+}
+
+fn empty(tracepoints: &[&str]) -> Box<dyn Any> {
+    let program = workload("bench_bpf");
+    peer(&[&[program.to_str().expect("a UTF-8 path")], tracepoints].concat(), "attached")
+}
+
+/// The exporter with nothing but a `net_rx_action` probe that has these `keys`.
+pub fn probe_alone(keys: &str) -> Box<dyn Any> {
+    let exporter = Exporter::start(&format!(
+        "{NO_BUDGET}drops: {{enabled: false}}\nprobes: [{{function: net_rx_action, {keys}}}]"
+    ));
+    assert_eq!(exporter.metrics().sum("pilotlight_probe_up", &[]), 1.0, "{}", exporter.log());
+    Box::new(exporter)
+}
+
+pub fn probe() {
+    let [empty, every, sampled, softirqs, bpftrace] = added_time(
+        "receive",
+        rounds(7),
+        [
+            ("empty programs", &|| empty(&["softirq_entry", "softirq_exit"])),
+            ("pilotlight", &|| probe_alone("mechanism: tracepoint, slow: 1ms")),
+            ("pilotlight, sample: 16", &|| probe_alone("mechanism: tracepoint, slow: 1ms, sample: 16")),
+            ("softirqs -d", &|| peer(&["softirqs", "-d"], "Tracing")),
+            ("bpftrace hist()", &|| peer(&["bpftrace", "-e", SOFTIRQ_HISTOGRAM], "Attaching")),
+        ],
+    );
+    println!("pilotlight / softirqs    {}, aim 0.75", every.over(&softirqs));
+    println!("pilotlight / bpftrace    {}, aim 0.35", every.over(&bpftrace));
+    println!("pilotlight / empty       {}, aim 1.5", every.over(&empty));
+    println!("sample: 16 / empty       {}, aim 1.15", sampled.over(&empty));
+}
+
+pub fn dropped_packet() {
+    let config = format!("{NO_BUDGET}default_probes: false\ndrops: {{net_rx_timing: false}}");
+    let [empty, ours, bpftrace] = added_time(
+        "drop",
+        rounds(7),
+        [
+            ("empty program", &|| empty(&["kfree_skb"])),
+            ("pilotlight", &|| Box::new(Exporter::start(&config))),
+            ("bpftrace count()", &|| peer(&["bpftrace", "-e", DROPS_BY_REASON], "Attaching")),
+        ],
+    );
+    println!("pilotlight / empty       {}, aim 1.5", ours.over(&empty));
+    println!("pilotlight / bpftrace    {}", ours.over(&bpftrace));
+}
+
+pub fn saturated_core() {
+    let mut kept = Figures::default();
+    for _ in 0..rounds(5) {
+        let before = packet_time("receive", 2000).0;
+        let exporter = Exporter::start_with("", &["--comm", "bench_udp"]);
+        // The budget needs a moment to step in.
+        packet_time("receive", 3000);
+        let with = packet_time("receive", 6000).0;
+        drop(exporter);
+        thread::sleep(Duration::from_millis(300));
+        kept.0.push((before + packet_time("receive", 2000).0) / 2.0 / with);
+    }
+    println!("throughput with the default config / with nothing attached  {kept:.3}, aim 0.95");
+}

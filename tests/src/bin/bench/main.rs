@@ -1,0 +1,66 @@
+//! pilotlight beside its peers, interleaved in one run. `docs/performance.md` has the method.
+
+mod footprint;
+mod growth;
+mod guest;
+mod hooks;
+mod samples;
+mod usage;
+
+use std::{env, fmt};
+
+const BENCHMARKS: [(&str, fn()); 11] = [
+    ("probe", hooks::probe),
+    ("drop", hooks::dropped_packet),
+    ("budget", hooks::saturated_core),
+    ("samples", samples::run),
+    ("default", footprint::run),
+    ("processes", growth::processes),
+    ("probes", growth::probes),
+    ("stacks", growth::stacks),
+    ("binary", growth::large_binary),
+    ("query", growth::query),
+    ("guest", guest::boot),
+];
+
+fn main() {
+    let chosen: Vec<_> = env::args().skip(1).collect();
+    if chosen == [guest::INSIDE] {
+        return guest::run();
+    }
+    let names = BENCHMARKS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the benchmarks are {names:?}");
+    for (name, run) in BENCHMARKS {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            println!("\n== {name}");
+            run();
+        }
+    }
+}
+
+/// `usual`, unless `ROUNDS` says otherwise.
+fn rounds(usual: usize) -> usize {
+    env::var("ROUNDS").ok().and_then(|rounds| rounds.parse().ok()).unwrap_or(usual)
+}
+
+/// One figure from each round.
+#[derive(Clone, Default)]
+struct Figures(Vec<f64>);
+
+impl Figures {
+    /// Round by round.
+    fn over(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(own, other)| own / other).collect())
+    }
+}
+
+/// The median, and the least and the greatest.
+impl fmt::Display for Figures {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        let median = (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0;
+        let digits = out.precision().unwrap_or(2);
+        write!(out, "{median:.digits$} ({:.digits$} to {:.digits$})", sorted[0], sorted[sorted.len() - 1])
+    }
+}

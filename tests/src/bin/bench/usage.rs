@@ -1,0 +1,67 @@
+//! What a process costs, by the kernel's accounts.
+
+use std::{collections::BTreeMap, fs, process::Command};
+
+use pilotlight_tests::{Process, workload};
+
+const MIB: f64 = 1048576.0;
+
+/// Has the kernel time BPF programs for as long as the result lives.
+pub fn time_bpf_programs() -> Process {
+    let mut holder = Process::spawn(&mut Command::new(workload("bench_bpf")));
+    holder.wait_for_stdout("attached");
+    holder
+}
+
+/// CPU time in seconds, and memory in MiB.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub process: f64,
+    pub bpf: f64,
+    pub anonymous: f64,
+    pub resident: f64,
+    pub peak: f64,
+    pub maps: f64,
+}
+
+fn field(text: &str, name: &str) -> Option<f64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+impl Usage {
+    pub fn of(pid: u32) -> Self {
+        let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).expect("the process runs");
+        let infos: Vec<_> = infos.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()).collect();
+        let sum = |id, value| {
+            let objects =
+                infos.iter().filter_map(|info| Some((field(info, id)? as u64, field(info, value)?)));
+            objects.collect::<BTreeMap<_, _>>().values().sum::<f64>()
+        };
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
+        let memory = |name| field(&status, name).expect("a memory figure") / 1024.0;
+        Self {
+            process: cpu_seconds(pid),
+            bpf: sum("prog_id:", "run_time_ns:") / 1e9,
+            anonymous: memory("RssAnon:"),
+            resident: memory("VmRSS:"),
+            peak: memory("VmHWM:"),
+            maps: sum("map_id:", "memlock:") / MIB,
+        }
+    }
+
+    /// The CPU time since `earlier`, and the memory now.
+    pub fn since(self, earlier: Self) -> Self {
+        Self { process: self.process - earlier.process, bpf: self.bpf - earlier.bpf, ..self }
+    }
+
+    pub fn cpu(&self) -> f64 {
+        self.process + self.bpf
+    }
+}
+
+/// The process's CPU clock, which includes threads that have ended.
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32));
+    std::time::Duration::from(clock.and_then(nix::time::clock_gettime).expect("the process runs"))
+        .as_secs_f64()
+}

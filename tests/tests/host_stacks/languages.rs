@@ -1,0 +1,188 @@
+//! Stacks reach their thread's root.
+
+use std::fs;
+
+use pilotlight_tests::{Folded, FoldedStack};
+
+use crate::{assert_share, path_of, profile, profile_with, reaches_root};
+
+#[track_caller]
+fn assert_whole(what: &str, profile: &Folded, least_with_chain: f64, chain: &[&str]) {
+    assert_share(&format!("{what}, whole"), profile, 0.99, reaches_root);
+    assert_share(&format!("{what}, known chain"), profile, least_with_chain, |stack| stack.has_chain(chain));
+}
+
+fn chain(build: &str, mode: &str) -> Folded {
+    profile(&format!("{} {mode} 700", path_of(build)))
+}
+
+fn has_part(stack: &FoldedStack, part: &str) -> bool {
+    stack.frames.iter().any(|frame| frame.contains(part))
+}
+
+#[test]
+fn c_is_whole_however_it_is_linked() {
+    for build in ["chain", "chain_fixed", "chain_static", "chain_spie", "chain_clang"] {
+        assert_whole(
+            build,
+            &chain(build, "libc"),
+            0.97,
+            &["_start", "main", "outer", "inner", "library_calls"],
+        );
+    }
+}
+
+#[test]
+fn threads_are_whole_after_the_main_one_has_ended() {
+    for build in ["chain", "chain_static"] {
+        assert_whole(
+            &format!("{build} threads"),
+            &chain(build, "threads"),
+            0.97,
+            &["outer", "inner", "leaf"],
+        );
+    }
+}
+
+#[test]
+fn stacks_pass_through_plt_stubs_and_the_vdso() {
+    let through = ["_start", "main", "library_calls"];
+    let calls = chain("chain", "plt");
+    assert_whole("PLT", &calls, 0.97, &through);
+    assert!(calls.count(|stack| stack.has_chain(&["_start", "library_calls", "chain@plt"])) > 0, "{calls}");
+    let in_vdso = profile_with(&format!("{} vdso 700", path_of("chain")), &["--binary", "[vdso]"]);
+    assert_whole("vDSO", &in_vdso, 0.97, &through);
+}
+
+#[test]
+fn stacks_pass_through_signal_handlers() {
+    for build in ["chain", "chain_static"] {
+        assert_whole(
+            &format!("{build} signal"),
+            &chain(build, "signal"),
+            0.97,
+            &["_start", "main", "inner", "on_signal", "leaf"],
+        );
+    }
+}
+
+#[test]
+fn a_library_opened_later_is_unwound_and_named() {
+    let profile = profile(&format!("{} dlopen 700 {}", path_of("chain"), path_of("chain_lib.so")));
+    assert_whole("dlopen", &profile, 0.75, &["_start", "main", "inner", "library_leaf"]);
+}
+
+#[test]
+fn a_stack_deeper_than_the_copy_is_marked_unless_frame_pointers_lead_on() {
+    let cut = |stack: &FoldedStack| {
+        stack.frames[0] == "[truncated]" && stack.has_chain(&["descend", "descend", "leaf"])
+    };
+    assert_share("deep, marked", &chain("chain", "deep"), 0.97, cut);
+    let all_frames = |stack: &FoldedStack| {
+        stack.frames.iter().filter(|frame| *frame == "descend").count() == 61 && stack.has("outer")
+    };
+    assert_share("deep, frame pointers", &chain("chain_fp", "deep"), 0.97, all_frames);
+}
+
+#[test]
+fn cpp_is_whole_and_demangled() {
+    let profile = profile(&format!("{} 800", path_of("chain_cpp")));
+    assert_whole("C++", &profile, 0.97, &["_start", "main", "shop::checkout"]);
+    assert_share("C++ template", &profile, 0.9, |stack| {
+        has_part(stack, "shop::Cart<std::") && !has_part(stack, "_ZN")
+    });
+}
+
+#[test]
+fn rust_is_whole_and_demangled() {
+    assert_whole(
+        "Rust",
+        &profile(&format!("{} 6000", path_of("chain_rust"))),
+        0.9,
+        &["chain::outer", "chain::inner"],
+    );
+}
+
+#[test]
+fn stripped_go_is_whole_and_named() {
+    for build in ["chain_go", "chain_go_pie"] {
+        // The rest is the collector's and the scheduler's.
+        assert_whole(
+            build,
+            &profile(&format!("{} 1500", path_of(build))),
+            0.5,
+            &["runtime.goexit", "main.outer", "main.inner"],
+        );
+    }
+}
+
+#[test]
+fn python_is_whole() {
+    let script = "import json,re,time\nwhile time.process_time() < 1.2: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
+    let profile = profile(&format!("/usr/bin/python3 -c \"{script}\""));
+    assert_whole("CPython", &profile, 0.9, &["_start", "Py_RunMain", "_PyEval_EvalFrameDefault"]);
+}
+
+#[test]
+fn xz_as_debian_ships_it_reaches_start() {
+    let profile =
+        profile("head -c 5000000 /dev/urandom | xz -T1 -3 >/dev/null").filter(|stack| stack.comm == "xz");
+    assert_whole("xz", &profile, 0.9, &["_start", "lzma_code"]);
+}
+
+#[test]
+fn node_is_whole_through_its_jit_code() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = "function inner(n){return JSON.stringify(Array.from({length:n},(_,i)=>i*n).sort()).length};\
+                  function outer(){let t=0;while(process.cpuUsage().user<2e6)t+=inner(3000);return t};outer();\
+                  console.log(process.pid);setTimeout(()=>require('fs').unlinkSync('/tmp/perf-'+process.pid+'.map'),1500)";
+    let profile =
+        profile(&format!("cd {} && node --perf-basic-prof -e \"{script}\"", directory.path().display()));
+    assert_share("Node, whole", &profile, 0.99, reaches_root);
+    assert_share("Node, named", &profile, 0.3, |stack| {
+        stack.has("_start") && has_part(stack, "outer [eval]")
+    });
+}
+
+#[test]
+fn java_is_whole_through_its_jit_code() {
+    let directory = tempfile::tempdir().unwrap();
+    let pid_file = directory.path().join("pid");
+    let java = format!("java -XX:+PreserveFramePointer -XX:-Inline -cp {} Chain 3000", path_of("chain_java"));
+    let profile = profile(&format!("echo $$ >{}; exec {java}", pid_file.display()));
+    fs::remove_file(format!("/tmp/perf-{}.map", fs::read_to_string(pid_file).unwrap().trim())).unwrap();
+    assert_share("Java, whole", &profile, 0.99, reaches_root);
+    assert_share("Java, named", &profile, 0.15, |stack| {
+        stack.has("JavaMain") && has_part(stack, "Chain.inner")
+    });
+}
+
+#[test]
+fn musl_is_unwound_without_unwind_data() {
+    let profile = chain("chain_musl", "libc");
+    assert_share("musl, known chain", &profile, 0.9, |stack| {
+        stack.has_chain(&["main", "outer", "inner", "library_calls"])
+    });
+    assert_share("musl, whole", &profile, 0.9, |stack| stack.frames[0] != "[truncated]");
+}
+
+#[test]
+fn processes_that_live_50_ms_are_whole_and_named() {
+    let profile = profile(&format!("for i in $(seq 30); do {} plain 48; done", path_of("chain")));
+    let brief = profile.filter(|stack| stack.comm == "chain");
+    assert_share("shell loop, whole", &profile, 0.99, reaches_root);
+    assert_share("shell loop, named", &brief, 0.95, |stack| {
+        stack.has_chain(&["_start", "main", "outer", "inner", "leaf"])
+    });
+}
+
+#[test]
+fn a_parallel_compile_is_whole() {
+    let source = pilotlight_tests::checkout().join("tests/workloads/stacks/chain.c");
+    let profile = profile(&format!("seq 24 | xargs -P4 -I@ gcc -O2 -c -o /dev/null {}", source.display()));
+    assert_share("parallel compile, whole", &profile, 0.98, reaches_root);
+    let compiler = profile.filter(|stack| stack.comm == "cc1");
+    assert_share("parallel compile, named", &compiler, 0.85, |stack| {
+        stack.has_chain(&["_start", "main", "toplev::main"])
+    });
+}

@@ -1,0 +1,33 @@
+// Fills maps under a known call chain, and writes its perf map: java Chain MILLISECONDS.
+// build chain_java: javac -Xlint:all -Werror -d $OUT $SRC
+import java.lang.management.ManagementFactory;
+import java.util.TreeMap;
+import javax.management.ObjectName;
+
+public class Chain {
+    static int inner(int round) {
+        TreeMap<String, Integer> seen = new TreeMap<>();
+        for (int i = 0; i < 2000; i++) {
+            seen.put(Integer.toString(i * round), i);
+        }
+        return seen.size();
+    }
+
+    static long outer(long ms) {
+        long total = 0;
+        long end = ManagementFactory.getThreadMXBean().getCurrentThreadCpuTime() + ms * 1_000_000;
+        for (int round = 1; ManagementFactory.getThreadMXBean().getCurrentThreadCpuTime() < end; round++) {
+            total += inner(round);
+        }
+        return total;
+    }
+
+    public static void main(String[] arguments) throws Exception {
+        long half = Long.parseLong(arguments[0]) / 2;
+        outer(half);
+        // What `jcmd PID Compiler.perfmap` does.
+        ObjectName commands = new ObjectName("com.sun.management:type=DiagnosticCommand");
+        ManagementFactory.getPlatformMBeanServer().invoke(commands, "compilerPerfmap", null, null);
+        outer(half);
+    }
+}
