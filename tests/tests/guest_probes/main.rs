@@ -1,0 +1,42 @@
+//! Latency probes on the rungs and the kernel features that only a guest has.
+
+#[allow(dead_code)]
+#[path = "../host_probes/driver.rs"]
+mod driver;
+mod keys;
+mod rungs;
+
+use std::process::Command;
+
+use driver::{Calls, EXACT};
+use pilotlight_tests::{Exporter, assert_in_guest, workload};
+
+const RUNGS: [&str; 2] = ["fentry", "kprobe"];
+
+/// An exporter with these probes, for the whole machine or for one workload.
+fn exporter_with(entries: &[String], target: Option<&Calls>) -> Exporter {
+    assert_in_guest();
+    let targets = target.map(|calls| format!("targets: {{pids: [{}]}}\n", calls.process.pid()));
+    let entries: Vec<_> = entries.iter().map(|keys| format!("{{{keys}}}")).collect();
+    Exporter::start(&format!("{EXACT}{}probes: [{}]", targets.unwrap_or_default(), entries.join(", ")))
+}
+
+/// A probe of `function` on each rung, named `RUNG_FUNCTION`.
+fn on_each_rung(function: &str, more: &str) -> Vec<String> {
+    RUNGS
+        .map(|rung| format!("name: {rung}_{function}, function: {function}, mechanism: {rung}, {more}"))
+        .into()
+}
+
+fn start_calls() -> Calls {
+    Calls::start(&mut Command::new(workload("calls")))
+}
+
+/// Runs a shell command when it is dropped.
+struct Undo(String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let _ = Command::new("sh").args(["-c", &self.0]).status();
+    }
+}

@@ -1,0 +1,66 @@
+//! `pilotlight latency`.
+
+use pilotlight_tests::{Finished, Signal, run_pilotlight, start_one_shot, workload};
+
+use crate::driver::loop_packets;
+
+/// Times `function` while the workload does one action.
+fn latency(function: &str, action: &str, flags: &[&str]) -> Finished {
+    let binary = workload("calls").display().to_string();
+    let command = format!("sh -c 'echo 1 {action} | {binary} >/dev/null'");
+    run_pilotlight(&[&["latency", function, "--binary", &binary, "-c", &command], flags].concat())
+}
+
+#[test]
+fn json_has_the_count_and_the_figures_of_a_known_delay() {
+    let result = latency("delay", "delay 20 10000", &["-o", "json"]).success().json();
+    assert!(result["calls"] == 20 && result["count"] == 20 && result["estimated"] == false, "{result}");
+    let figure = |name: &str| result[format!("{name}_ns")].as_f64().unwrap();
+    // A quantile is known to within a bucket, a ninth of its value.
+    assert!(
+        figure("p50") > 9e6 && figure("p50") <= figure("p99") && figure("p99") <= figure("max"),
+        "{result}"
+    );
+    assert!(
+        (10e6..=figure("max")).contains(&figure("mean")) && figure("sum") <= figure("elapsed"),
+        "{result}"
+    );
+}
+
+#[test]
+fn text_has_a_histogram_for_each_key_and_the_slow_stacks() {
+    let text = latency("serve", "callers 200 30000", &["--by", "comm", "--slow", "20ms"]).success().stdout;
+    for part in
+        ["serve (uprobe): 200 calls", "comm=calls", "####", "count 200  mean ", " p50 ", " p99 ", " max "]
+    {
+        assert!(text.contains(part), "no {part:?} in\n{text}");
+    }
+    assert!(text.contains("    serve\n    slow_caller\n"), "{text}");
+}
+
+#[test]
+fn ctrl_c_ends_the_timing_of_a_kernel_function_with_its_result() {
+    let mut latency = start_one_shot(&["latency", "net_rx_action", "--by", "cpu", "-o", "json"]);
+    loop_packets(200);
+    let result = latency.stop(Signal::SIGINT).success().json();
+    let series = result["series"].as_array().unwrap();
+    assert!(series.iter().all(|one| one["labels"]["cpu"].is_string()), "{result}");
+    assert!(series.iter().map(|one| one["count"].as_u64().unwrap()).sum::<u64>() >= 100, "{result}");
+}
+
+#[test]
+fn it_says_when_its_cpu_limit_made_the_counts_estimates() {
+    let finished = latency("tick", "paced 4000 1000000", &["--cpu-per-core", "1%"]).success();
+    assert!(finished.stderr.contains("--cpu-per-core") && finished.stdout.contains("about "), "{finished:?}");
+}
+
+#[test]
+fn a_missing_function_exits_1_and_bad_usage_exits_2() {
+    assert!(latency("tik", "tick 1 0", &[]).exits_with(1).stderr.contains("did you mean tick"));
+    assert!(
+        latency("tick", "tick 1 0", &["--by", "file->f_mode"])
+            .exits_with(2)
+            .stderr
+            .contains("cpu, comm or pod")
+    );
+}
