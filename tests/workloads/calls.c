@@ -193,7 +193,7 @@ static void paced(long milliseconds)
 
 static void once(const char *action, long index)
 {
-	char name[16];
+	char name[32];
 
 	if (!strcmp(action, "tick")) {
 		tick();

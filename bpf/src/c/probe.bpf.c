@@ -2,255 +2,7 @@
  * Times the calls of one function. Each probe loads its own copy with one pair of programs, and
  * the verifier removes the features that its constants turn off.
  */
-#include "histogram.h"
-#include "probe_calls.h"
-#include "stack.h"
-
-#define NO_VECTOR 0xffffffffU
-/* Each second this many slow calls keep their stack; then the odds halve with every few more. */
-#define SLOW_STACKS 16
-#define SLOW_STACKS_A_HALVING 2
-
-/* What a uprobe's instruction does; its cookie holds these, and a jump's condition above them. */
-enum site_role {
-	SITE_ENTERS = 1,
-	SITE_LEAVES = 2,
-	/* It jumps to the entry, which then starts no new call. */
-	SITE_LOOPS = 4,
-	/* It lies in a function that is reached by a tail call, and that others call too. */
-	SITE_FOREIGN = 8,
-	SITE_GO = 16,
-	SITE_CONDITIONAL = 32,
-};
-#define CONDITION_SHIFT 8
-/* In a call's weight: the entry is about to run again. */
-#define LOOPING (1ULL << 63)
-
-/* The first cache line is all that an untimed softirq touches. */
-struct cpu_state {
-	u64 calls;
-	/* The number of the next call to time, and of how many calls one is timed. */
-	u64 next_timed;
-	u64 period;
-	/* Of the softirq in progress, if it is timed. */
-	u64 start;
-	/* Entries that a filter turned away, or of other softirqs. */
-	u64 passed;
-	/* Uprobes met, at entries or exits. */
-	u64 traps;
-	/* Calls put in the table, taken out at their return, found there stale, and left out. */
-	u64 entered;
-	u64 returned;
-	u64 stale;
-	u64 table_full;
-	u64 padding[6];
-};
-
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, struct cpu_state);
-} cpus SEC(".maps");
-
-/* One for each CPU; or, if the probe is split, `shards` for each series. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, struct histogram);
-} histograms SEC(".maps");
-
-/* The softirq whose handler the function is. Those never nest and never change CPU. */
-const volatile u32 vector = NO_VECTOR;
-const volatile bool in_user_code, through_kprobe, filtered;
-/* A power of two; 0 if the probe is not split. */
-const volatile u32 shards;
-const volatile u64 slow_nanoseconds;
-const volatile u32 slow_source;
-
-/* Set once a file has a SITE_LOOPS. Untimed calls must then be known too, to tell loops from calls. */
-u64 entry_is_jumped_to;
-/* CPUs race on these, which costs at most a few stacks too many. */
-u64 slow_second, slow_sent;
-
-/* Puts the type in the skeleton. */
-enum site_role site_role_type;
-
-/* The kernel never runs a program twice at once on a CPU, except one on a uprobe. */
-#define OWN_CPU (!in_user_code)
-
-static __always_inline enum context current_context(void)
-{
-	if (in_user_code)
-		return CONTEXT_TASK;
-	if (vector != NO_VECTOR)
-		return CONTEXT_SOFTIRQ;
-	struct settings *settings = get_settings();
-
-	if (!settings)
-		return CONTEXT_TASK;
-	/* A kprobe that is entered by a breakpoint counts as an NMI, and as a hard interrupt. */
-	u32 own_irqs = through_kprobe && ((preempt_count(settings) >> (settings->hardirq_shift + 4)) & 0xf);
-
-	return context_beneath(settings, own_irqs);
-}
-
-/* Counts a call, and returns for how many its time will stand: 0 if it is not to be timed. */
-static __always_inline u64 count_call(struct cpu_state *cpu)
-{
-	u64 number = cpu->calls;
-
-	add_to(&cpu->calls, 1, OWN_CPU);
-	if (number < cpu->next_timed)
-		return 0;
-	u64 period = cpu->period;
-
-	/* One at random from each run of `period` calls: no rhythm is favoured, and the count is close. */
-	if (period > 1)
-		cpu->next_timed = number - number % period + period + bpf_get_prandom_u32() % period;
-	return period;
-}
-
-static __noinline void keep_slow_stack(void *ctx, u64 duration, u64 weight, u32 series)
-{
-	u64 second = bpf_ktime_get_ns() >> 30;
-
-	if (second != slow_second) {
-		slow_second = second;
-		slow_sent = 0;
-	}
-	u64 sent = slow_sent;
-	u64 halvings = sent < SLOW_STACKS ? 0 : ((sent - SLOW_STACKS) / SLOW_STACKS_A_HALVING + 1) & 31;
-
-	if (bpf_get_prandom_u32() & ((1ULL << halvings) - 1))
-		return;
-	slow_sent = sent + 1;
-	struct stack_cause cause = {
-		.source = slow_source,
-		.context = current_context(),
-		.weight = weight << halvings,
-		.duration = duration,
-		.detail = { series },
-	};
-
-	if (vector != NO_VECTOR)
-		send_kernel_stack(ctx, &cause);
-	else
-		send_stack(ctx, &cause, !in_user_code);
-}
-
-static __always_inline u32 series_of(const struct argument_values *values)
-{
-	if (!shards)
-		return 0;
-	return find_series(values, (by_comm || by_cgroup) && current_context() == CONTEXT_TASK);
-}
-
-static __always_inline void record(void *ctx, u32 cpu, u32 series, u64 start, u64 end, u64 weight)
-{
-	u32 row = shards ? series * shards + (cpu & (shards - 1)) : cpu;
-	struct histogram *histogram = bpf_map_lookup_elem(&histograms, &row);
-	/* The clock that programs read may step back a little as the kernel adjusts it. */
-	u64 duration = (s64)(end - start) > 0 ? end - start : 0;
-
-	if (histogram)
-		histogram_add(histogram, duration, weight, OWN_CPU && !shards);
-	if (slow_nanoseconds && duration > slow_nanoseconds)
-		keep_slow_stack(ctx, duration, weight, series);
-}
-
-static __always_inline struct cpu_state *this_cpu(void)
-{
-	u32 number = bpf_get_smp_processor_id();
-
-	return bpf_map_lookup_elem(&cpus, &number);
-}
-
-static __always_inline void enter_softirq(bool is_ours)
-{
-	struct cpu_state *cpu = this_cpu();
-
-	if (!cpu)
-		return;
-	if (!is_ours)
-		cpu->passed++;
-	else
-		cpu->start = count_call(cpu) ? bpf_ktime_get_ns() : 0;
-}
-
-static __always_inline void leave_softirq(void *ctx)
-{
-	u32 number = bpf_get_smp_processor_id();
-	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
-	u64 start = cpu ? cpu->start : 0;
-
-	if (!start)
-		return;
-	u64 end = bpf_ktime_get_ns();
-
-	cpu->start = 0;
-	record(ctx, number, series_of(NULL), start, end, cpu->period);
-}
-
-static __always_inline bool is_wanted(void)
-{
-	return !filtered || current_matches_targets() || current_context() != CONTEXT_TASK;
-}
-
-/* `return_slot` is the user address of the return address; 0 in the kernel. */
-static __noinline void enter_call(void *ctx, struct call_key *key, u64 return_slot)
-{
-	struct cpu_state *cpu = this_cpu();
-	struct call *earlier = bpf_map_lookup_elem(&shared_calls, key);
-
-	if (!cpu)
-		return;
-	if (earlier && (earlier->weight & LOOPING)) {
-		earlier->weight &= ~LOOPING;
-		return;
-	}
-	/* A call that had this place on the stack is over, and its return was not seen. */
-	if (earlier && !bpf_map_delete_elem(&shared_calls, key))
-		add_to(&cpu->stale, 1, OWN_CPU);
-	if (!is_wanted()) {
-		add_to(&cpu->passed, 1, OWN_CPU);
-		return;
-	}
-	u64 weight = count_call(cpu);
-
-	if (!weight && !entry_is_jumped_to)
-		return;
-	struct task_struct *task = bpf_get_current_task_btf();
-	/* A goroutine outlives the thread that it starts on. */
-	struct call call = { .weight = weight, .owner = (u64)(key->goroutine ? task->group_leader : task) };
-
-	call.owner_incarnation = incarnation(call.owner);
-	if (in_user_code)
-		bpf_probe_read_user(&call.return_address, sizeof(u64), (void *)return_slot);
-	read_arguments(ctx, &call.arguments);
-	call.start = bpf_ktime_get_ns();
-	if (bpf_map_update_elem(&shared_calls, key, &call, BPF_NOEXIST))
-		add_to(&cpu->table_full, 1, OWN_CPU);
-	else
-		add_to(&cpu->entered, 1, OWN_CPU);
-}
-
-static __always_inline void leave_call(void *ctx, struct call_key *key, struct call *call)
-{
-	u64 end = bpf_ktime_get_ns(), start = call->start, weight = call->weight & ~LOOPING;
-	u32 number = bpf_get_smp_processor_id(), series = series_of(&call->arguments);
-	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
-
-	/* Whoever removes a call accounts for it. */
-	if (!cpu || bpf_map_delete_elem(&shared_calls, key))
-		return;
-	add_to(&cpu->returned, 1, OWN_CPU);
-	if (weight)
-		record(ctx, number, series, start, end, weight);
-}
+#include "probe_timing.h"
 
 static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 {
@@ -259,7 +11,7 @@ static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 	if (vector != NO_VECTOR)
 		enter_softirq(true);
 	else
-		enter_call(ctx, &key, 0);
+		begin_call(&key, address_of(ctx));
 	return 0;
 }
 
@@ -267,14 +19,10 @@ static __always_inline int leave_kernel_function(void *ctx, u64 frame)
 {
 	struct call_key key = { .probe = probe_id, .frame = frame };
 
-	if (vector != NO_VECTOR) {
+	if (vector != NO_VECTOR)
 		leave_softirq(ctx);
-		return 0;
-	}
-	struct call *call = bpf_map_lookup_elem(&shared_calls, &key);
-
-	if (call)
-		leave_call(ctx, &key, call);
+	else
+		leave_call(ctx, &key, 0, 0);
 	return 0;
 }
 
@@ -330,12 +78,10 @@ static __always_inline bool jump_is_taken(u64 flags, u64 condition)
 	return (holds >> (condition >> 1 & 7) ^ condition) & 1;
 }
 
-static __always_inline u64 read_user_word(u64 address)
+__noinline int departs(u64 site, u64 flags)
 {
-	u64 word;
-
-	bpf_probe_read_user(&word, sizeof(word), (void *)address);
-	return word;
+	return (site & (SITE_LEAVES | SITE_LOOPS)) &&
+	       (!(site & SITE_CONDITIONAL) || jump_is_taken(flags, site >> CONDITION_SHIFT));
 }
 
 /*
@@ -356,19 +102,9 @@ static __always_inline int meet_uprobe(struct pt_regs *regs)
 		key.frame = read_user_word(key.goroutine + sizeof(u64)) - sp;
 	}
 	if (site & SITE_ENTERS)
-		enter_call(regs, &key, sp);
-	if (!(site & (SITE_LEAVES | SITE_LOOPS)))
-		return 0;
-	if ((site & SITE_CONDITIONAL) && !jump_is_taken(regs->flags, site >> CONDITION_SHIFT))
-		return 0;
-	struct call *call = bpf_map_lookup_elem(&shared_calls, &key);
-
-	if (!call || ((site & SITE_FOREIGN) && read_user_word(sp) != call->return_address))
-		return 0;
-	if (site & SITE_LOOPS)
-		call->weight |= LOOPING;
-	else
-		leave_call(regs, &key, call);
+		begin_call(&key, sp);
+	if (departs(site, regs->flags))
+		leave_call(regs, &key, site, sp);
 	return 0;
 }
 

@@ -55,19 +55,15 @@ struct {
 	__type(value, u32);
 } free_series SEC(".maps");
 
-static __always_inline long read_argument(void *ctx, const volatile struct argument *path, u64 value[3])
+static __always_inline long read_argument(u64 context, const volatile struct argument *path, u64 value[3])
 {
-	u64 address = (u64)ctx;
+	u64 address = context + path->offsets[0];
 
-	/* Through memory, the context becomes a plain number that may be added to. */
-	bpf_probe_read_kernel(value, sizeof(address), &address);
-	address = value[0] + path->offsets[0];
 	for (u32 i = 0; i < MAX_POINTERS && i < path->pointers; i++) {
 		if (bpf_probe_read_kernel(&address, sizeof(address), (void *)address))
 			return -1;
 		address += path->offsets[i + 1];
 	}
-	value[0] = 0;
 	if (!path->bytes)
 		return bpf_probe_read_kernel_str(value, 3 * sizeof(u64), (void *)address);
 	long failed = bpf_probe_read_kernel(value, ((path->bytes - 1) & 7) + 1, (void *)address);
@@ -76,10 +72,10 @@ static __always_inline long read_argument(void *ctx, const volatile struct argum
 	return failed;
 }
 
-static __always_inline void read_arguments(void *ctx, struct argument_values *out)
+static __always_inline void read_arguments(u64 context, struct argument_values *out)
 {
 	for (u32 i = 0; i < MAX_ARGUMENTS && i < argument_count; i++) {
-		if (read_argument(ctx, &arguments[i], out->values[i]) < 0) {
+		if (read_argument(context, &arguments[i], out->values[i]) < 0) {
 			__builtin_memset(out->values[i], 0, sizeof(out->values[i]));
 			out->unreadable |= 1 << i;
 		}

@@ -3,7 +3,7 @@
 use std::{
     process::Command,
     thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use pilotlight_tests::{Exporter, Metrics, eventually_within, wait_until, workload};
@@ -22,11 +22,11 @@ fn start(limits: &str) -> (Calls, Exporter) {
 
 #[test]
 fn the_budget_steps_in_and_out_and_the_rate_stays_within_a_tenth() {
-    // The rate is chosen from the probe's cost on this machine, so that it is about twice the
-    // limit, and the workload keeps its pace whether or not it is probed.
+    // The rate is chosen from the probe's cost on this machine, so that it would take a quarter
+    // of a CPU, and the workload keeps its pace whether or not it is probed.
     let (mut calls, exporter) = start("cpu: off, cpu_per_core: off");
     let fastest = (0..5).map(|_| calls.run("tick", 200, 0).seconds / 200.0).fold(1.0, f64::min);
-    let rate = (0.2 / fastest) as u32;
+    let rate = (0.25 / fastest) as u32;
     drop(exporter);
     let (mut calls, exporter) = start("cpu: off, cpu_per_core: 2%");
     wait_until("the budget to step in", || {
@@ -35,19 +35,17 @@ fn the_budget_steps_in_and_out_and_the_rate_stays_within_a_tenth() {
     });
 
     // Other work on the machine makes the pace uneven, which takes more cycles to average out.
-    calls.begin("paced", 10, rate);
     let first = exporter.metrics();
-    let (mut truth, start) = (0.0, Instant::now());
+    let mut truth = 0.0;
     eventually_within(Duration::from_secs(180), "the estimate to hold", || {
-        calls.begin("paced", 4000, rate);
-        truth += calls.finish().calls;
+        truth += calls.run("paced", 8000, rate).calls;
         let metrics = exporter.metrics();
         let estimates = [
             calls_of(&metrics, "tick") - calls_of(&first, "tick"),
             durations_of(&metrics, "tick").count - durations_of(&first, "tick").count,
         ];
         let holds = estimates.iter().all(|estimate| (estimate / truth - 1.0).abs() < 0.1);
-        if holds && start.elapsed() > Duration::from_secs(6) && coverage(&metrics, "tick") < 1.0 {
+        if holds && coverage(&metrics, "tick") < 1.0 {
             return Ok(());
         }
         Err(format!("{estimates:?} against {truth}"))

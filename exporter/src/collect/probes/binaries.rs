@@ -1,7 +1,7 @@
 //! Follows the files that a probe's `binary` names, on the host and in containers.
 
 use std::{
-    cell::OnceCell,
+    cell::{Cell, OnceCell},
     collections::{BTreeMap, BTreeSet},
     fs::{self, File, Metadata},
     io::ErrorKind,
@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use nix::sys::statfs::{FsType, fstatfs};
 use pilotlight_bpf::probe::{UserSite, lease::Lease};
 
 use super::{Down, sites};
@@ -23,8 +24,6 @@ use crate::{
 const MAX_FILES: usize = 64;
 /// How often containers are searched. pilotlight's own root is looked at every second.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
-/// A file that is open for writing is left alone until it has not changed for this long.
-const SETTLING: Duration = Duration::from_secs(5);
 /// Where a name without a directory is looked for.
 const DIRECTORIES: [&str; 10] = [
     "/usr/local/sbin",
@@ -85,9 +84,22 @@ struct Probed {
     lease: Option<Lease>,
     symbols: Vec<String>,
     ends_at_jump: bool,
+    /// The process that was last found to have it mapped.
+    user: Cell<Option<u32>>,
 }
 
 impl Probed {
+    /// Whether any process has a file with its inode number mapped.
+    fn is_mapped(&self) -> bool {
+        let inode = self.planned_for.content[0].to_string();
+        let has_it = |pid: &u32| {
+            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+            String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode))
+        };
+        self.user.set(self.user.get().filter(has_it).or_else(|| processes().find(has_it)));
+        self.user.get().is_some()
+    }
+
     fn is_being_rewritten(&self) -> bool {
         self.lease.as_ref().is_some_and(Lease::is_wanted)
             || Identity::of(&self.file).is_none_or(|now| now.content != self.planned_for.content)
@@ -151,7 +163,7 @@ impl Binaries {
         // A file that was replaced stays probed for as long as a process runs it.
         let is_named =
             |probed: &Probed| Identity::of(&probed.file).is_some_and(|now| found.contains_key(&now));
-        self.release(placer, |probed| !is_named(probed) && !is_mapped(probed.planned_for.content[0]));
+        self.release(placer, |probed| !is_named(probed) && !probed.is_mapped());
         for (identity, (located, path, root)) in found {
             let is_known = self.refused.contains_key(&identity)
                 || self.probed.values().any(|probed| Identity::of(&probed.file) == Some(identity));
@@ -217,9 +229,8 @@ impl Binaries {
         }
         let file = Root::open_located(&located.into())?;
         let lease = Lease::take(&file);
-        let is_fresh = file.metadata()?.modified()?.elapsed().is_ok_and(|age| age < SETTLING);
-        let is_being_written =
-            is_fresh && lease.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_busy = lease.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_being_written = is_busy && !is_remote(&file);
         let Some(planned_for) = Identity::of(&file).filter(|_| !is_being_written) else {
             self.searched = None;
             return Ok(());
@@ -235,7 +246,7 @@ impl Binaries {
             planned_for,
             lease: lease.ok(),
             symbols: plan.symbols,
-            ends_at_jump: plan.ends_at_jump,
+            ends_at_jump: plan.ends_at_jump, user: Cell::new(None),
         };
         self.probed.insert(self.next_id, probed);
         self.next_id += 1;
@@ -243,10 +254,8 @@ impl Binaries {
     }
 }
 
-/// Whether any process has a file with this inode number mapped.
-fn is_mapped(inode: i64) -> bool {
-    let inode = inode.to_string();
-    processes()
-        .filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok())
-        .any(|maps| String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode)))
+/// NFS and SMB refuse a lease as if the file were being written, unless the server has granted one.
+fn is_remote(file: &File) -> bool {
+    const NFS_CIFS_SMB2: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+    fstatfs(file).is_ok_and(|about| NFS_CIFS_SMB2.iter().any(|&magic| about.filesystem_type() == FsType(magic as _)))
 }
