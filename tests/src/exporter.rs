@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -59,7 +60,11 @@ impl Exporter {
     /// or with its own environment. Appends `--listen` and, if there is one, `--config`.
     #[track_caller]
     pub fn launch(command: &mut Command, config: Option<&str>) -> Self {
-        let directory = TempDir::new().expect("a temporary directory");
+        // Readable by all, for a `serve` that runs as another user.
+        let directory = tempfile::Builder::new()
+            .permissions(fs::Permissions::from_mode(0o755))
+            .tempdir()
+            .expect("a temporary directory");
         if let Some(config) = config {
             let path = directory.path().join(CONFIG_FILE);
             fs::write(&path, config).expect("writing the config");

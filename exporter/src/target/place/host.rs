@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{BufReader, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -19,14 +18,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// The root of process 1 if that is another than ours and may be read, then our own, where a
-    /// container has the node's directories mounted.
+    /// The root of process 1 if its mounts are not ours and we may look, then our own, where a
+    /// container may have the node's directories mounted.
     pub fn discover() -> Self {
-        let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
-        let (init, own) = ("/proc/1/root", "/");
-        match identity(init) {
-            Some(root) if Some(root) != identity(own) => Self::under([init, own]),
-            _ => Self::under([own]),
+        let mounts = |process| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+        match mounts("1") {
+            Some(init) if Some(&init) != mounts("self").as_ref() => Self::under(["/proc/1/root", "/"]),
+            _ => Self::under(["/"]),
         }
     }
 

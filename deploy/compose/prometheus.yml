@@ -1,0 +1,9 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [alerts.yml]
+scrape_configs:
+  - job_name: pilotlight
+    static_configs:
+      - targets: ["127.0.0.1:9947"]
+        labels: {node: localhost}
