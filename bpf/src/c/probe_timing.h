@@ -219,20 +219,22 @@ static __always_inline u64 read_user_word(u64 address)
  * code. This and `end_call` are global, so that the verifier walks them once, and reaches the
  * costly `send_stack` by one path.
  */
-__noinline int begin_call(struct call_key *key, u64 origin)
+__noinline int begin_call(const struct call_key *place, u64 origin)
 {
 	struct cpu_state *cpu = this_cpu();
 
-	if (!cpu || !key)
+	if (!cpu || !place)
 		return 0;
-	struct call *earlier = bpf_map_lookup_elem(&shared_calls, key);
+	/* Before Linux 6.2, a map's key cannot lie in a global function's argument. */
+	struct call_key key = *place;
+	struct call *earlier = bpf_map_lookup_elem(&shared_calls, &key);
 
 	if (earlier && (earlier->weight & LOOPING)) {
 		earlier->weight &= ~LOOPING;
 		return 0;
 	}
 	/* A call that had this place on the stack is over, and its return was not seen. */
-	if (earlier && !bpf_map_delete_elem(&shared_calls, key))
+	if (earlier && !bpf_map_delete_elem(&shared_calls, &key))
 		add_to(&cpu->stale, 1, OWN_CPU);
 	if (!is_wanted()) {
 		add_to(&cpu->passed, 1, OWN_CPU);
@@ -244,14 +246,14 @@ __noinline int begin_call(struct call_key *key, u64 origin)
 		return 0;
 	struct task_struct *task = bpf_get_current_task_btf();
 	/* A goroutine outlives the thread that it starts on. */
-	struct call call = { .weight = weight, .owner = (u64)(key->goroutine ? task->group_leader : task) };
+	struct call call = { .weight = weight, .owner = (u64)(key.goroutine ? task->group_leader : task) };
 
 	call.owner_incarnation = incarnation(call.owner);
 	if (in_user_code)
 		call.return_address = read_user_word(origin);
 	read_arguments(origin, &call.arguments);
 	call.start = bpf_ktime_get_ns();
-	if (bpf_map_update_elem(&shared_calls, key, &call, BPF_NOEXIST))
+	if (bpf_map_update_elem(&shared_calls, &key, &call, BPF_NOEXIST))
 		add_to(&cpu->table_full, 1, OWN_CPU);
 	else
 		add_to(&cpu->entered, 1, OWN_CPU);
@@ -259,11 +261,14 @@ __noinline int begin_call(struct call_key *key, u64 origin)
 }
 
 /* Returns whether the call keeps its stack. `site` and `sp` are those of a uprobe, or 0. */
-__noinline int end_call(struct call_key *key, u64 site, u64 sp, struct stack_cause *cause)
+__noinline int end_call(const struct call_key *place, u64 site, u64 sp, struct stack_cause *cause)
 {
-	struct call *call = key ? bpf_map_lookup_elem(&shared_calls, key) : NULL;
+	if (!place || !cause)
+		return false;
+	struct call_key key = *place;
+	struct call *call = bpf_map_lookup_elem(&shared_calls, &key);
 
-	if (!call || !cause)
+	if (!call)
 		return false;
 	if (in_user_code && (site & SITE_FOREIGN) && read_user_word(sp) != call->return_address)
 		return false;
@@ -276,7 +281,7 @@ __noinline int end_call(struct call_key *key, u64 site, u64 sp, struct stack_cau
 	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
 
 	/* Whoever removes a call accounts for it. */
-	if (!cpu || bpf_map_delete_elem(&shared_calls, key))
+	if (!cpu || bpf_map_delete_elem(&shared_calls, &key))
 		return false;
 	add_to(&cpu->returned, 1, OWN_CPU);
 	if (!weight)

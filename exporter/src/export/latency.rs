@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt::Write, time::Duration};
 
 use serde_json::{Value, json};
 
+use super::folded;
 use crate::model::{Histogram, Labels, Latency, Profile};
 
 const BAR_WIDTH: u64 = 40;
@@ -153,7 +154,8 @@ impl Report<'_> {
 
     /// Folded stacks with their nanoseconds, the heaviest first.
     fn slow_stacks(&self) -> Vec<(String, u64)> {
-        let folded = self.slow.map(super::folded::encode).unwrap_or_default();
+        let folded =
+            self.slow.map(|slow| folded::encode_with(slow, |sample| sample.value)).unwrap_or_default();
         let parse = |line: &str| {
             line.rsplit_once(' ').and_then(|(stack, weight)| Some((stack.to_owned(), weight.parse().ok()?)))
         };

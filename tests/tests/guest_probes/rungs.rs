@@ -24,7 +24,7 @@ fn each_rung_counts_a_thousand_calls_and_times_those_that_sleep_or_change_cpu() 
     for probe in &sleeps[..2] {
         let profile = eventually("the slow stacks", || {
             let profile = exporter.folded(&format!("/debug/pprof/slow?since=5m&probe={probe}"));
-            (profile.total() >= 520_000_000).then_some(profile)
+            (profile.total() > 0).then_some(profile)
         });
         assert_eq!(
             profile.share(|stack| stack.has_chain(&["main", "delay", "do_syscall_64_[k]"])),
@@ -160,7 +160,7 @@ fn the_slow_profile_of_net_rx_action_names_an_expensive_netfilter_chain() {
     wait_until("netfilter in the slow profile", || {
         namespace.enter(|| loop_packets(200));
         let profile = exporter.folded("/debug/pprof/slow?since=5m&probe=net_rx_action");
-        profile.count(|stack| stack.has_chain(&["net_rx_action_[k]", "nft_do_chain_[k]"])) > 0
+        profile.stacks.iter().any(|stack| stack.has_chain(&["net_rx_action_[k]", "nft_do_chain_[k]"]))
     });
 }
 

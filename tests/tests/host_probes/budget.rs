@@ -1,10 +1,6 @@
 //! The budget under a hot uprobe.
 
-use std::{
-    process::Command,
-    thread::sleep,
-    time::Duration,
-};
+use std::{process::Command, thread::sleep, time::Duration};
 
 use pilotlight_tests::{Exporter, Metrics, eventually_within, wait_until, workload};
 

@@ -13,8 +13,8 @@ fn latency(function: &str, action: &str, flags: &[&str]) -> Finished {
 
 #[test]
 fn json_has_the_count_and_the_figures_of_a_known_delay() {
-    let result = latency("delay", "delay 20 10000", &["-o", "json"]).success().json();
-    assert!(result["calls"] == 20 && result["count"] == 20 && result["estimated"] == false, "{result}");
+    let result = latency("delay", "delay 8 10000", &["-o", "json", "--slow", "1ms"]).success().json();
+    assert!(result["calls"] == 8 && result["count"] == 8 && result["estimated"] == false, "{result}");
     let figure = |name: &str| result[format!("{name}_ns")].as_f64().unwrap();
     // A quantile is known to within a bucket, a ninth of its value.
     assert!(
@@ -25,6 +25,19 @@ fn json_has_the_count_and_the_figures_of_a_known_delay() {
         (10e6..=figure("max")).contains(&figure("mean")) && figure("sum") <= figure("elapsed"),
         "{result}"
     );
+    assert!((share_in_stacks(&result) - 1.0).abs() < 0.01, "{result}");
+}
+
+/// The weight of the slow stacks, as a share of the time that all calls took.
+fn share_in_stacks(result: &serde_json::Value) -> f64 {
+    let weights = result["slow"].as_array().unwrap().iter().map(|stack| stack["ns"].as_f64().unwrap());
+    weights.sum::<f64>() / result["sum_ns"].as_f64().unwrap()
+}
+
+#[test]
+fn stacks_that_the_rate_limit_leaves_out_are_made_up_for_by_weight() {
+    let result = latency("delay", "delay 200 25000", &["-o", "json", "--slow", "1ms"]).success().json();
+    assert!((0.55..1.8).contains(&share_in_stacks(&result)), "{result}");
 }
 
 #[test]

@@ -246,7 +246,8 @@ impl Binaries {
             planned_for,
             lease: lease.ok(),
             symbols: plan.symbols,
-            ends_at_jump: plan.ends_at_jump, user: Cell::new(None),
+            ends_at_jump: plan.ends_at_jump,
+            user: Cell::new(None),
         };
         self.probed.insert(self.next_id, probed);
         self.next_id += 1;
@@ -257,5 +258,6 @@ impl Binaries {
 /// NFS and SMB refuse a lease as if the file were being written, unless the server has granted one.
 fn is_remote(file: &File) -> bool {
     const NFS_CIFS_SMB2: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
-    fstatfs(file).is_ok_and(|about| NFS_CIFS_SMB2.iter().any(|&magic| about.filesystem_type() == FsType(magic as _)))
+    fstatfs(file)
+        .is_ok_and(|about| NFS_CIFS_SMB2.iter().any(|&magic| about.filesystem_type() == FsType(magic as _)))
 }

@@ -279,6 +279,11 @@ fn explain(error: &anyhow::Error) -> String {
             Some(libc::EPERM) => {
                 "not permitted, by the kernel's policy or for want of CAP_BPF, CAP_PERFMON or CAP_SYS_ADMIN"
             }
+            Some(libc::EACCES) => {
+                return format!(
+                    "refused by the verifier or a security module (--log-level debug says more): {text}"
+                );
+            }
             Some(libc::EMFILE) => "too many open files; raise the limit (ulimit -n)",
             Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EBUSY | 524) => {
                 return format!("the kernel will not probe here: {text}");

@@ -198,3 +198,59 @@ impl SeriesTable {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use pilotlight_bpf::{
+        Shared,
+        probe::{Attachment, Options, Split},
+        shared::Settings,
+    };
+
+    use super::*;
+
+    const NET_RX: u32 = 3;
+
+    /// Times the receipt of a packet, and detaches again.
+    fn receive_a_packet(timer: &mut Timer) {
+        timer.attach().unwrap();
+        let (socket, before) = (UdpSocket::bind("127.0.0.1:0").unwrap(), timer.histogram(1).nanoseconds);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while timer.histogram(1).nanoseconds == before {
+            assert!(Instant::now() < deadline, "no call reached the series");
+            socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
+            socket.recv(&mut [0]).unwrap();
+        }
+        timer.detach();
+    }
+
+    #[test]
+    fn a_silent_series_expires_and_its_place_is_used_again() {
+        let shared = Shared::load(&Settings { ring_bytes: 4096, ..Settings::default() }).expect("root");
+        let split = Some(Split { comm: true, max_series: 1, ..Split::default() });
+        let options =
+            Options { attachment: Attachment::Softirq, softirq: Some(NET_RX), sample: 1, slow: None, split };
+        let mut timer = Timer::load(&shared, options).unwrap();
+        let mut table = SeriesTable::new(Labeller {
+            keys: vec![Key::Comm],
+            formats: Vec::new(),
+            places: Places::discover(&[]),
+        });
+        let start = Instant::now();
+        let mut read_at = |timer: &mut Timer, minute: u64| {
+            let mut reading = Reading::default();
+            table.refresh(timer, 1.0, start + Duration::from_secs(minute * 60));
+            table.read(timer, 1.0, &[], &mut reading);
+            (reading.series.contains_key(&Labels::new()), reading.total.count())
+        };
+
+        receive_a_packet(&mut timer);
+        let (_, count) = read_at(&mut timer, 0);
+        let later = [1, 14, 17, 18].map(|minute| read_at(&mut timer, minute));
+        assert_eq!(later, [(true, count), (true, count), (true, count), (false, count)]);
+        receive_a_packet(&mut timer);
+        assert!(matches!(read_at(&mut timer, 19), (true, more) if more > count));
+    }
+}
