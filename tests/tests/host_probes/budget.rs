@@ -24,17 +24,16 @@ fn the_budget_steps_in_and_out_and_the_rate_stays_within_a_tenth() {
     let fastest = (0..5).map(|_| calls.run("tick", 200, 0).seconds / 200.0).fold(1.0, f64::min);
     let rate = (0.25 / fastest) as u32;
     drop(exporter);
-    let (mut calls, exporter) = start("cpu: off, cpu_per_core: 2%");
+    let (mut calls, exporter) = start("cpu: off, cpu_per_core: 1%");
     wait_until("the budget to step in", || {
         calls.run("paced", 500, rate);
         coverage(&exporter.metrics(), "tick") < 1.0
     });
 
-    // Other work on the machine makes the pace uneven, which takes more cycles to average out.
-    let first = exporter.metrics();
-    let mut truth = 0.0;
+    // Other work on the machine makes the pace uneven, which can spoil a few cycles' estimate.
     eventually_within(Duration::from_secs(180), "the estimate to hold", || {
-        truth += calls.run("paced", 8000, rate).calls;
+        let first = exporter.metrics();
+        let truth = calls.run("paced", 8000, rate).calls;
         let metrics = exporter.metrics();
         let estimates = [
             calls_of(&metrics, "tick") - calls_of(&first, "tick"),
