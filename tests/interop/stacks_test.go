@@ -77,7 +77,7 @@ func (e *exporter) windows(t *testing.T, typeID string, from, until time.Time) *
 
 func (e *exporter) waitForStacks(t *testing.T) {
 	t.Helper()
-	for route, function := range map[string]string{"profile": "apply_discounts", "slow": "save_order", "drops": "udp"} {
+	for route, function := range map[string]string{"profile": "apply_discounts", "slow": "save_order", "drops": "reason:NO_SOCKET"} {
 		eventually(t, function+" in "+route, func() bool {
 			return pprofStacks(e.pprof(t, route+"?since=1h"), nil).total(function) > 0
 		})

@@ -1,6 +1,6 @@
 //! Folded stacks: `comm;root;...;leaf count`, one to a line.
 
-use std::fmt::Write;
+use std::{cmp::Ordering, fmt::Write, sync::Arc};
 
 use crate::model::{Profile, Sample};
 
@@ -13,10 +13,10 @@ pub fn encode(profile: &Profile) -> String {
 pub(super) fn encode_with(profile: &Profile, weight: impl Fn(&Sample) -> u64) -> String {
     // Sorting samples rather than lines keeps the text in memory only once.
     let mut samples: Vec<&Sample> = profile.samples.iter().collect();
-    samples.sort_unstable_by(|left, right| path(left).cmp(path(right)));
+    samples.sort_unstable_by(|left, right| order(left, right));
     let mut text = String::new();
-    for same in samples.chunk_by(|left, right| path(left).eq(path(right))) {
-        for (depth, (name, is_kernel)) in path(same[0]).enumerate() {
+    for same in samples.chunk_by(|left, right| order(left, right).is_eq()) {
+        for (depth, (name, is_kernel)) in path(same[0], 0).enumerate() {
             if depth > 0 {
                 text.push(';');
             }
@@ -30,11 +30,20 @@ pub(super) fn encode_with(profile: &Profile, weight: impl Fn(&Sample) -> u64) ->
     text
 }
 
-/// The names from the process to the leaf, and whether each is the kernel's.
-fn path(sample: &Sample) -> impl Iterator<Item = (&str, bool)> {
+/// By name. The outer frames that both stacks share need no look.
+fn order(left: &Sample, right: &Sample) -> Ordering {
+    let pairs = left.stack.frames().iter().rev().zip(right.stack.frames().iter().rev());
+    let shared = pairs.take_while(|(left, right)| Arc::ptr_eq(left, right)).count();
+    path(left, shared).cmp(path(right, shared))
+}
+
+/// The names from the process to the leaf, but for `skipped` outer frames, and whether each is the kernel's.
+fn path(sample: &Sample, skipped: usize) -> impl Iterator<Item = (&str, bool)> {
     let comm = Some(sample.labels.get("comm")).filter(|comm| !comm.is_empty()).unwrap_or("[unknown]");
-    let functions = sample.stack.functions_from_root();
-    std::iter::once((comm, false)).chain(functions.map(|(frame, line)| (&*line.function, frame.is_kernel())))
+    let frames = sample.stack.frames().iter().rev().skip(skipped);
+    let functions =
+        frames.flat_map(|frame| frame.lines.iter().rev().map(|line| (&*line.function, frame.is_kernel())));
+    std::iter::once((comm, false)).chain(functions)
 }
 
 /// Appends a name without what readers take for syntax: a separator, a line's end, or a trailing

@@ -15,5 +15,7 @@ pub mod querier;
 pub mod report;
 pub mod selector;
 mod table;
+#[cfg(test)]
+mod tests;
 pub mod time;
 pub mod tree;

@@ -58,3 +58,56 @@ async fn save(mut body: Incoming, to: &mut File, most_bytes: u64) -> Result<()> 
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader},
+        net::TcpListener,
+        thread,
+    };
+
+    use super::*;
+
+    /// Downloads at most 8 bytes from a server that gives these answers, one to a connection.
+    fn download_from(answers: &'static [&str]) -> Result<Option<String>> {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let url = format!("http://localhost:{}/buildid/ab/debuginfo", listener.local_addr()?.port());
+        thread::spawn(move || {
+            for answer in answers {
+                let (mut stream, _) = listener.accept().unwrap();
+                BufReader::new(&stream)
+                    .lines()
+                    .take_while(|line| line.as_ref().unwrap() != "")
+                    .for_each(drop);
+                write!(stream, "HTTP/1.1 {answer}").unwrap();
+            }
+        });
+        let mut file = tempfile::NamedTempFile::new()?;
+        let found = download(&url, file.as_file_mut(), 8, Duration::from_secs(120))?;
+        Ok(found.then(|| std::fs::read_to_string(file.path()).unwrap()))
+    }
+
+    #[test]
+    fn a_redirect_is_followed_and_a_missing_file_is_no_error() {
+        let moved = &["302 Found\r\nLocation: /there\r\n\r\n", "200 OK\r\nContent-Length: 3\r\n\r\nELF"];
+        assert_eq!(download_from(moved).unwrap().unwrap(), "ELF");
+        assert_eq!(download_from(&["404 Not Found\r\n\r\n"]).unwrap(), None);
+    }
+
+    #[test]
+    fn a_file_that_is_too_large_or_cut_short_is_an_error() {
+        assert!(
+            download_from(&["200 OK\r\n\r\n123456789"]).unwrap_err().to_string().contains("larger than 8")
+        );
+        assert!(download_from(&["200 OK\r\nContent-Length: 5\r\n\r\nELF"]).is_err());
+    }
+
+    #[test]
+    fn a_server_that_never_answers_meets_the_deadline() {
+        let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", silent.local_addr().unwrap());
+        let outcome = download(&url, &mut tempfile::tempfile().unwrap(), 8, Duration::from_millis(100));
+        assert!(outcome.unwrap_err().to_string().contains("not finished"));
+    }
+}

@@ -11,7 +11,7 @@ const ROW_PIXELS = 22;
 test("each wide box is drawn where its values put it", async (context) => {
   const rows = JSON.parse(readFileSync(process.env.ROWS, "utf8"));
   const bundle = await build({
-    entryPoints: ["grafana-panel.js"],
+    entryPoints: ["grafana-panel.cjs"],
     bundle: true,
     write: false,
     loader: { ".css": "empty" },
@@ -31,7 +31,7 @@ test("each wide box is drawn where its values put it", async (context) => {
   const canvas = page.getByTestId("flameGraph");
   await page.waitForFunction(() => {
     const own = document.querySelector("canvas");
-    return own?.getContext("2d").getImageData(0, 0, own.width, own.height).data.some((byte) => byte > 0);
+    return own?.width && own.height && own.getContext("2d").getImageData(0, 0, own.width, own.height).data.some((byte) => byte > 0);
   });
   // Children start where their parent does, and follow each other.
   const starts = [0];

@@ -1,7 +1,7 @@
 // A small server's worth of known behaviour, for the real clients to find in pilotlight's output.
 //
 //   shop run     for ever: spins in a known call tree for a fifth of a CPU, makes slow calls of
-//                wait_for_disk, and sends datagrams to a closed loopback port
+//                wait_for_disk, and sends datagrams to a closed loopback port and to a full socket
 //   shop calls   after a line on stdin: makes 300 calls of wait_for_disk, prints the seconds that each
 //                took as seen from inside and from outside, and idles
 //   shop tree    for ever: spins at the leaves of thousands of distinct stacks
@@ -67,6 +67,23 @@ FUNCTION void notify_nobody(void)
 		sendto(sender, "?", 1, 0, (void *)&closed, sizeof closed);
 }
 
+// Fills a socket's buffer, after which every datagram is a real loss.
+FUNCTION void write_log(void)
+{
+	static int unread;
+	if (!unread) {
+		struct sockaddr_in own = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
+		socklen_t size = sizeof own;
+		unread = socket(AF_INET, SOCK_DGRAM, 0);
+		if (setsockopt(unread, SOL_SOCKET, SO_RCVBUF, &(int){ 1 }, sizeof(int)) ||
+		    bind(unread, (void *)&own, size) || getsockname(unread, (void *)&own, &size) ||
+		    connect(unread, (void *)&own, size))
+			abort();
+	}
+	for (int line = 0; line < 20; line++)
+		send(unread, "?", 1, 0);
+}
+
 FUNCTION void handle_order(void)
 {
 	parse_order();
@@ -74,6 +91,7 @@ FUNCTION void handle_order(void)
 	save_order();
 	render_receipt();
 	notify_nobody();
+	write_log();
 }
 
 FUNCTION void left(unsigned path, int depth);

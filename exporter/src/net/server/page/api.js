@@ -19,9 +19,9 @@
  * @property {string} name
  * @property {boolean} up
  * @property {string | null} error
- * @property {string | null} mechanism
+ * @property {string} mechanism
  * @property {number} calls
- * @property {number} coverage the share of calls that are timed
+ * @property {number} coverage 1 while its counts are exact
  * @property {number} cost in CPUs
  */
 

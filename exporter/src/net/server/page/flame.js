@@ -45,7 +45,7 @@ function merge(chosen, baseline) {
 const weight = (box) => box.totals[0] + box.totals[1];
 
 /** @param {boolean} isKernel @param {number} shade from 0 to 1 */
-const hue = (isKernel, shade) => `hsl(${isKernel ? 178 + 32 * shade : 14 + 28 * shade} var(--box-saturation) var(--box-light))`;
+const hue = (isKernel, shade) => `hsl(${isKernel ? 198 + 22 * shade : 14 + 28 * shade} var(--box-saturation) var(--box-light))`;
 
 /** @param {Box} box @param {boolean} comparing */
 function colour({ name, isKernel, path, totals: [now, before] }, comparing) {

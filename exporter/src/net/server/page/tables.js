@@ -47,7 +47,7 @@ export function drawDrops(drops, before) {
       rate === null ? "" : count(rate),
     ];
   });
-  drawTable("drops", ["Reason", "Class", "Stage", "Place"], ["Packets", "Per second"], cells, "No packet has been dropped.");
+  drawTable("drops", ["Reason", "Class", "Stage", "Place"], ["Packets", "Per second"], cells, "No drops have been counted.");
 }
 
 /** @param {string | null} error @param {string} otherwise */
@@ -58,8 +58,8 @@ export function drawStatus({ node, kernel, version, probes = [], snapshots, sink
   document.title = `${node} · pilotlight`;
   byId("node").textContent = `${node} · Linux ${kernel} · v${version}`;
   const probeRows = probes.map(({ name, up, error, mechanism, calls, coverage, cost }) =>
-    [name, state(error, "attached"), mechanism ?? "", count(calls), up ? percent(coverage) : "", up ? percent(cost) : ""]);
-  drawTable("probes", ["Probe", "State", "Mechanism"], ["Calls", "Timed", "Cost, of a CPU"], probeRows, "No probe is configured.");
+    [name, state(error, "attached"), up ? mechanism : "", count(calls), up ? percent(coverage) : "", up ? percent(cost) : ""]);
+  drawTable("probes", ["Probe", "State", "Mechanism"], ["Calls", "Coverage", "Cost, of a CPU"], probeRows, "No probe is configured.");
   const snapshotRows = snapshots.map(({ name, at, from, until }) =>
     [name, clock(at), html("a", { href: linkTo({ range: [from, until], zoom: [] }) }, span([from, until]))]);
   drawTable("snapshots", ["Event", "At", "Range"], [], snapshotRows.reverse());

@@ -1,9 +1,10 @@
 // Bundled for the browser: Grafana's flame graph component, fed as its panel feeds it.
+// Grafana's ES modules count on webpack's way with default imports, so this takes its CommonJS ones.
 
-import { FieldType, createDataFrame, createTheme } from "@grafana/data";
-import { FlameGraph } from "@grafana/flamegraph";
-import { createElement } from "react";
-import { createRoot } from "react-dom/client";
+const { FieldType, createDataFrame, createTheme } = require("@grafana/data");
+const { FlameGraph } = require("@grafana/flamegraph");
+const { createElement } = require("react");
+const { createRoot } = require("react-dom/client");
 
 globalThis.drawRows = (rows) => {
   const field = (name, type, config = {}) => ({ name, type, config, values: rows.map((row) => row[name]) });
