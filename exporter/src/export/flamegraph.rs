@@ -3,8 +3,11 @@
 use anyhow::{Context, Result};
 use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
 
-use super::folded;
+use super::{folded, tree::call_tree};
 use crate::model::{Profile, ProfileKind};
+
+/// Several to each pixel, and a bound on the memory that drawing takes.
+const MAX_NODES: usize = 16_384;
 
 const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="60">
 <text x="600" y="35" text-anchor="middle" font-family="sans-serif">No samples</text></svg>
@@ -12,12 +15,20 @@ const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" heig
 
 /// Draws the profile. Slow calls are as wide as their time, the other kinds as their count.
 pub fn svg(profile: &Profile, title: &str) -> Result<Vec<u8>> {
-    let (unit, stacks) = match profile.kind {
-        ProfileKind::Cpu => ("samples", folded::encode(profile)),
-        ProfileKind::Slow => ("ns", folded::encode_with(profile, |sample| sample.value)),
-        ProfileKind::Drops => ("packets", folded::encode(profile)),
-        ProfileKind::Events => ("events", folded::encode(profile)),
+    let (unit, per_unit) = match profile.kind {
+        ProfileKind::Cpu => ("samples", profile.period.max(1)),
+        ProfileKind::Slow => ("ns", 1),
+        ProfileKind::Drops => ("packets", 1),
+        ProfileKind::Events => ("events", 1),
     };
+    let (mut path, mut stacks) = (Vec::new(), Vec::new());
+    for node in call_tree(profile, MAX_NODES, true).iter().skip(1) {
+        path.truncate(node.depth - 1);
+        path.push((node.name, node.is_kernel));
+        if node.own > 0 {
+            stacks.push(folded::line(path.iter().copied(), (node.own + per_unit / 2) / per_unit));
+        }
+    }
     if stacks.is_empty() {
         return Ok(EMPTY.into());
     }
@@ -28,6 +39,7 @@ pub fn svg(profile: &Profile, title: &str) -> Result<Vec<u8>> {
     options.colors = Palette::Multi(MultiPalette::Java);
     options.deterministic = true;
     let mut svg = Vec::new();
-    flamegraph::from_lines(&mut options, stacks.lines(), &mut svg).context("drawing the flame graph")?;
+    flamegraph::from_lines(&mut options, stacks.iter().map(String::as_str), &mut svg)
+        .context("drawing the flame graph")?;
     Ok(svg)
 }

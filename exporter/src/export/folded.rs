@@ -2,31 +2,34 @@
 
 use std::{cmp::Ordering, fmt::Write, sync::Arc};
 
-use crate::model::{Profile, Sample};
+use crate::model::{Profile, ProfileKind, Sample};
 
-/// The profile's stacks with their counts, sorted. Kernel frames end in `_[k]`.
+/// The profile's stacks with their counts, sorted; slow calls count in nanoseconds. Kernel frames
+/// end in `_[k]`.
 pub fn encode(profile: &Profile) -> String {
-    encode_with(profile, |sample| sample.count)
+    lines(profile).collect()
 }
 
-/// Folded stacks with another weight than the count.
-pub(super) fn encode_with(profile: &Profile, weight: impl Fn(&Sample) -> u64) -> String {
-    // Sorting samples rather than lines keeps the text in memory only once.
+/// The lines of [`encode`], made one at a time.
+pub fn lines(profile: &Profile) -> impl Iterator<Item = String> {
     let mut samples: Vec<&Sample> = profile.samples.iter().collect();
     samples.sort_unstable_by(|left, right| order(left, right));
+    let weight =
+        |sample: &&Sample| if profile.kind == ProfileKind::Slow { sample.value } else { sample.count };
+    let stacks = samples.chunk_by(|left, right| order(left, right).is_eq());
+    let counted: Vec<_> = stacks.map(|same| (same[0], same.iter().map(weight).sum())).collect();
+    counted.into_iter().map(|(sample, count)| line(path(sample, 0), count))
+}
+
+/// The line of a stack whose names are given from the root, each with whether it is the kernel's.
+pub(super) fn line<'a>(path: impl Iterator<Item = (&'a str, bool)>, count: u64) -> String {
     let mut text = String::new();
-    for same in samples.chunk_by(|left, right| order(left, right).is_eq()) {
-        for (depth, (name, is_kernel)) in path(same[0], 0).enumerate() {
-            if depth > 0 {
-                text.push(';');
-            }
-            push_name(&mut text, name);
-            if is_kernel {
-                text.push_str("_[k]");
-            }
-        }
-        let _ = writeln!(text, " {}", same.iter().map(|sample| weight(sample)).sum::<u64>());
+    for (name, is_kernel) in path {
+        push_name(&mut text, if name.is_empty() { "[unknown]" } else { name });
+        text.push_str(if is_kernel { "_[k];" } else { ";" });
     }
+    text.pop();
+    let _ = writeln!(text, " {count}");
     text
 }
 
@@ -39,11 +42,10 @@ fn order(left: &Sample, right: &Sample) -> Ordering {
 
 /// The names from the process to the leaf, but for `skipped` outer frames, and whether each is the kernel's.
 fn path(sample: &Sample, skipped: usize) -> impl Iterator<Item = (&str, bool)> {
-    let comm = Some(sample.labels.get("comm")).filter(|comm| !comm.is_empty()).unwrap_or("[unknown]");
     let frames = sample.stack.frames().iter().rev().skip(skipped);
     let functions =
         frames.flat_map(|frame| frame.lines.iter().rev().map(|line| (&*line.function, frame.is_kernel())));
-    std::iter::once((comm, false)).chain(functions)
+    std::iter::once((sample.labels.get("comm"), false)).chain(functions)
 }
 
 /// Appends a name without what readers take for syntax: a separator, a line's end, or a trailing

@@ -40,6 +40,8 @@ use crate::{
 const MAX_CAPTURES: usize = 16;
 /// Each lane's unsent answers may take this fraction of `limits.memory`.
 const UNSENT_SHARE: u64 = 16;
+/// One uncompressed answer may take this fraction of it.
+const TEXT_SHARE: u64 = 4;
 
 struct Server {
     node: Arc<dyn Node>,
@@ -49,6 +51,7 @@ struct Server {
     credentials: Vec<Credential>,
     requests: Semaphore,
     captures: Semaphore,
+    most_text: u64,
     /// Scrapes have a lane of their own, so that no query delays them.
     scrapes: Lane,
     queries: Lane,
@@ -78,6 +81,7 @@ pub fn start(
         credentials,
         requests: Semaphore::new(settings.max_requests.0 as usize),
         captures: Semaphore::new(MAX_CAPTURES),
+        most_text: config.limits.memory.0 / TEXT_SHARE,
         scrapes: lane(),
         queries: lane(),
         reloads: lane(),

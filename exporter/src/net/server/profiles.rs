@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use hyper::StatusCode;
+use hyper::{StatusCode, header};
 
 use super::{
     Server,
@@ -13,7 +13,7 @@ use super::{
     reply::{Outcome, Refusal, Reply, TEXT},
 };
 use crate::{
-    export::{flamegraph, folded, pprof},
+    export::{flamegraph, folded, gzip::Gzip, pprof},
     model::{Profile, ProfileKind},
 };
 
@@ -86,10 +86,29 @@ pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, g
 }
 
 impl Server {
+    /// Folded text repeats every name, so that of a long range may be larger than the whole history.
+    fn folded(&self, profile: &Profile, gzip: bool) -> Outcome {
+        if gzip {
+            let mut stream = Gzip::default();
+            folded::lines(profile).for_each(|line| stream.write(line.as_bytes()));
+            return Ok(Reply::new(TEXT, stream.finish()).with_header(header::CONTENT_ENCODING, "gzip"));
+        }
+        let mut text = String::new();
+        for line in folded::lines(profile) {
+            text.push_str(&line);
+            if text.len() as u64 > self.most_text {
+                return Err(Refusal::bad_request(
+                    "the answer would not fit in limits.memory; accept gzip (curl --compressed), or ask for less",
+                ));
+            }
+        }
+        Ok(Reply::new(TEXT, text))
+    }
+
     fn encode(&self, profile: &Profile, format: Format, gzip: bool) -> Outcome {
         Ok(match format {
             Format::Pprof => Reply::new("application/octet-stream", pprof::encode(profile)),
-            Format::Folded => Reply::new(TEXT, folded::encode(profile)).compressed(gzip),
+            Format::Folded => self.folded(profile, gzip)?,
             Format::Svg => {
                 let name = pprof::ProfileType::from(profile.kind).name;
                 let title =
