@@ -6,6 +6,8 @@
 #define SECOND 1000000000ULL
 /* This many events of each second all give a stack; after them the chance falls as 1/n. */
 #define EXACT_STACKS 16
+/* The same while the ring, which slow calls and drops need too, is more than half full. */
+#define EXACT_STACKS_WHEN_CROWDED 2
 /* In thread_info.status: a 32-bit system call, which the kernel's own events leave out too. */
 #define TS_COMPAT 0x2
 
@@ -127,7 +129,9 @@ static __always_inline u32 stack_weight(struct activity *state, u64 now)
 		state->second_start = now;
 		state->matches_this_second = 0;
 	}
-	u32 weight = state->matches_this_second++ / EXACT_STACKS + 1;
+	bool crowded = bpf_ringbuf_query(&shared_ring, BPF_RB_AVAIL_DATA) * 2 >
+		       bpf_ringbuf_query(&shared_ring, BPF_RB_RING_SIZE);
+	u32 weight = state->matches_this_second++ / (crowded ? EXACT_STACKS_WHEN_CROWDED : EXACT_STACKS) + 1;
 
 	return bpf_get_prandom_u32() % weight ? 0 : weight;
 }

@@ -165,9 +165,13 @@ static __always_inline u64 pop_frame(const struct frame_key *key, struct frame *
 /* Drops a call that an exception or a longjmp ended. Returns whether the next is gone too. */
 __noinline int drop_dead_frame(const struct frame_key *key, u64 live_sp)
 {
-	struct frame *frame = key ? bpf_map_lookup_elem(&frames, key) : NULL;
+	if (!key)
+		return false;
+	/* Older verifiers take a map's key from the stack, but not through an argument. */
+	struct frame_key own = *key;
+	struct frame *frame = bpf_map_lookup_elem(&frames, &own);
 
-	return frame && pop_frame(key, frame) < live_sp;
+	return frame && pop_frame(&own, frame) < live_sp;
 }
 
 static __always_inline struct frame *innermost_frame(const struct frame_key *key, u64 sp, bool at_entry)
@@ -225,10 +229,8 @@ static __always_inline void note_gap(u32 index, u64 gap)
 }
 
 /* Ends the current visit, and starts one of `next`. */
-__noinline int change_node(struct frame *frame, struct totals *sums, u32 next, u64 now)
+static __always_inline void change_node(struct frame *frame, struct totals *sums, u32 next, u64 now)
 {
-	if (!frame || !sums)
-		return 0;
 	u32 node = frame->node, edge = node << 16 | next;
 	struct node_time *time = bpf_map_lookup_elem(&node_times, &node);
 	u64 *count = bpf_map_lookup_elem(&edges, &edge);
@@ -251,7 +253,6 @@ __noinline int change_node(struct frame *frame, struct totals *sums, u32 next, u
 	frame->node = next;
 	frame->visit_start = now;
 	frame->visit_hits = 0;
-	return 0;
 }
 
 static __always_inline int on_site(struct pt_regs *regs)

@@ -7,7 +7,10 @@ mod syscalls;
 mod watch;
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant, SystemTime},
 };
 
@@ -35,11 +38,15 @@ const SERIES_IDLE: Duration = Duration::from_secs(600);
 /// A snapshot holds this many windows' time before the match, and as much after it.
 const SNAPSHOT_WINDOWS: u32 = 3;
 const MAX_SNAPSHOTS: usize = 8;
+/// The entries share one in this many of `limits.series`, evenly.
+const SERIES_SHARE: usize = 5;
 
 /// The collector of the `events` list.
 pub struct Events {
     context: Arc<Context>,
     entries: Mutex<Vec<Arc<Entry>>>,
+    /// The series that each entry may have.
+    room: AtomicUsize,
 }
 
 struct Entry {
@@ -59,7 +66,7 @@ fn start_watch(context: &Context, config: &Event) -> Result<Watch> {
 impl Events {
     /// A collector with nothing attached yet.
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, entries: Mutex::default() }
+        Self { context, entries: Mutex::default(), room: AtomicUsize::default() }
     }
 
     fn entries(&self) -> Vec<Arc<Entry>> {
@@ -70,7 +77,10 @@ impl Events {
         let (name, watch) =
             (config.label(), start_watch(&self.context, config).map_err(|error| format!("{error:#}")));
         match &watch {
-            Ok(watch) => watch.notes.iter().for_each(|note| tracing::warn!("events {name}: {note}")),
+            Ok(watch) => {
+                watch.limit_series(self.room.load(Relaxed));
+                watch.notes.iter().for_each(|note| tracing::warn!("events {name}: {note}"));
+            }
             Err(error) if last_error != Some(error) => tracing::warn!("events {name}: {error}"),
             Err(_) => {}
         }
@@ -97,6 +107,7 @@ impl Collector for Events {
             let same = |old: &&Arc<Entry>| old.config == *wanted && old.window == window && old.watch.is_ok();
             before.iter().find(same).cloned().unwrap_or_else(|| self.start(wanted, window, None))
         };
+        self.room.store(config.limits.series.0 as usize / SERIES_SHARE / config.events.len().max(1), Relaxed);
         let after = config.events.iter().map(entry).collect();
         *self.entries.lock() = after;
     }
@@ -134,6 +145,7 @@ impl Collector for Events {
                 u8::from(entry.watch.is_ok()).into(),
             );
             let Ok(watch) = &entry.watch else { continue };
+            watch.limit_series(self.room.load(Relaxed));
             for (labels, count) in watch.counts() {
                 out.counter("pilotlight_events_total", "Kernel events.", labels.with("name", &name), count);
             }

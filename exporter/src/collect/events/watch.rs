@@ -44,11 +44,16 @@ struct Counts {
     counter: Counter,
     rows: FxHashMap<Key, Row>,
     max_rows: usize,
+    /// The entry's part of `limits.series`. Rows past it are folded into one series.
+    room: usize,
+    /// What folded rows had counted when they expired.
+    expired_overflow: f64,
     naming: Naming,
 }
 
 struct Row {
     labels: Labels,
+    folded: bool,
     raw: u64,
     tally: Tally,
     first_seen: Instant,
@@ -62,6 +67,10 @@ struct Naming {
     /// By event, how each key is stored.
     storage: Vec<Vec<Storage>>,
     places: Arc<Places>,
+}
+
+fn overflow() -> Labels {
+    Labels::from([("overflow", "true")])
 }
 
 fn some_of(names: &[String]) -> String {
@@ -112,8 +121,8 @@ impl Watch {
             }
             notes.push(note);
         }
-        let counts =
-            Counts { counter, rows: FxHashMap::default(), max_rows: entry.max_series.0 as usize, naming };
+        let (rows, max_rows) = (FxHashMap::default(), entry.max_series.0 as usize);
+        let counts = Counts { counter, rows, max_rows, room: usize::MAX, expired_overflow: 0.0, naming };
         let hook = context.budget.add("events", &entry.label(), counts)?;
         Ok(Self { hook, _stacks: stacks, names, notes })
     }
@@ -123,8 +132,11 @@ impl Watch {
         self.hook.with(|counts, scale| {
             counts.refresh();
             let mut totals = BTreeMap::new();
-            if counts.naming.by.is_empty() && self.names.len() <= MAX_EVENTS_SHOWN_AT_ZERO {
+            if counts.naming.by.is_empty() && self.names.len() <= MAX_EVENTS_SHOWN_AT_ZERO.min(counts.room) {
                 totals.extend(self.names.iter().map(|name| (Labels::from([("event", name)]), 0.0)));
+            }
+            if counts.expired_overflow > 0.0 {
+                totals.insert(overflow(), counts.expired_overflow);
             }
             for row in counts.rows.values() {
                 *totals.entry(row.labels.clone()).or_default() += row.tally.read(row.raw, scale);
@@ -137,18 +149,28 @@ impl Watch {
     /// Names new series while their pods exist. If few rows are free, frees those of the series that
     /// have not changed for `idle`.
     pub fn tidy(&self, idle: Duration) {
-        self.hook.with(|counts, _| {
+        self.hook.with(|counts, scale| {
             counts.refresh();
-            let Counts { counter, rows, max_rows, .. } = counts;
-            if rows.len() * 4 < *max_rows * 3 {
+            let Counts { counter, rows, max_rows, room, expired_overflow, .. } = counts;
+            if rows.len() * 4 < *max_rows.min(room) * 3 {
                 return;
             }
             // The rows of one series go together, or its total would fall.
             let live = rows.values().filter(|row| row.changed.elapsed() < idle);
             let live: BTreeSet<_> = live.map(|row| row.labels.clone()).collect();
-            let expired = rows.extract_if(|key, row| !key.parts.is_empty() && !live.contains(&row.labels));
-            expired.for_each(|(key, _)| counter.forget(&key));
+            let is_idle = |row: &Row| {
+                if row.folded { row.changed.elapsed() >= idle } else { !live.contains(&row.labels) }
+            };
+            for (key, row) in rows.extract_if(|key, row| !key.parts.is_empty() && is_idle(row)) {
+                counter.forget(&key);
+                *expired_overflow += if row.folded { row.tally.read(row.raw, scale) } else { 0.0 };
+            }
         });
+    }
+
+    /// Folds new series into one once there are this many.
+    pub fn limit_series(&self, room: usize) {
+        self.hook.with(|counts, _| counts.room = room);
     }
 
     /// The monotonic clock at the latest match, for an entry with `snapshot`.
@@ -176,13 +198,22 @@ impl Watch {
 impl Counts {
     fn refresh(&mut self) {
         let now = Instant::now();
+        let mut named = self.rows.values().filter(|row| !row.folded).count();
         for (key, raw) in self.counter.counts() {
-            let new =
-                || Row { labels: Labels::new(), raw, tally: Tally::default(), first_seen: now, changed: now };
-            let row = self.rows.entry(key.clone()).or_insert_with(new);
-            if row.labels.is_empty()
-                || (row.labels.get("pod").is_empty() && now < row.first_seen + NAMING_TIME)
-            {
+            let row = self.rows.entry(key.clone()).or_insert_with(|| {
+                let folded = named >= self.room;
+                named += 1;
+                Row {
+                    labels: overflow(),
+                    folded,
+                    raw,
+                    tally: Tally::default(),
+                    first_seen: now,
+                    changed: now,
+                }
+            });
+            let awaits_pod = row.labels.get("pod").is_empty() && now < row.first_seen + NAMING_TIME;
+            if !row.folded && awaits_pod {
                 row.labels = self.naming.labels(&key);
             }
             if row.raw != raw {

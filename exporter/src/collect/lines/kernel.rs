@@ -21,7 +21,10 @@ use super::{
     symbols::{Symbol, Symbols},
 };
 use crate::{
-    binary::{Elf, Layout, Source, code::Code},
+    binary::{
+        Elf, Layout, Source,
+        code::{Code, Flow},
+    },
     model::text::did_you_mean,
     target::kernel::each_symbol,
 };
@@ -30,6 +33,7 @@ use crate::{
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 /// No code has this many zeros in a row; the gap after a module's last function has.
 const GAP: [u8; 24] = [0; 24];
+const INT3: u8 = 0xcc;
 const MAX_INSTRUCTION_BYTES: usize = 15;
 
 /// The running kernel or one of its modules.
@@ -174,6 +178,7 @@ impl<'a> Running<'a> {
         let from_memory = || {
             let memory = open_anywhere(Path::new("/proc/kcore"), |_| true)?;
             with(&|address, size| memory.read_at(address, size))
+                .filter(|parts| !parts.iter().any(has_breakpoint))
         };
         let from_module_file = || {
             let path = module_file::locate(&self.release, self.module?)?;
@@ -184,12 +189,20 @@ impl<'a> Running<'a> {
             || with(&|address, size| debug.context("no debug file")?.read_code(address, size));
         from_memory().or_else(from_module_file).or_else(from_debug_file).with_context(|| {
             format!(
-                "cannot read the code of {}: /proc/kcore needs CONFIG_PROC_KCORE and CAP_SYS_RAWIO; \
-                 or name its file with --debuginfo",
+                "cannot read the code of {}: /proc/kcore needs CONFIG_PROC_KCORE and CAP_SYS_RAWIO, and no \
+                 other tool's kprobe inside the function; or name its file with --debuginfo",
                 self.name()
             )
         })
     }
+}
+
+/// Whether somebody's kprobe has replaced an instruction, which then cannot be decoded.
+fn has_breakpoint(part: &Part) -> bool {
+    let Ok(code) = Code::decode(&[(0, &part.bytes)]) else { return true };
+    code.instructions().windows(2).any(|pair| {
+        pair[0].flow == Flow::Next && !pair[0].is_nop && part.bytes[pair[1].address as usize] == INT3
+    })
 }
 
 /// Cuts off the zeros that follow the last function of a section. Its last instruction may end in some.

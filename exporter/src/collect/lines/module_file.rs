@@ -101,7 +101,7 @@ fn unpack(file: std::fs::File, path: &Path) -> Result<Elf> {
     match path.extension().and_then(|extension| extension.to_str()) {
         Some("xz") => lzma_rs::xz_decompress(&mut BufReader::new(file), &mut bytes)?,
         Some("gz") => {
-            drop(flate2::read::GzDecoder::new(file).take(MAX_MODULE_BYTES).read_to_end(&mut bytes)?)
+            flate2::read::GzDecoder::new(file).take(MAX_MODULE_BYTES).read_to_end(&mut bytes)?;
         }
         _ => return Elf::from_file(file),
     }
