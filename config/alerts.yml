@@ -90,7 +90,7 @@ groups:
             CPU {{ $labels.cpu }} of {{ or $labels.node $labels.instance }} spends
             {{ $value | humanizePercentage }} of its time receiving packets
           runbook: docs/runbooks.md#pilotlightreceivecoresaturated
-          dashboard: /d/pilotlight-cpu?var-instance={{ $labels.instance | urlquery }}
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
           stacks: http://{{ $labels.instance }}/debug/pprof/profile?since=10m&context=softirq&format=svg
 
   # While one of these fires, the silence of the alerts above proves nothing.

@@ -153,7 +153,7 @@ tests:
             exp_annotations:
               summary: CPU 3 of a spends 95% of its time receiving packets
               runbook: docs/runbooks.md#pilotlightreceivecoresaturated
-              dashboard: /d/pilotlight-cpu?var-instance=a
+              dashboard: /d/pilotlight-receive?var-instance=a
               stacks: http://a/debug/pprof/profile?since=10m&context=softirq&format=svg
 
   - name: each kind of blindness fires

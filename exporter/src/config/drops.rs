@@ -35,6 +35,9 @@ pub struct Drops {
     pub max_series: Count<20, 100_000>,
     /// How long the series of an interface that has vanished are kept.
     pub forget_after: Span,
+    /// How long a new series of losses stays 0 after it is first read. With more than one scraper
+    /// or sink, set it to their longest interval, so that each sees the first burst.
+    pub zero_for: Span,
 }
 
 /// What a drop means to an operator.
@@ -71,6 +74,7 @@ impl Default for Drops {
             classes: BTreeMap::new(),
             max_series: Count(300),
             forget_after: Span::seconds(120),
+            zero_for: Span::seconds(0),
         }
     }
 }
@@ -78,6 +82,7 @@ impl Default for Drops {
 impl Drops {
     pub(super) fn validate(&self) -> Result<(), Invalid> {
         within("drops.forget_after", self.forget_after, Span::seconds(1)..=Span::seconds(86_400))?;
+        within("drops.zero_for", self.zero_for, Span::seconds(0)..=Span::seconds(300))?;
         for (index, pattern) in self.uplinks.iter().enumerate() {
             let name = pattern.strip_suffix('*').unwrap_or(pattern);
             if pattern.is_empty() || name.len() > INTERFACE_BYTES || name.contains(['/', ' ', '*']) {

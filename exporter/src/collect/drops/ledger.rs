@@ -219,7 +219,7 @@ impl Ledger {
     /// Adds the drops, the offered packets and the squeezes.
     pub fn metrics(&mut self, out: &mut Metrics) {
         self.read_if_older(FRESH);
-        for (labels, packets) in self.series.show() {
+        for (labels, packets) in self.series.show(self.settings.zero_for.0, Instant::now()) {
             out.counter(
                 "pilotlight_packet_drops_total",
                 "Dropped packets, each at one stage.",

@@ -160,8 +160,9 @@ impl Namespaces {
         self.others.values().cloned().collect()
     }
 
-    /// The victim of a drop: the pod of its socket's `cgroup`, else of its namespace.
-    pub fn victim(&mut self, inode: u64, cookie: u32, cgroup: u64) -> Spot {
+    /// The victim of a drop: the pod of its socket's `cgroup`, else of its namespace. A scan that
+    /// began after `dropped_by` is not repeated, however many namespaces it failed to find.
+    pub fn victim(&mut self, inode: u64, cookie: u32, cgroup: u64, dropped_by: Instant) -> Spot {
         if inode == 0 {
             return Spot::default();
         }
@@ -175,7 +176,9 @@ impl Namespaces {
                 ..self.host.spot.clone()
             };
         }
-        if !self.unfindable.contains(&cookie) && !self.others.get(&inode).is_some_and(Namespace::is_reachable)
+        if self.scanned.is_none_or(|scanned| scanned < dropped_by)
+            && !self.unfindable.contains(&cookie)
+            && !self.others.get(&inode).is_some_and(Namespace::is_reachable)
         {
             self.scan();
         }
@@ -190,6 +193,7 @@ impl Namespaces {
     }
 
     fn scan(&mut self) {
+        self.scanned = Some(Instant::now());
         let mut found = self.inhabited();
         self.add_named(&mut found);
         for (inode, namespace) in &mut found {
@@ -199,7 +203,7 @@ impl Namespaces {
                 namespace.found = known.found;
             }
         }
-        (self.others, self.scanned) = (found, Some(Instant::now()));
+        self.others = found;
     }
 
     fn inhabited(&self) -> BTreeMap<u64, Namespace> {

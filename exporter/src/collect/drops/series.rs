@@ -14,10 +14,16 @@ use crate::{config::drops::Class, model::Labels};
 /// A series at a place that still exists is forgotten after this long without a drop.
 const IDLE: Duration = Duration::from_secs(3600);
 
+/// A series of losses begins with a zero, which lets `rate()` see the first drops.
+#[derive(Clone, Copy)]
+enum Start {
+    Unread,
+    ZeroUntil(Instant),
+}
+
 struct Entry {
     packets: f64,
-    /// Whether a reader has been given the zero that lets `rate()` see the first drops.
-    started: bool,
+    start: Start,
     touched: Instant,
     /// When its place was last seen to exist.
     present: Instant,
@@ -36,11 +42,17 @@ pub struct DropSeries {
 
 impl Entry {
     fn new(class: Class, now: Instant) -> Self {
-        Self { packets: 0.0, started: class != Class::Loss, touched: now, present: now }
+        let start = if class == Class::Loss { Start::Unread } else { Start::ZeroUntil(now) };
+        Self { packets: 0.0, start, touched: now, present: now }
     }
 
-    fn show(&mut self) -> f64 {
-        if std::mem::replace(&mut self.started, true) { self.packets.round() } else { 0.0 }
+    fn show(&mut self, zero_for: Duration, now: Instant) -> f64 {
+        match self.start {
+            Start::ZeroUntil(end) if now >= end => return self.packets.round(),
+            Start::ZeroUntil(_) => {}
+            Start::Unread => self.start = Start::ZeroUntil(now + zero_for),
+        }
+        0.0
     }
 }
 
@@ -83,11 +95,15 @@ impl DropSeries {
         lossy.map(|(_, spot)| link_of(spot)).collect()
     }
 
-    /// Each series with its value. A new series of losses is 0 the first time.
-    pub fn show(&mut self) -> impl Iterator<Item = (Labels, f64)> {
-        let own =
-            self.entries.iter_mut().map(|((cause, spot), entry)| (spot.label(cause.labels()), entry.show()));
-        own.chain(self.overflow.iter_mut().map(|(labels, entry)| (labels.clone(), entry.show())))
+    /// Each series with its value. A new series of losses is 0 the first time, and `zero_for` longer.
+    pub fn show(&mut self, zero_for: Duration, now: Instant) -> impl Iterator<Item = (Labels, f64)> {
+        let own = self
+            .entries
+            .iter_mut()
+            .map(move |((cause, spot), entry)| (spot.label(cause.labels()), entry.show(zero_for, now)));
+        own.chain(
+            self.overflow.iter_mut().map(move |(labels, entry)| (labels.clone(), entry.show(zero_for, now))),
+        )
     }
 
     /// How many series there are, but for overflow.
@@ -121,8 +137,15 @@ mod tests {
         let (mut series, now) = (DropSeries { limit: 20, ..DropSeries::default() }, Instant::now());
         (0..100).for_each(|pod| series.add(&cause("NO_SOCKET"), Some(&spot(pod)), 1.0, now));
         (0..15).for_each(|pod| series.add(&cause("CPU_BACKLOG"), Some(&spot(pod)), 1.0, now));
-        assert_eq!(series.show().map(|(_, packets)| packets).sum::<f64>(), 100.0, "losses start at zero");
-        let shown: BTreeMap<Labels, f64> = series.show().collect();
+        let hold = Duration::from_secs(15);
+        for time in [now, now + hold / 2] {
+            assert_eq!(
+                series.show(hold, time).map(|(_, packets)| packets).sum::<f64>(),
+                100.0,
+                "losses start at zero"
+            );
+        }
+        let shown: BTreeMap<Labels, f64> = series.show(hold, now + hold).collect();
         let overflow = |class| Labels::from([("class", class), ("direction", "rx"), ("overflow", "true")]);
         assert_eq!((shown.len(), shown[&overflow("benign")], shown[&overflow("loss")]), (22, 90.0, 5.0));
     }

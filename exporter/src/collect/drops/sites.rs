@@ -75,8 +75,8 @@ impl Namer {
         self.reasons.lock().names.values().cloned().collect()
     }
 
-    /// Names a site; `None` until the program is loaded.
-    pub fn site(&self, key: &SiteKey) -> Option<Site> {
+    /// Names a site that existed at `dropped_by`; `None` until the program is loaded.
+    pub fn site(&self, key: &SiteKey, dropped_by: Instant) -> Option<Site> {
         let names = self.directory.get()?.names(key);
         // Leave out the module, and what the compiler appends, such as `.isra.0`.
         let function = printable(&names.function).split([' ', '.']).next().unwrap_or_default().to_owned();
@@ -91,7 +91,8 @@ impl Namer {
         let cause = Cause::new(&reasons.name(key.reason), &function, seen, &reasons.classes);
         drop(reasons);
         let spot = (!key.is_overflow()).then(|| {
-            let victim = self.namespaces.lock().victim(names.netns_inode, key.netns, names.cgroup);
+            let victim =
+                self.namespaces.lock().victim(names.netns_inode, key.netns, names.cgroup, dropped_by);
             victim.at(&printable(&names.interface))
         });
         Some(Site { cause, function, spot })
@@ -99,7 +100,11 @@ impl Namer {
 
     /// Labels a drop's stack with its reason and victim, in place of the task that it interrupted.
     pub fn describe(&self, occurrence: &Occurrence, labels: &mut Labels) {
-        let Some(Site { cause, spot, .. }) = self.site(&SiteKey::of_stack(occurrence.detail)) else { return };
+        let now = Instant::now();
+        let dropped = occurrence.time.elapsed().ok().and_then(|age| now.checked_sub(age)).unwrap_or(now);
+        let Some(Site { cause, spot, .. }) = self.site(&SiteKey::of_stack(occurrence.detail), dropped) else {
+            return;
+        };
         let spot = spot.unwrap_or_default();
         let own = cause.labels();
         let kept = Labels::from([

@@ -80,13 +80,14 @@ impl Hook for Counting {
 impl Counting {
     fn take_new(&mut self, scale: f64, namer: &Namer) -> Vec<(Site, f64)> {
         self.tracer.recycle();
+        let (counts, read) = (self.tracer.counts(), Instant::now());
         let mut new = Vec::new();
-        for (key, raw) in self.tracer.counts() {
+        for (key, raw) in counts {
             let progress = self.sites.entry(key).or_default();
             let packets = progress.tally.read(raw, scale) - progress.reported;
             if packets > 0.0 {
-                (progress.reported, progress.last_drop) = (progress.reported + packets, Instant::now());
-                progress.rename(namer.site(&key));
+                (progress.reported, progress.last_drop) = (progress.reported + packets, read);
+                progress.rename(namer.site(&key, read));
                 new.extend(progress.site.clone().map(|site| (site, packets)));
             } else if progress.last_drop.elapsed() > IDLE {
                 self.tracer.remove(&key, raw);
