@@ -134,6 +134,8 @@ fn an_error_names_the_file_line_key_and_fix() {
         ("drops:\n  classes:\n    no_socket: loss", "3: drops.classes.no_socket", "NO_SOCKET"),
         ("window: 1s\ncpu:\nwindow: 2s", "3: window", "also on line 1"),
         ("window: 1s\n---\nwindow: 2s", "3", "second document"),
+        ("node:\u{a0}a\nwindow: 1s", "2", "no-break space"),
+        ("```yaml\nwindow: 1s\n```", "1", "Markdown fence"),
         ("cpu:\n\tfrequency: 5", "2", "spaces"),
     ] {
         let error = refusal(text);
@@ -207,4 +209,9 @@ proptest! {
             prop_assert!(error.0.starts_with("p.yml:"), "{error}");
         }
     }
+}
+
+#[test]
+fn the_default_file_equals_the_built_in_default() {
+    assert_eq!(parsed(include_str!("../../../config/default.yml")), Config::default());
 }

@@ -230,12 +230,18 @@ fn merge_sources(value: &Node, merged: &mut Vec<Entry>) -> Result<(), Error> {
 
 /// The parser's complaint with a likely fix. The line is never quoted, since it may hold a secret.
 fn syntax_error(text: &str, error: &ScanError) -> Error {
-    let line = text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
+    let above =
+        |lines: usize| text.lines().nth(error.marker().line().saturating_sub(lines + 1)).unwrap_or_default();
+    let line = above(0);
     let indentation = &line[..line.len() - line.trim_start().len()];
     let fix = if error.info().contains("recursion limit") {
         "it is nested too deep, so check the brackets"
+    } else if line.contains('\u{a0}') || above(1).contains('\u{a0}') {
+        "there is a no-break space here or on the line above; type a plain one"
     } else if indentation.contains(|c| c != ' ') {
-        "indent with plain spaces, not tabs or no-break spaces"
+        "indent with spaces, not tabs"
+    } else if line.starts_with("```") {
+        "remove the Markdown fence"
     } else if error.info().contains("anchor") || error.info().contains("alias") {
         "define an anchor with `&name` before `*name`, and quote a value that starts with `*` or `&`"
     } else if line.contains("]:") {
