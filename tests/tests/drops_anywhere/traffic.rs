@@ -1,0 +1,62 @@
+//! Ways to lose packets on purpose, and the kernel's own word on them.
+
+use std::net::{Ipv4Addr, UdpSocket};
+
+use pilotlight_tests::{Exporter, NetNamespace, PATIENCE, eventually_within};
+
+pub const DROPS: &str = "pilotlight_packet_drops_total";
+pub const OFFERED: &str = "pilotlight_rx_offered_packets_total";
+pub const CLOSED_PORT: u16 = 9;
+pub const FILTERED_PORT: u16 = 7;
+
+/// A config that counts every drop and takes no stacks, with more keys for `drops`.
+pub fn exact(drops: &str) -> String {
+    format!(
+        "cpu: {{enabled: false}}\ndefault_probes: false\nlimits: {{cpu: off, cpu_per_core: off}}\n\
+         drops: {{stacks_per_second: 0, {drops}}}"
+    )
+}
+
+/// Sends small UDP packets from this thread's namespace.
+pub fn send(address: Ipv4Addr, port: u16, packets: u32) {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    for _ in 0..packets {
+        socket.send_to(&[0; 64], (address, port)).unwrap();
+    }
+}
+
+/// A socket inside the namespace whose buffer is full, since nobody reads it.
+pub fn clogged_socket(namespace: &NetNamespace) -> (UdpSocket, u16) {
+    let socket = namespace.enter(|| UdpSocket::bind("0.0.0.0:0").unwrap());
+    let port = socket.local_addr().unwrap().port();
+    while kernel_counter(namespace, "UdpRcvbufErrors") == 0.0 {
+        send(namespace.inner_address, port, 500);
+    }
+    (socket, port)
+}
+
+/// Has netfilter drop what goes to [`FILTERED_PORT`], at the `input` or the `output` hook.
+pub fn add_filter(namespace: &NetNamespace, hook: &str) {
+    namespace.sh(&format!(
+        "nft 'add table ip t; add chain ip t {hook} {{ type filter hook {hook} priority 0; }}; \
+         add rule ip t {hook} udp dport {FILTERED_PORT} counter drop'"
+    ));
+}
+
+/// One of the namespace's counters, as iproute2's `nstat` reads it.
+pub fn kernel_counter(namespace: &NetNamespace, name: &str) -> f64 {
+    let table = namespace.sh(&format!("nstat --ignore --noupdate --zeros {name}"));
+    let value = table.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    value.unwrap_or_else(|| panic!("no {name} in {table}")).parse().unwrap()
+}
+
+/// Waits until the matching series add up to `truth`, which may itself still be settling.
+#[track_caller]
+pub fn await_sum(exporter: &Exporter, name: &str, labels: &[(&str, &str)], truth: impl Fn() -> f64) {
+    eventually_within(PATIENCE, &format!("{name}{labels:?}"), || {
+        let (metrics, truth) = (exporter.metrics(), truth());
+        let sum = metrics.sum(name, labels);
+        let all: Vec<&str> = metrics.text.lines().filter(|line| line.starts_with(name)).collect();
+        (sum == truth).then_some(()).ok_or_else(|| format!("{sum} is not {truth}:\n{}", all.join("\n")))
+    });
+}
