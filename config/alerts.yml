@@ -131,10 +131,11 @@ groups:
           runbook: docs/runbooks.md#pilotlightdropsdown
           dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
 
-      # Calls that throw, and calls in flight when the budget detaches a probe, are routine.
+      # Routine, and so left out: calls that throw, calls in flight when the budget detaches a
+      # probe, samples that the kernel skips, and files without symbols.
       - alert: PilotlightLosingData
         expr: |
-          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached"}[2m])) > 1
+          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached|skipped", source!="symbols"}[2m])) > 1
         for: 15m
         labels:
           severity: warning

@@ -112,6 +112,8 @@ tests:
         values: 0 0 9000+6x28
       - series: pilotlight_lost_total{instance="noise", source="probes", reason="never_returned"}
         values: 0+6000x30
+      - series: pilotlight_lost_total{instance="noise", source="cpu", reason="skipped"}
+        values: 0+600x30
       - series: pilotlight_sink_behind_windows{instance="noise", sink="pyroscope"}
         values: 0+6x8 0x21
       - series: pilotlight_sink_last_success_timestamp_seconds{instance="noise", sink="pyroscope"}
