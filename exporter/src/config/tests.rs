@@ -105,7 +105,7 @@ fn an_error_names_the_file_line_key_and_fix() {
         ("cpu:\nfrequency: 5", "2: frequency", "belongs under cpu"),
         ("cpu:\n  window: 5s", "2: cpu.window", "belongs at the top level"),
         ("cpu:\n  zzz:", "2: cpu.zzz", "the keys here are enabled, frequency"),
-        ("cpu:\n  frequency: 0", "2: cpu.frequency", "from 1 to 1000"),
+        ("cpu:\n  frequency: 0", "2: cpu.frequency", "from 1 to 10000"),
         ("limits:\n  series: 10.000", "2: limits.series", "digits only"),
         ("cpu:\n  enabled: maybe", "2: cpu.enabled", "true or false"),
         ("cpu:\n  stack_bytes: 1MiB", "2: cpu.stack_bytes", "from 8KiB to 256KiB"),
