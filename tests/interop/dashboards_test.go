@@ -130,11 +130,14 @@ func resolveVariables(t *testing.T, board queries, e *exporter, p prometheus) va
 		case own.Type != "query":
 		case json.Unmarshal(own.Query, &promQL) == nil:
 			parts := labelValues.FindStringSubmatch(values.fill(t, promQL))
-			p.waitFor(t, parts[1])
+
 			var data struct {
 				Result []struct{ Metric map[string]string }
 			}
-			p.api(t, "query", parts[1], &data)
+			eventually(t, parts[1], func() bool {
+				p.api(t, "query", parts[1], &data)
+				return len(data.Result) > 0
+			})
 			for _, series := range data.Result {
 				values[own.Name] = max(values[own.Name], series.Metric[parts[2]])
 			}

@@ -159,13 +159,13 @@ type setup struct {
 	client *http.Client
 }
 
-// The config of most tests: short windows, many samples, and no budget that a busy machine could trip.
+// The config of most tests: short windows, many samples, and no limit that a busy machine could trip.
 func usualConfig() string {
 	return fmt.Sprintf(`
 node: test-node
 window: 1s
 cpu: {frequency: 199}
-limits: {cpu: off, cpu_per_core: off}
+limits: {cpu: off, cpu_per_core: off, memory: 512MiB}
 probes: [{function: wait_for_disk, binary: %q, slow: 2ms}]
 `, shop)
 }

@@ -183,7 +183,7 @@ func TestHundredsOfSilentConnectionsDoNotKeepAScrapeOut(t *testing.T) {
 
 func TestTwoHundredScrapesAndProfilesAtOnceAreAllAnsweredInBoundedMemory(t *testing.T) {
 	patient := &http.Client{Timeout: 5 * patience, Transport: &http.Transport{DisableKeepAlives: true}}
-	config := strings.Replace(usualConfig(), "frequency: 199", "frequency: 997", 1)
+	config := strings.NewReplacer("frequency: 199", "frequency: 997", "512MiB", "128MiB").Replace(usualConfig())
 	e := start(t, setup{config: config + "server: {timeout: 1h}", mode: "tree", client: patient})
 	eventually(t, "a large history", func() bool { return len(e.pprof(t, "profile?since=1h").Sample) > 1500 })
 	check(t, e.shop.command.Process.Kill())

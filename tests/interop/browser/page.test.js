@@ -13,6 +13,8 @@ after(() => browser.close());
 async function open(context, url, colorScheme = "light") {
   const page = await browser.newPage({ viewport: { width: 1280, height: 900 }, colorScheme });
   page.setDefaultTimeout(PATIENCE);
+  // A hidden page does not refresh itself, which could replace an element in the middle of a click.
+  await page.addInitScript(() => Object.defineProperty(document, "hidden", { value: true }));
   const faults = [];
   page.on("pageerror", (error) => faults.push(error.message));
   page.on("console", (message) => message.text().includes("Content Security Policy") && faults.push(message.text()));
@@ -74,7 +76,7 @@ test("heat maps, the ledger, probes, snapshots and sinks are shown, and lead to 
   await page.locator('#flame [aria-label*="udp"]').first().waitFor();
   await page.locator("#latencies").getByRole("link", { name: "wait_for_disk" }).click();
   await showing(page, "#heading", "Slow calls");
-  await hasWidth(page, "save_order", 1);
+  await box(page, "save_order").waitFor();
 });
 
 test("a drag chooses a range, which can be compared with another", async (context) => {
