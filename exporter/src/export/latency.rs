@@ -154,8 +154,7 @@ impl Report<'_> {
 
     /// Folded stacks with their nanoseconds, the heaviest first.
     fn slow_stacks(&self) -> Vec<(String, u64)> {
-        let folded =
-            self.slow.map(|slow| folded::encode_with(slow, |sample| sample.value)).unwrap_or_default();
+        let folded = self.slow.map(folded::encode).unwrap_or_default();
         let parse = |line: &str| {
             line.rsplit_once(' ').and_then(|(stack, weight)| Some((stack.to_owned(), weight.parse().ok()?)))
         };

@@ -17,6 +17,8 @@ const SECOND: u64 = 1_000_000_000;
 const KEPT_AFTER_EXIT: u64 = SECOND;
 /// A process that is forgotten is read from /proc again when it is next sampled.
 const KEPT_UNSAMPLED: u64 = 120 * SECOND;
+/// A file may have been unreadable only for a moment, as when descriptors ran out.
+const RETRY_UNREADABLE: u64 = 60 * SECOND;
 const MAX_MAPPINGS: usize = 4096;
 /// About what a mapping and a process take.
 const MAPPING_BYTES: usize = 256;
@@ -65,6 +67,7 @@ pub struct Processes {
     /// Records that are read and not yet applied, in order of time.
     pending: VecDeque<(u64, Change)>,
     next_serial: u64,
+    retry_at: u64,
 }
 
 impl Processes {
@@ -132,6 +135,10 @@ impl Processes {
     /// Forgets the processes that have ended or been idle, and more while they take over `most_bytes`.
     pub fn sweep(&mut self, now: u64, most_bytes: usize) {
         self.known.retain(|_, process| process.forget_at > now);
+        if now >= self.retry_at {
+            self.retry_at = now + RETRY_UNREADABLE;
+            self.known.values_mut().for_each(Process::retry_unreadable);
+        }
         if self.known.values().map(Process::bytes).sum::<usize>() > most_bytes {
             let mut by_age: Vec<_> =
                 self.known.iter().map(|(&pid, process)| (process.forget_at, pid, process.bytes())).collect();
@@ -184,6 +191,16 @@ impl Process {
     fn new(next_serial: &mut u64, parent: u32, spans: Option<Arc<Vec<Span>>>, time: u64) -> Self {
         *next_serial += 1;
         Self { serial: *next_serial, parent, spans, forget_at: time + KEPT_UNSAMPLED, has_exited: false }
+    }
+
+    fn retry_unreadable(&mut self) {
+        let is_unreadable = |span: &Span| matches!(span.mapping.file.get(), Some(Bound::Unreadable(_)));
+        for spans in self.spans.iter_mut().filter(|spans| spans.iter().any(is_unreadable)) {
+            for span in Arc::make_mut(spans).iter_mut().filter(|span| is_unreadable(span)) {
+                span.mapping =
+                    Arc::new(Mapping { region: span.mapping.region.clone(), file: OnceLock::new() });
+            }
+        }
     }
 
     fn bytes(&self) -> usize {
@@ -271,6 +288,26 @@ mod tests {
         ]);
         let seen = [40, 55, 65, 75].map(|time| path_at(&mut processes, CHILD, time, 0x1800).unwrap());
         assert_eq!(seen, ["/bin/sh", "/bin/a b", "/bin/a b", "/bin/sh"]);
+    }
+
+    #[test]
+    fn an_unreadable_file_is_tried_again_after_a_while() {
+        let mut processes = Processes::default();
+        processes.expect(vec![
+            (1, Change::Exec { pid: PARENT }),
+            (2, map(PARENT, "1000-2000 r-xp 0 08:01 1 /gone")),
+        ]);
+        processes.advance_to(3);
+        processes.sweep(3, usize::MAX);
+        let mapping = processes.sampled(PARENT, PARENT, 3).mapping(0x1000).unwrap();
+        mapping
+            .file
+            .get_or_init(|| super::super::files::Files::default().bind(&mapping.region, Default::default()));
+        let is_bound = [SECOND, 61 * SECOND].map(|time| {
+            processes.sweep(time, usize::MAX);
+            processes.sampled(PARENT, PARENT, time).mapping(0x1000).unwrap().file.get().is_some()
+        });
+        assert_eq!(is_bound, [true, false]);
     }
 
     #[test]

@@ -6,6 +6,7 @@
 mod aggregate;
 mod cache;
 mod cpus;
+mod downloads;
 mod drain;
 mod intern;
 mod jit;

@@ -1,30 +1,25 @@
 //! Turns addresses into frames.
 
-use std::{
-    sync::{Arc, mpsc},
-    thread,
-};
+use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
     Loss, SECOND, Settings, State,
     cache::{Cache, guarded},
+    downloads::Downloads,
     intern::{Interner, pseudo_module},
     jit::PerfMap,
     raw::{RawFrame, RawStack},
     symbols::Symbols,
 };
 use crate::{
-    binary::debug,
     config::cpu::Cpu,
     model::{Frame, Line, Module, ModuleKind},
     target::{files::Binary, kernel::KernelSymbols},
 };
 
 const MAX_CACHED_ADDRESSES: usize = 1 << 16;
-const MAX_DOWNLOADS_WAITING: usize = 64;
-const MAX_DOWNLOADS_REMEMBERED: usize = 4096;
 
 struct Named {
     binary: Arc<Binary>,
@@ -36,13 +31,6 @@ struct Jit {
     map: PerfMap,
     read_at: u64,
     frames: FxHashMap<Arc<str>, Arc<Frame>>,
-}
-
-/// Debug files being fetched by a thread of their own, by build ID.
-struct Downloads {
-    wanted: mpsc::SyncSender<String>,
-    arrived: mpsc::Receiver<String>,
-    asked: FxHashSet<String>,
 }
 
 pub(super) struct Namer {
@@ -114,8 +102,7 @@ impl Namer {
 
     /// Closes files, takes up downloads, and keeps the caches within their share. Returns their size.
     pub fn upkeep(&mut self) -> usize {
-        let arrived: Vec<_> =
-            self.downloads.iter().flat_map(|downloads| downloads.arrived.try_iter()).collect();
+        let arrived: Vec<_> = self.downloads.iter().flat_map(Downloads::arrived).collect();
         for named in self.files.values_mut() {
             named.symbols.iter_mut().for_each(Symbols::close);
             if arrived.contains(&named.binary.module.build_id) {
@@ -250,33 +237,4 @@ fn remember(frames: &mut FxHashMap<u64, Arc<Frame>>, address: u64, frame: Arc<Fr
     }
     frames.insert(address, frame.clone());
     frame
-}
-
-impl Downloads {
-    fn start(servers: Vec<String>) -> Self {
-        let (wanted, requests) = mpsc::sync_channel::<String>(MAX_DOWNLOADS_WAITING);
-        let (done, arrived) = mpsc::sync_channel(MAX_DOWNLOADS_WAITING);
-        thread::spawn(move || {
-            for build_id in requests {
-                match debug::download(&build_id, &servers, crate::net::download) {
-                    Ok(Some(_)) => drop(done.send(build_id)),
-                    Ok(None) => {}
-                    Err(error) => tracing::warn!("debuginfod: build {build_id}: {error:#}"),
-                }
-            }
-        });
-        Self { wanted, arrived, asked: FxHashSet::default() }
-    }
-
-    fn ask(&mut self, build_id: &str) {
-        if self.asked.len() >= MAX_DOWNLOADS_REMEMBERED {
-            self.asked.clear();
-        }
-        if !build_id.is_empty()
-            && !self.asked.contains(build_id)
-            && self.wanted.try_send(build_id.into()).is_ok()
-        {
-            self.asked.insert(build_id.into());
-        }
-    }
 }
