@@ -218,6 +218,22 @@ impl Finished {
     }
 }
 
+/// Runs a shell command when it is dropped, however the test ends.
+pub struct Undo(String);
+
+impl Undo {
+    /// Keeps the command for later.
+    pub fn shell(command: impl Into<String>) -> Self {
+        Self(command.into())
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let _ = Command::new("sh").args(["-c", &self.0]).status();
+    }
+}
+
 /// Runs a command to its end, whatever its exit code.
 #[track_caller]
 pub fn run(command: &mut Command) -> Finished {

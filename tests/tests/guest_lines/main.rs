@@ -6,15 +6,14 @@ mod report;
 use std::{
     fs,
     net::UdpSocket,
-    process::Command,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
 
 use pilotlight_tests::{
-    Process, Signal, assert_in_guest, cache_dir, checkout, guest_kernel, pilotlight, run, sh, start_one_shot,
-    workload,
+    Process, Signal, Undo, assert_in_guest, cache_dir, checkout, guest_kernel, pilotlight, sh,
+    start_one_shot, workload,
 };
 use report::{Report, calls, number};
 use serde_json::Value;
@@ -36,20 +35,11 @@ fn lines(arguments: &[&str]) -> Report {
     Report(Process::spawn(command.args(arguments)).wait_within(PATCHING_PATIENCE).success().json())
 }
 
-/// Runs a shell command when it is dropped.
-struct Undo(String);
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        run(Command::new("sh").args(["-c", &self.0]));
-    }
-}
-
 /// Removing a kprobe waits for several grace periods, and `nfsd4_open` takes over a hundred.
 fn expedite_rcu() -> Undo {
     let before = fs::read_to_string("/sys/kernel/rcu_expedited").unwrap();
     fs::write("/sys/kernel/rcu_expedited", "1").unwrap();
-    Undo(format!("echo {} >/sys/kernel/rcu_expedited", before.trim()))
+    Undo::shell(format!("echo {} >/sys/kernel/rcu_expedited", before.trim()))
 }
 
 fn opens_that_the_server_counted() -> u64 {
@@ -86,7 +76,7 @@ fn twelve_nfs_opens_are_followed_by_line_and_by_block() {
     assert_in_guest();
     let script = checkout().join("tests/tests/guest_lines/nfs.sh").display().to_string();
     let _expedited = expedite_rcu();
-    let _server = Undo(format!("{script} stop"));
+    let _server = Undo::shell(format!("{script} stop"));
     sh(&format!("{script} start"));
 
     let by_block = time_opens(&script, &[]);
@@ -110,7 +100,7 @@ fn twelve_nfs_opens_are_followed_by_line_and_by_block() {
     }
 
     sh("mount --bind /dev/null /proc/kcore");
-    let _masked = Undo("umount /proc/kcore".into());
+    let _masked = Undo::shell("umount /proc/kcore");
     let from_file = lines(&["module:nfsd", "nfsd4_open", "--list"]);
     let waiting = by_block.costliest();
     let same = |block: &Value| block["callees"] == waiting["callees"] && block["offset"] == waiting["offset"];

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use pilotlight_tests::{Metrics, assert_in_guest, sh, wait_until, workload};
+use pilotlight_tests::{Metrics, Undo, assert_in_guest, sh, wait_until, workload};
 
-use crate::{RUNGS, Undo, driver::*, exporter_with, on_each_rung, start_calls};
+use crate::{RUNGS, driver::*, exporter_with, on_each_rung, start_calls};
 
 fn count(metrics: &Metrics, labels: &[(&str, &str)]) -> f64 {
     metrics.histogram(DURATIONS, labels).count
@@ -42,7 +42,7 @@ fn the_containers_of_a_pod_share_one_series() {
     assert_in_guest();
     let pod = "/sys/fs/cgroup/kubepods/besteffort/pod0b1c2d3e-1111-2222-3333-444455556666";
     let _remove =
-        Undo("find /sys/fs/cgroup/kubepods -depth -type d -delete; rm -r /var/log/containers".into());
+        Undo::shell("find /sys/fs/cgroup/kubepods -depth -type d -delete; rm -r /var/log/containers");
     let entry = format!("function: tick, binary: {:?}, by: pod, max_series: 2", workload("calls"));
     let mut containers = ["a", "b", "c"].map(|letter| {
         let (id, calls) = (letter.repeat(64), start_calls());
@@ -67,7 +67,7 @@ fn the_containers_of_a_pod_share_one_series() {
 #[test]
 fn a_probe_attaches_when_its_module_loads_and_again_when_it_is_reloaded() {
     assert_in_guest();
-    let _unload = Undo("modprobe -r dummy".into());
+    let _unload = Undo::shell("modprobe -r dummy");
     let entry = "function: dummy_change_carrier, module: dummy, by: [dev->name, new_carrier]";
     let exporter = exporter_with(&[format!("{entry}, mechanism: kprobe")], None);
     let status = || status_of(&exporter, "dummy_change_carrier");

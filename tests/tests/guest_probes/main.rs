@@ -31,12 +31,3 @@ fn on_each_rung(function: &str, more: &str) -> Vec<String> {
 fn start_calls() -> Calls {
     Calls::start(&mut Command::new(workload("calls")))
 }
-
-/// Runs a shell command when it is dropped.
-struct Undo(String);
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        let _ = Command::new("sh").args(["-c", &self.0]).status();
-    }
-}

@@ -3,11 +3,11 @@
 use std::{fs, process::Command};
 
 use pilotlight_tests::{
-    Exporter, NetNamespace, assert_in_guest, eventually, run_pilotlight, sh, wait_until, workload,
+    Exporter, NetNamespace, Undo, assert_in_guest, eventually, run_pilotlight, sh, wait_until, workload,
 };
 use tempfile::TempDir;
 
-use crate::{RUNGS, Undo, driver::*, exporter_with, on_each_rung, start_calls};
+use crate::{RUNGS, driver::*, exporter_with, on_each_rung, start_calls};
 
 #[test]
 fn each_rung_counts_a_thousand_calls_and_times_those_that_sleep_or_change_cpu() {
@@ -67,7 +67,7 @@ fn recursive_calls_and_calls_on_two_idle_cpus_at_once_are_each_timed() {
     assert_in_guest();
     let directory = TempDir::new().unwrap();
     let top = directory.path().display();
-    let _unmount = Undo(format!("umount -l {top}/both {top}"));
+    let _unmount = Undo::shell(format!("umount -l {top}/both {top}"));
     sh(&format!(
         "mount -t tmpfs none {top}; cd {top}; mkdir low up work both
          mount -t overlay -o lowerdir=low,upperdir=up,workdir=work none both"
@@ -191,7 +191,7 @@ fn renamed_functions_and_those_that_share_a_name_attach_and_show_their_symbols()
 #[test]
 fn every_preset_attaches() {
     assert_in_guest();
-    let _unload = Undo("modprobe -r nfsd nfs".into());
+    let _unload = Undo::shell("modprobe -r nfsd nfs");
     sh("modprobe -a nfs nfsd");
     let listed = run_pilotlight(&["check", "--list-presets"]).success().stdout;
     let files = fs::read_dir(pilotlight_tests::checkout().join("config/presets")).unwrap().flatten();

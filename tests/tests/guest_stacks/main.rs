@@ -3,22 +3,13 @@
 use std::process::Command;
 
 use pilotlight_tests::{
-    Exporter, Folded, FoldedStack, NetNamespace, PATIENCE, Process, assert_in_guest, eventually,
+    Exporter, Folded, FoldedStack, NetNamespace, PATIENCE, Process, Undo, assert_in_guest, eventually,
     eventually_within, pilotlight_binary, run, run_pilotlight, sh, wait_until, workload,
 };
 
 const CHAIN: [&str; 5] = ["_start", "main", "outer", "inner", "leaf"];
 const SAMPLING_ONLY: &str =
     "window: 1s\ndefault_probes: false\ndrops: {enabled: false}\ncpu: {frequency: 49, source_lines: false}";
-
-/// Runs a shell command when the test ends, however it ends.
-struct Undo(&'static str);
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        let _ = Command::new("sh").args(["-c", self.0]).status();
-    }
-}
 
 fn shell(script: &str) -> Process {
     Process::spawn(Command::new("sh").args(["-ec", script]).env("CHAIN", workload("chain")))
@@ -93,7 +84,7 @@ fn a_bpf_program_that_is_loaded_later_is_named() {
 #[test]
 fn a_cpu_that_goes_offline_and_comes_back_is_followed() {
     assert_in_guest();
-    let _undo = Undo("echo 1 >/sys/devices/system/cpu/cpu1/online");
+    let _undo = Undo::shell("echo 1 >/sys/devices/system/cpu/cpu1/online");
     sh("echo 0 >/sys/devices/system/cpu/cpu1/online");
     let exporter = Exporter::start(SAMPLING_ONLY);
     for change in ["echo 1 >$F", "echo 0 >$F; echo 1 >$F"] {
@@ -106,7 +97,7 @@ fn a_cpu_that_goes_offline_and_comes_back_is_followed() {
 #[test]
 fn a_cgroup_target_includes_descendants_and_one_that_appears_later() {
     assert_in_guest();
-    let _undo = Undo("sleep 1; rmdir /sys/fs/cgroup/shop.service/worker /sys/fs/cgroup/shop.service");
+    let _undo = Undo::shell("sleep 1; rmdir /sys/fs/cgroup/shop.service/worker /sys/fs/cgroup/shop.service");
     let exporter = Exporter::start_with(SAMPLING_ONLY, &["--cgroup", "/sys/fs/cgroup/shop.service"]);
     let _outside = shell("exec $CHAIN split 200000");
     let _inside = shell(
@@ -182,7 +173,7 @@ fn a_step_of_the_wall_clock_loses_nothing() {
 #[test]
 fn hidden_kernel_addresses_cost_only_kernel_names_and_the_setting_is_named() {
     assert_in_guest();
-    let _undo = Undo("echo 0 >/proc/sys/kernel/kptr_restrict");
+    let _undo = Undo::shell("echo 0 >/proc/sys/kernel/kptr_restrict");
     sh("echo 2 >/proc/sys/kernel/kptr_restrict");
     let command = "timeout 2 cat /dev/urandom >/dev/null";
     let finished = run_pilotlight(&["profile", "cpu", "-o", "folded", "-c", command]).success();

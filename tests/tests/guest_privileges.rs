@@ -1,0 +1,105 @@
+//! What each capability is for, as the table in `docs/kernels.md` has it.
+
+use std::{collections::BTreeSet, fs, process::Command};
+
+use pilotlight_tests::{
+    Exporter, Process, Undo, assert_in_guest, eventually, pilotlight_binary, run, sh, workload,
+};
+use tempfile::TempDir;
+
+const ALL: [&str; 6] = ["bpf", "perfmon", "sys_admin", "sys_ptrace", "syslog", "dac_read_search"];
+
+/// Another user's running program, in a folder that only they may read, and a copy of pilotlight for all.
+struct Scene {
+    folder: TempDir,
+    program: Process,
+}
+
+impl Scene {
+    fn set() -> Self {
+        assert_in_guest();
+        let folder = TempDir::new().unwrap();
+        let top = folder.path().display();
+        fs::copy(pilotlight_binary(), folder.path().join("pilotlight")).unwrap();
+        sh(&format!(
+            "chmod 755 {top}; install -D -o 4321 -m 700 {} {top}/chain",
+            workload("chain").display()
+        ));
+        let mut program = Command::new("setpriv");
+        program.args(["--reuid=4321", "nice"]).arg(folder.path().join("chain")).args(["libc", "900000"]);
+        Self { program: Process::spawn(&mut program), folder }
+    }
+
+    /// pilotlight as an ordinary user with all capabilities but those `withheld`.
+    fn pilotlight(&self, withheld: &[&str]) -> Command {
+        let granted = ALL.iter().filter(|name| !withheld.contains(name));
+        let set: String = granted.map(|name| format!(",+{name}")).collect();
+        let mut command = Command::new("setpriv");
+        command.args(["--reuid=4322", "--regid=4322", "--clear-groups"]);
+        command.args(["inh-caps", "ambient-caps", "bounding-set"].map(|kind| format!("--{kind}=-all{set}")));
+        command.arg(self.folder.path().join("pilotlight"));
+        command
+    }
+
+    /// What does not work in a running exporter.
+    fn lost_without(&self, withheld: &[&str]) -> BTreeSet<&'static str> {
+        let config = format!(
+            "window: 1s\ncpu: {{frequency: 97}}\nevents: [{{match: sched_switch}}]\n\
+             probes: [{{function: main, binary: {}/chain}}, {{function: vfs_open, mechanism: kprobe}}]",
+            self.folder.path().display()
+        );
+        let mut serve = self.pilotlight(withheld);
+        let exporter =
+            Exporter::launch(serve.arg("serve").arg(format!("--pid={}", self.program.pid())), Some(&config));
+        let stacks = eventually("samples in the kernel", || {
+            let stacks = exporter.folded("/debug/pprof/profile?since=1m");
+            (stacks.count(|stack| stack.leaf().ends_with("_[k]")) > 0).then_some(stacks)
+        });
+        let metrics = exporter.metrics();
+        let is_up = |probe| metrics.sum("pilotlight_probe_up", &[("probe", probe)]) == 1.0;
+        let has = |frames: &[&str]| stacks.count(|stack| stack.has_chain(frames)) > 0;
+        let features = [
+            ("fentry", is_up("net_rx_action")),
+            ("kprobes", is_up("vfs_open")),
+            ("uprobes", is_up("main")),
+            ("events", metrics.sum("pilotlight_events_total", &[]) > 0.0),
+            ("drops", metrics.sum("pilotlight_drops_up", &[]) == 2.0),
+            ("user frames", has(&["_start", "main"])),
+            ("kernel names", has(&["do_syscall_64_[k]"]) || has(&["irq_exit_rcu_[k]"])),
+        ];
+        features.into_iter().filter(|(_, works)| !works).map(|(name, _)| name).collect()
+    }
+
+    fn check(&self, withheld: &[&str]) -> String {
+        run(self.pilotlight(withheld).arg("check")).stdout
+    }
+}
+
+#[test]
+fn the_shipped_capabilities_suffice_and_each_of_the_lesser_ones_costs_what_check_says() {
+    let scene = Scene::set();
+    assert_eq!(scene.lost_without(&[]), [].into());
+    let verdicts = scene.check(&[]);
+    assert!(verdicts.lines().all(|line| line.starts_with("ok")), "{verdicts}");
+    for (withheld, lost) in [
+        ("syslog", &["kernel names"][..]),
+        ("sys_ptrace", &["user frames"]),
+        ("dac_read_search", &["user frames", "uprobes", "events"]),
+    ] {
+        assert_eq!(scene.lost_without(&[withheld]), lost.iter().copied().collect(), "without {withheld}");
+        assert!(scene.check(&[withheld]).contains(&format!("grant CAP_{}", withheld.to_uppercase())));
+    }
+}
+
+#[test]
+fn without_sys_admin_the_main_job_runs_once_debians_extra_paranoia_is_off() {
+    let scene = Scene::set();
+    assert!(scene.check(&["sys_admin"]).contains("kernel.perf_event_paranoid is 3; set it to 2"));
+    let _restore = Undo::shell("sysctl -qw kernel.perf_event_paranoid=3");
+    sh("sysctl -qw kernel.perf_event_paranoid=2");
+    let lost = scene.lost_without(&["sys_admin"]);
+    println!("{lost:?}");
+    assert!(lost.is_subset(&["uprobes"].into()), "{lost:?}");
+    assert!(scene.check(&["sys_admin", "bpf"]).contains("missing CAP_BPF;"));
+    assert!(scene.check(&["sys_admin", "perfmon"]).contains("missing CAP_PERFMON;"));
+}

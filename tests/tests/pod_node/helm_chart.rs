@@ -1,0 +1,117 @@
+//! The chart's pod under the kubelet, scraped as its PodMonitor says.
+
+use std::{fs, net::SocketAddr, process::Command};
+
+use pilotlight_tests::{
+    Folded, Metrics, Process, Prometheus, checkout, eventually, eventually_within, http, sh, wait_until,
+};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::cluster::{CHART, LONG, Pod, READ_RANDOM, get, submit};
+
+const PORT: u16 = 9947;
+const DEAF_SOCKET: &str = "import socket, time
+deaf = socket.socket(type=socket.SOCK_DGRAM)
+deaf.bind(('', 5000))
+print('bound', flush=True)
+time.sleep(900)";
+
+fn fetch(address: SocketAddr, path: &str) -> String {
+    http::request(address, "GET", path, &[("authorization", "Bearer sesame")], &[]).unwrap().ok().text()
+}
+
+/// A Prometheus with the job that the Operator makes of the PodMonitor, and the PrometheusRule's
+/// rules, which here wait seconds instead of minutes.
+fn prometheus_of_the_operator(address: SocketAddr) -> (Prometheus, NamedTempFile) {
+    let endpoint = &get("podmonitor --namespace=pilotlight pilotlight")["spec"]["podMetricsEndpoints"][0];
+    let relabelings = endpoint["relabelings"].to_string();
+    let relabelings =
+        relabelings.replace("sourceLabels", "source_labels").replace("targetLabel", "target_label");
+    let discovered = json!({"__meta_kubernetes_pod_node_name": "guest",
+        "namespace": "pilotlight", "pod": "pilotlight-abcde", "container": "pilotlight"});
+    let rules = NamedTempFile::new().unwrap();
+    let groups = get("prometheusrule --namespace=pilotlight pilotlight")["spec"].to_string();
+    fs::write(&rules, groups.replace(r#""for":"5m""#, r#""for":"5s""#)).unwrap();
+    let prometheus = Prometheus::scraping(address)
+        .job_setting("scrape_interval", "5s".into())
+        .job_setting("static_configs", json!([{"targets": [address], "labels": discovered}]))
+        .job_setting("relabel_configs", serde_json::from_str(&relabelings).unwrap())
+        .job_setting("honor_labels", endpoint["honorLabels"].clone())
+        .job_setting("authorization", json!({"credentials": "sesame"}))
+        .rules(&rules);
+    (prometheus.start(), rules)
+}
+
+/// The PromQL of the receive dashboard's panels.
+fn panel_queries() -> Vec<String> {
+    let board: Value =
+        serde_json::from_slice(&fs::read(checkout().join("dashboards/receive.json")).unwrap()).unwrap();
+    let targets = board["panels"].as_array().unwrap().iter().filter_map(|panel| panel["targets"].as_array());
+    let queries = targets.flatten().filter_map(|target| target["expr"].as_str());
+    queries.map(|query| query.replace("$instance", ".*").replace("$__rate_interval", "2m")).collect()
+}
+
+#[test]
+fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map() {
+    *CHART;
+    let template = get("daemonset --namespace=pilotlight pilotlight")["spec"]["template"].take();
+    let exporter = Pod::start("pilotlight", "pilotlight-abcde", template);
+    let address = SocketAddr::new(exporter.address.parse().unwrap(), PORT);
+    assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
+    assert!(!exporter.log().contains("WARN"), "{}", exporter.log());
+
+    let victim = Pod::running("random", READ_RANDOM);
+    let stacks = eventually("the pod's stacks", || {
+        let labels = "node=guest&namespace=default&pod=random&container=main&comm=cat";
+        let stacks =
+            Folded::parse(&fetch(address, &format!("/debug/pprof/profile?since=5m&format=folded&{labels}")));
+        (stacks.total() >= 20).then_some(stacks)
+    });
+    let whole = |stack: &pilotlight_tests::FoldedStack| stack.frames[0] == "_start";
+    assert!(stacks.share(|stack| whole(stack) && stack.has("get_random_bytes_user_[k]")) > 0.5, "{stacks}");
+
+    let (prometheus, _rules) = prometheus_of_the_operator(address);
+    let network = format!("--net=/proc/{}/ns/net", sh("pgrep --full '^cat /dev/urandom'").trim());
+    let mut listener = Process::spawn(Command::new("nsenter").args([&network, "python3", "-c", DEAF_SOCKET]));
+    listener.wait_for_stdout("bound");
+    let sender = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
+    let flood = || (0..300).for_each(|_| drop(sender.send_to(&[0; 1000], (victim.address.as_str(), 5000))));
+    let alert = eventually("the pod's alert", || {
+        flood();
+        let alerts = prometheus.api("/api/v1/alerts")["alerts"].take();
+        let is_it =
+            |one: &&Value| one["labels"]["alertname"] == "PilotlightPodRxDrops" && one["state"] == "firing";
+        alerts.as_array().unwrap().iter().find(is_it).cloned()
+    });
+    let summary = alert["annotations"]["summary"].as_str().unwrap();
+    assert!(
+        summary.starts_with("Pod default/random loses") && summary.ends_with("SOCKET_RCVBUFF"),
+        "{summary}"
+    );
+    assert_eq!(alert["labels"]["node"], "guest");
+    prometheus.wait_for("pilotlight_rx_offered_packets_total{pod='random', interface='eth0'} > 300");
+    let groups = prometheus.api("/api/v1/rules")["groups"].take();
+    let mut rules = groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap());
+    assert!(rules.all(|rule| rule["health"] == "ok"), "{groups:#}");
+    for query in panel_queries() {
+        wait_until(&query, || {
+            flood();
+            !prometheus.query(&query).is_empty()
+        });
+    }
+    drop((prometheus, listener, victim));
+
+    let mut config_map = get("configmap --namespace=pilotlight pilotlight");
+    let file = &mut config_map["data"]["pilotlight.yml"];
+    *file =
+        format!("{}probes: [vfs_open]\nevents: [{{match: sched_switch}}]\n", file.as_str().unwrap()).into();
+    submit("replace", &config_map);
+    eventually_within(LONG, "the new probe and event", || {
+        let metrics = Metrics::parse(&fetch(address, "/metrics"));
+        let calls = metrics.sum("pilotlight_probe_calls_total", &[("probe", "vfs_open")]);
+        (calls > 0.0 && metrics.sum("pilotlight_events_total", &[]) > 0.0)
+            .then_some(())
+            .ok_or("they are not there")
+    });
+}

@@ -1,0 +1,92 @@
+#!/bin/bash
+# Usage: start.sh KIT docker|cluster
+#
+# Starts Docker, or a Kubernetes of one node without controllers, in this guest. KIT is the
+# folder that tests/prepare/pod_node fills. The daemons log to /var/log/NAME.log.
+set -euo pipefail
+[[ -n ${PILOTLIGHT_GUEST:-} ]] || { echo "this runs only in a guest" >&2 && exit 1; }
+kit=$1
+
+daemon() { setsid "$@" </dev/null &>"/var/log/$1.log" & }
+await() { until "$@" &>/dev/null; do sleep 1; done; }
+
+install_programs() {
+    [[ ! -e /usr/local/bin/kubectl ]] || return 0
+    cp --recursive --symbolic-link --force "$kit/runtimes/usr" /
+    cp --recursive --no-dereference "$kit/runtimes/etc" /
+    ln -sf "$kit"/bin/* /usr/local/bin/
+    # An overlay cannot keep its changes on another, and the kubelet shares mounts.
+    for directory in /var/lib/{containerd,containers,docker,etcd,kubelet}; do
+        mkdir -p "$directory"
+        mount -t tmpfs tmpfs "$directory"
+    done
+    mount --make-rshared /
+}
+
+start_docker() {
+    daemon dockerd --iptables=false --bridge=none
+    await docker info
+    docker load --quiet --input "$kit/busybox.tar"
+}
+
+start_api_server() {
+    openssl genrsa -out account.key 2048
+    echo 'token,admin,1,system:masters' >tokens.csv
+    cat >kubeconfig <<END
+{apiVersion: v1, kind: Config, current-context: it, users: [{name: it, user: {token: token}}],
+ clusters: [{name: it, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}],
+ contexts: [{name: it, context: {cluster: it, user: it}}]}
+END
+    install -D kubeconfig "$HOME/.kube/config"
+    daemon etcd --data-dir=/var/lib/etcd --heartbeat-interval=1000 --election-timeout=5000
+    daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certificates \
+        --advertise-address=192.0.2.1 --service-cluster-ip-range=10.96.0.0/24 --endpoint-reconciler-type=none \
+        --token-auth-file=tokens.csv --service-account-issuer=test --service-account-key-file=account.key \
+        --service-account-signing-key-file=account.key --kubelet-preferred-address-types=InternalIP \
+        --allow-privileged=false --disable-admission-plugins=ServiceAccount,TaintNodesByCondition \
+        --enable-priority-and-fairness=false --watch-cache=false
+}
+
+start_containerd() {
+    mkdir -p networks
+    cat >networks/pods.conflist <<END
+{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
+ "ipam": {"type": "host-local", "subnet": "10.88.0.0/24"}}]}
+END
+    cat >containerd.toml <<END
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "localhost/busybox:test"
+disable_apparmor = true
+cni = {bin_dir = "/usr/lib/cni", conf_dir = "$PWD/networks"}
+END
+    daemon containerd --config containerd.toml
+    await ctr version
+    for image in "$kit"/*.tar; do ctr --namespace k8s.io images import "$image"; done
+}
+
+start_kubelet() {
+    cat >kubelet.yaml <<END
+{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration,
+ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow},
+ containerRuntimeEndpoint: "unix:///run/containerd/containerd.sock", syncFrequency: 10s,
+ localStorageCapacityIsolation: false, makeIPTablesUtilChains: false, evictionHard: {memory.available: 1Mi}}
+END
+    await kubectl get namespace default
+    daemon kubelet --config=kubelet.yaml --kubeconfig=kubeconfig --node-ip=192.0.2.1 --housekeeping-interval=1m
+    await kubectl wait --for=condition=Ready node/guest
+}
+
+install_programs
+if [[ $2 == docker ]]; then
+    start_docker
+else
+    mkdir -p /run/cluster && cd /run/cluster
+    ip link add node type dummy
+    ip address add 192.0.2.1/24 dev node
+    ip link set node up
+    ip route add default dev node
+    start_api_server
+    start_containerd
+    start_kubelet
+fi
