@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command, sync::LazyLock, time::Duration};
 
-use pilotlight_tests::{Process, assert_in_guest, checkout, eventually_within, run, sh, target_dir};
+use pilotlight_tests::{Process, assert_in_guest, checkout, eventually_within, run, target_dir};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -19,12 +19,7 @@ pub fn kit(name: &str) -> PathBuf {
 pub fn start(what: &str) {
     assert_in_guest();
     let mut script = Command::new(checkout().join("tests/tests/pod_node/start.sh"));
-    let mut starting = Process::spawn(script.arg(kit("")).arg(what));
-    eventually_within(LONG, what, || match starting.is_running() {
-        true => Err(sh("sleep 2; tail -n 8 /var/log/*d.log /var/log/kube*.log 2>&1 || true")),
-        false => Ok(()),
-    });
-    starting.wait().success();
+    Process::spawn(script.arg(kit("")).arg(what)).wait_within(LONG).success();
 }
 
 static STARTED: LazyLock<()> = LazyLock::new(|| start("cluster"));

@@ -13,7 +13,7 @@ const HEADER: &str = "RUNTIME.CONTAINERNAME PID COMM COUNT";
 fn docker_and_podman_containers_go_by_their_names() {
     start("docker");
     let _stop = Undo::shell(
-        "docker rm --force random other; podman rm --force --time 0 --all; kill $(cat /run/docker.pid)",
+        "exec >/dev/null; docker rm -f random other; podman rm -f -t 0 third; kill $(cat /run/docker.pid)",
     );
     let image = format!("--network=none localhost/busybox:test sh -c '{READ_RANDOM}'");
     sh(&format!("for name in random other; do docker run --detach --cpus=0.3 --name=$name {image}; done"));

@@ -7,8 +7,22 @@ set -euo pipefail
 [[ -n ${PILOTLIGHT_GUEST:-} ]] || { echo "this runs only in a guest" >&2 && exit 1; }
 kit=$1
 
-daemon() { setsid "$@" </dev/null &>"/var/log/$1.log" & }
-await() { until "$@" &>/dev/null; do sleep 1; done; }
+declare -A daemons
+daemon() {
+    setsid "$@" </dev/null &>"/var/log/$1.log" &
+    daemons[$1]=$!
+}
+
+# Repeats a command until it succeeds, unless a daemon ends.
+await() {
+    local name
+    until "$@" &>/dev/null; do
+        for name in "${!daemons[@]}"; do
+            kill -0 "${daemons[$name]}" || { tail "/var/log/$name.log" >&2 && exit 1; }
+        done
+        sleep 3
+    done
+}
 
 install_programs() {
     [[ ! -e /usr/local/bin/kubectl ]] || return 0
@@ -33,9 +47,12 @@ start_api_server() {
     openssl genrsa -out account.key 2048
     echo 'token,admin,1,system:masters' >tokens.csv
     cat >kubeconfig <<END
-{apiVersion: v1, kind: Config, current-context: it, users: [{name: it, user: {token: token}}],
- clusters: [{name: it, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}],
- contexts: [{name: it, context: {cluster: it, user: it}}]}
+apiVersion: v1
+kind: Config
+users: [{name: it, user: {token: token}}]
+clusters: [{name: it, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}]
+contexts: [{name: it, context: {cluster: it, user: it}}]
+current-context: it
 END
     install -D kubeconfig "$HOME/.kube/config"
     daemon etcd --data-dir=/var/lib/etcd --heartbeat-interval=1000 --election-timeout=5000
@@ -67,10 +84,14 @@ END
 
 start_kubelet() {
     cat >kubelet.yaml <<END
-{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration,
- authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow},
- containerRuntimeEndpoint: "unix:///run/containerd/containerd.sock", syncFrequency: 10s,
- localStorageCapacityIsolation: false, makeIPTablesUtilChains: false, evictionHard: {memory.available: 1Mi}}
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+syncFrequency: 10s
+localStorageCapacityIsolation: false
+makeIPTablesUtilChains: false
+evictionHard: {memory.available: 1Mi}
 END
     await kubectl get namespace default
     daemon kubelet --config=kubelet.yaml --kubeconfig=kubeconfig --node-ip=192.0.2.1 --housekeeping-interval=1m
