@@ -103,3 +103,11 @@ fn without_sys_admin_the_main_job_runs_once_debians_extra_paranoia_is_off() {
     assert!(scene.check(&["sys_admin", "bpf"]).contains("missing CAP_BPF;"));
     assert!(scene.check(&["sys_admin", "perfmon"]).contains("missing CAP_PERFMON;"));
 }
+
+#[test]
+fn without_btf_it_exits_1_and_names_the_kernel_option() {
+    assert_in_guest();
+    let hide = "mount -t tmpfs tmpfs /sys/kernel/btf && exec \"$0\" serve --listen 127.0.0.1:0";
+    let refusal = run(Command::new("unshare").args(["--mount", "sh", "-c", hide]).arg(pilotlight_binary()));
+    assert!(refusal.exits_with(1).stderr.contains("CONFIG_DEBUG_INFO_BTF"));
+}

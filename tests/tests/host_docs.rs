@@ -13,7 +13,8 @@ const PLACE: [&str; 4] = ["interface", "netns", "namespace", "pod"];
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|file| file.unwrap().path());
-    let pages = docs.chain([checkout().join("README.md")]).filter(|path| path.extension() == Some("md".as_ref()));
+    let pages =
+        docs.chain([checkout().join("README.md")]).filter(|path| path.extension() == Some("md".as_ref()));
     pages.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 
@@ -37,16 +38,21 @@ fn the_metrics_page_matches_a_live_scrape() {
             .then_some(metrics)
     });
     let page = fs::read_to_string(checkout().join("docs/metrics.md")).unwrap();
-    let rows: Vec<Vec<&str>> =
-        page.lines().filter(|line| line.starts_with("| `pilotlight_")).map(|line| line.split('|').map(str::trim).collect()).collect();
-    let documented: BTreeMap<_, _> = rows.iter().map(|cells| (cells[1].trim_matches('`'), cells[2])).collect();
+    let rows: Vec<Vec<&str>> = page
+        .lines()
+        .filter(|line| line.starts_with("| `pilotlight_"))
+        .map(|line| line.split('|').map(str::trim).collect())
+        .collect();
+    let documented: BTreeMap<_, _> =
+        rows.iter().map(|cells| (cells[1].trim_matches('`'), cells[2])).collect();
     let types = metrics.text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     assert_eq!(documented, types.filter(|(name, _)| !name.starts_with("process_")).collect());
 
     for cells in &rows {
         let mut listed: BTreeSet<_> = quoted(cells[3]).chain(["overflow"]).collect();
         listed.extend(PLACE.iter().filter(|_| cells[3].contains("the place")));
-        let name = format!("{}{}", cells[1].trim_matches('`'), if cells[2] == "histogram" { "_sum" } else { "" });
+        let name =
+            format!("{}{}", cells[1].trim_matches('`'), if cells[2] == "histogram" { "_sum" } else { "" });
         for sample in metrics.matching(&name, &[]) {
             assert!(sample.labels.keys().all(|label| listed.contains(label.as_str())), "{sample:?}");
         }
@@ -61,7 +67,8 @@ fn the_metrics_page_matches_a_live_scrape() {
 /// The anchors that GitHub gives a page's headings.
 fn anchors(page: &Path) -> Vec<String> {
     let text = fs::read_to_string(page).unwrap().to_lowercase();
-    let headings = text.lines().filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix(' '));
+    let headings =
+        text.lines().filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix(' '));
     let is_kept = |letter: &char| letter.is_alphanumeric() || " -_".contains(*letter);
     headings.map(|heading| heading.chars().filter(is_kept).collect::<String>().replace(' ', "-")).collect()
 }
@@ -89,7 +96,10 @@ fn every_flag_is_in_the_manual() {
         let arguments: Vec<_> = command.split(' ').chain(["--help"]).collect();
         let help = run_pilotlight(&arguments).success().stdout;
         let flags = help.lines().filter(|line| line.trim_start().starts_with('-')).map(|line| {
-            line.split([' ', ',']).filter(|word| !word.is_empty()).take_while(|word| word.starts_with('-')).collect::<Vec<_>>()
+            line.split([' ', ','])
+                .filter(|word| !word.is_empty())
+                .take_while(|word| word.starts_with('-'))
+                .collect::<Vec<_>>()
         });
         for spellings in flags.filter(|spellings| !spellings.contains(&"--help") && spellings != &["-"]) {
             assert!(spellings.iter().any(|flag| manual.contains(flag)), "{command} {spellings:?}");

@@ -28,7 +28,7 @@ auth:
   # A Secret whose key `token` every request but the health checks must carry as a bearer token.
   existingSecret: ""
 
-# docs/install.md says what each is for.
+# docs/kernels.md says what each is for.
 capabilities: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
 
 # Mounts /sys/kernel/tracing, which `events` needs.

@@ -59,7 +59,7 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     let exporter = Pod::start("pilotlight", "pilotlight-abcde", template);
     let address = SocketAddr::new(exporter.address.parse().unwrap(), PORT);
     assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
-    assert!(!exporter.log().contains("WARN"), "{}", exporter.log());
+    assert!(!exporter.log().contains("warning:"), "{}", exporter.log());
 
     let victim = Pod::running("random", READ_RANDOM);
     let stacks = eventually("the pod's stacks", || {
