@@ -4,11 +4,12 @@ use std::{fs, net::SocketAddr, process::Command};
 
 use pilotlight_tests::{
     Folded, Metrics, Process, Prometheus, checkout, eventually, eventually_within, http, sh, wait_until,
+    workload,
 };
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::cluster::{CHART, LONG, Pod, READ_RANDOM, get, submit};
+use crate::cluster::{CHART, LONG, Pod, get, submit};
 
 const PORT: u16 = 9947;
 const DEAF_SOCKET: &str = "import socket, time
@@ -19,6 +20,14 @@ time.sleep(900)";
 
 fn fetch(address: SocketAddr, path: &str) -> String {
     http::request(address, "GET", path, &[("authorization", "Bearer sesame")], &[]).unwrap().ok().text()
+}
+
+/// A pod that runs a known call chain, from a path that only its container has.
+fn start_shop() -> Pod {
+    let container = json!({"name": "main", "image": "localhost/busybox:test", "command": ["/shop", "libc", "900000"],
+        "resources": {"limits": {"cpu": "300m"}}, "volumeMounts": [{"name": "program", "mountPath": "/shop"}]});
+    let volume = json!({"name": "program", "hostPath": {"path": workload("chain_static")}});
+    Pod::start("default", "shop", json!({"spec": {"containers": [container], "volumes": [volume]}}))
 }
 
 /// A Prometheus with the job that the Operator makes of the PodMonitor, and the PrometheusRule's
@@ -61,18 +70,17 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
     assert!(!exporter.log().contains("warning:"), "{}", exporter.log());
 
-    let victim = Pod::running("random", READ_RANDOM);
+    let victim = start_shop();
     let stacks = eventually("the pod's stacks", || {
-        let labels = "node=guest&namespace=default&pod=random&container=main&comm=cat";
+        let labels = "node=guest&namespace=default&pod=shop&container=main&comm=shop";
         let stacks =
             Folded::parse(&fetch(address, &format!("/debug/pprof/profile?since=5m&format=folded&{labels}")));
         (stacks.total() >= 20).then_some(stacks)
     });
-    let whole = |stack: &pilotlight_tests::FoldedStack| stack.frames[0] == "_start";
-    assert!(stacks.share(|stack| whole(stack) && stack.has("get_random_bytes_user_[k]")) > 0.5, "{stacks}");
+    assert!(stacks.share(|stack| stack.has_chain(&["_start", "main", "outer"])) > 0.5, "{stacks}");
 
     let (prometheus, _rules) = prometheus_of_the_operator(address);
-    let network = format!("--net=/proc/{}/ns/net", sh("pgrep --full '^cat /dev/urandom'").trim());
+    let network = format!("--net=/proc/{}/ns/net", sh("pgrep --exact shop").trim());
     let mut listener = Process::spawn(Command::new("nsenter").args([&network, "python3", "-c", DEAF_SOCKET]));
     listener.wait_for_stdout("bound");
     let sender = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
@@ -86,11 +94,11 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     });
     let summary = alert["annotations"]["summary"].as_str().unwrap();
     assert!(
-        summary.starts_with("Pod default/random loses") && summary.ends_with("SOCKET_RCVBUFF"),
+        summary.starts_with("Pod default/shop loses") && summary.ends_with("SOCKET_RCVBUFF"),
         "{summary}"
     );
     assert_eq!(alert["labels"]["node"], "guest");
-    prometheus.wait_for("pilotlight_rx_offered_packets_total{pod='random', interface='eth0'} > 300");
+    prometheus.wait_for("pilotlight_rx_offered_packets_total{pod='shop', interface='eth0'} > 300");
     let groups = prometheus.api("/api/v1/rules")["groups"].take();
     let mut rules = groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap());
     assert!(rules.all(|rule| rule["health"] == "ok"), "{groups:#}");
