@@ -77,7 +77,8 @@ fn backlog_drops_match_softnet_stat_and_every_packet_is_offered_once() {
         await_sum(&exporter, DROPS, &backlog, || softnet_dropped() - before);
         await_sum(&exporter, DROPS, &[("class", "loss")], || softnet_dropped() - before);
         // What passed the backlog met a closed port.
-        await_sum(&exporter, DROPS, &[("netns", "host"), ("direction", "rx")], || sent);
+        let passed = || sent - (softnet_dropped() - before);
+        await_sum(&exporter, DROPS, &[("netns", "host"), ("reason", "NO_SOCKET")], passed);
         await_sum(&exporter, OFFERED, &[("uplink", "true")], || sent);
     }
 }
