@@ -25,11 +25,15 @@ impl Bottleneck {
     fn create() -> Self {
         assert_in_guest();
         let outside = NetNamespace::create();
-        let restore = Undo::shell("sysctl -qw net.core.netdev_max_backlog=1000");
+        let sender = outside.inner_address;
+        let restore = Undo::shell(format!(
+            "sysctl -qw net.core.netdev_max_backlog=1000; ip route delete blackhole {sender}"
+        ));
+        // The black hole keeps ICMP's answers out of the backlog.
         sh(&format!(
             "echo 2 >/sys/class/net/{}/queues/rx-0/rps_cpus; sysctl -qw net.core.netdev_max_backlog=2
-             ip route add default via {}",
-            outside.outer_interface, outside.inner_address
+             ip route add default via {sender}; ip route add blackhole {sender}",
+            outside.outer_interface
         ));
         Self { outside, _restore: restore }
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, process::Command};
 
 use pilotlight_tests::{
-    Exporter, Process, Undo, assert_in_guest, eventually, pilotlight_binary, run, sh, workload,
+    Exporter, Process, Undo, assert_in_guest, eventually, guest_kernel, pilotlight_binary, run, sh, workload,
 };
 use tempfile::TempDir;
 
@@ -53,11 +53,13 @@ impl Scene {
             Exporter::launch(serve.arg("serve").arg(format!("--pid={}", self.program.pid())), Some(&config));
         let stacks = eventually("samples in the kernel", || {
             let stacks = exporter.folded("/debug/pprof/profile?since=1m");
-            (stacks.count(|stack| stack.leaf().ends_with("_[k]")) > 0).then_some(stacks)
+            (stacks.count(|stack| stack.leaf().ends_with("_[k]")) >= 5).then_some(stacks)
         });
         let metrics = exporter.metrics();
         let is_up = |probe| metrics.sum("pilotlight_probe_up", &[("probe", probe)]) == 1.0;
         let has = |frames: &[&str]| stacks.count(|stack| stack.has_chain(frames)) > 0;
+        let is_kernel_entry =
+            |frame: &String| frame.starts_with("asm_") || frame.starts_with("entry_SYSCALL");
         let features = [
             ("fentry", is_up("net_rx_action")),
             ("kprobes", is_up("vfs_open")),
@@ -65,7 +67,7 @@ impl Scene {
             ("events", metrics.sum("pilotlight_events_total", &[]) > 0.0),
             ("drops", metrics.sum("pilotlight_drops_up", &[]) == 2.0),
             ("user frames", has(&["_start", "main"])),
-            ("kernel names", has(&["do_syscall_64_[k]"]) || has(&["irq_exit_rcu_[k]"])),
+            ("kernel names", stacks.count(|stack| stack.frames.iter().any(is_kernel_entry)) > 0),
         ];
         features.into_iter().filter(|(_, works)| !works).map(|(name, _)| name).collect()
     }
@@ -97,9 +99,9 @@ fn without_sys_admin_the_main_job_runs_once_debians_extra_paranoia_is_off() {
     assert!(scene.check(&["sys_admin"]).contains("kernel.perf_event_paranoid is 3; set it to 2"));
     let _restore = Undo::shell("sysctl -qw kernel.perf_event_paranoid=3");
     sh("sysctl -qw kernel.perf_event_paranoid=2");
-    let lost = scene.lost_without(&["sys_admin"]);
-    println!("{lost:?}");
-    assert!(lost.is_subset(&["uprobes"].into()), "{lost:?}");
+    // A uprobe's perf event takes CAP_SYS_ADMIN; the links that replace it from Linux 6.6 do not.
+    let lost = (guest_kernel().series == "6.1").then_some("uprobes");
+    assert_eq!(scene.lost_without(&["sys_admin"]), lost.into_iter().collect());
     assert!(scene.check(&["sys_admin", "bpf"]).contains("missing CAP_BPF;"));
     assert!(scene.check(&["sys_admin", "perfmon"]).contains("missing CAP_PERFMON;"));
 }

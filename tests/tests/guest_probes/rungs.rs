@@ -55,7 +55,8 @@ fn of_a_hundred_sleepers_each_is_timed_or_on_kprobes_counted_as_lost() {
     let metrics = exporter.metrics();
     let (timed, missed) =
         (durations_of(&metrics, "kprobe_hrtimer_nanosleep"), lost(&metrics, "return_missed"));
-    assert!(timed.count >= 10.0 && missed > 0.0 && timed.count + missed == 100.0, "{timed:?} and {missed}");
+    // Other processes' sleeps may hold some of the kretprobe's ten places.
+    assert!(timed.count > 0.0 && missed > 0.0 && timed.count + missed == 100.0, "{timed:?} and {missed}");
     assert_eq!(timed.at_most(1.0), 0.0);
 
     let checked = run_pilotlight(&["check", "--config", exporter.config_path().to_str().unwrap()]);
