@@ -1,5 +1,5 @@
 // Sends UDP over the loopback as fast as it can, pinned to one CPU, and prints the nanoseconds a
-// packet: the mean, and the best of the chunks. bench_udp receive|drop MILLISECONDS
+// packet: the mean, and the first percentile of the chunks. bench_udp receive|drop MILLISECONDS
 // build bench_udp: gcc -Wall -Werror -O2 -D_GNU_SOURCE -o $OUT $SRC
 #include <arpa/inet.h>
 #include <sched.h>
@@ -7,7 +7,16 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define CHUNK 2000
+// Short enough to fit between a shared machine's disturbances.
+#define CHUNK 64
+#define MAX_CHUNKS (1 << 18)
+
+static double chunks[MAX_CHUNKS];
+
+static int ascending(const void *one, const void *other)
+{
+	return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
+}
 
 static double now_ns(void)
 {
@@ -34,10 +43,10 @@ int main(int count, char **arguments)
 		perror("bench_udp");
 		return 1;
 	}
-	double start = now_ns(), last = start, best = 1e18;
-	long packets = 0;
+	double start = now_ns(), last = start, end = start + atof(arguments[2]) * 1e6;
+	int done = 0;
 
-	for (; last - start < atof(arguments[2]) * 1e6; packets += CHUNK) {
+	for (; last < end && done < MAX_CHUNKS; done++) {
 		for (int i = 0; i < CHUNK; i++) {
 			send(sender, packet, sizeof(packet), 0);
 			if (reads)
@@ -45,10 +54,10 @@ int main(int count, char **arguments)
 		}
 		double now = now_ns();
 
-		if (now - last < best)
-			best = now - last;
+		chunks[done] = now - last;
 		last = now;
 	}
-	printf("%.1f %.1f\n", (last - start) / packets, best / CHUNK);
+	qsort(chunks, done, sizeof(*chunks), ascending);
+	printf("%.1f %.1f\n", (last - start) / done / CHUNK, chunks[done / 100] / CHUNK);
 	return 0;
 }

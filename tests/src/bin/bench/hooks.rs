@@ -14,41 +14,45 @@ const DROPS_BY_REASON: &str = "tracepoint:skb:kfree_skb { @[args->reason] = coun
 /// A name, and how to attach it for as long as the result lives.
 pub type Contender<'a> = (&'a str, &'a dyn Fn() -> Box<dyn Any>);
 
-/// Nanoseconds a packet: the mean, and that of the best chunk, which no other task disturbed.
+/// Nanoseconds a packet: the mean, and that of the quickest chunks, which nothing disturbed.
 fn packet_time(mode: &str, milliseconds: u32) -> (f64, f64) {
     let output =
         run(Command::new(workload("bench_udp")).args([mode, &milliseconds.to_string()])).success().stdout;
-    let (mean, best) = output.trim().split_once(' ').expect("two figures");
-    (mean.parse().expect("a figure"), best.parse().expect("a figure"))
+    let (mean, quickest) = output.trim().split_once(' ').expect("two figures");
+    (mean.parse().expect("a figure"), quickest.parse().expect("a figure"))
 }
 
-/// Each contender's time less that of a bare run just before and after it.
+/// Each contender's times, less the median of the bare runs between the rounds.
 pub fn added_time<const N: usize>(mode: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Figures; N] {
-    let measure = || packet_time(mode, 400).1;
-    let mut added = contenders.map(|_| Figures::default());
-    let mut before = measure();
+    let measure = || packet_time(mode, 2000).1;
+    let (mut bare, mut times) = (Figures(vec![measure()]), contenders.map(|_| Figures::default()));
     for _ in 0..rounds {
-        for ((_, attach), added) in contenders.iter().zip(&mut added) {
+        for ((_, attach), times) in contenders.iter().zip(&mut times) {
             let attached = attach();
-            let with = measure();
+            times.0.push(measure());
             drop(attached);
             // The kernel lets go of programs a moment after their process has ended.
             thread::sleep(Duration::from_millis(300));
-            let after = measure();
-            added.0.push(with - before.min(after));
-            before = after;
         }
+        bare.0.push(measure());
     }
-    println!("{:24} {before:.0} ns a packet", "nothing attached");
+    let added = times.map(|times| Figures(times.0.iter().map(|time| time - bare.quantile(0.5)).collect()));
+    println!("{:24} {bare:.0} ns a packet", "nothing attached");
     contenders.iter().zip(&added).for_each(|((name, _), added)| println!("{name:24} adds {added:.0} ns"));
     added
 }
 
-/// A peer that prints `ready` once attached. It gets tracefs in a mount namespace of its own.
+/// A command with tracefs in both its places, in a mount namespace of its own.
+pub fn with_tracefs(program: &str) -> Command {
+    let script = "for fs in debugfs:debug tracefs:tracing; do mount -t ${fs%:*} none /sys/kernel/${fs#*:}; done 2>&-; exec \"$@\"";
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, "sh", program]);
+    command
+}
+
+/// A peer that prints `ready` once attached.
 pub fn peer(command: &[&str], ready: &str) -> Box<dyn Any> {
-    let script = "mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec stdbuf -oL \"$@\"";
-    let mut peer =
-        Process::spawn(Command::new("unshare").args(["--mount", "sh", "-c", script, "sh"]).args(command));
+    let mut peer = Process::spawn(with_tracefs("stdbuf").arg("-oL").args(command));
     peer.wait_for_stdout(ready);
     thread::sleep(Duration::from_millis(500));
     Box::new(peer)
@@ -71,7 +75,7 @@ pub fn probe_alone(keys: &str) -> Box<dyn Any> {
 pub fn probe() {
     let [empty, every, sampled, softirqs, bpftrace] = added_time(
         "receive",
-        rounds(7),
+        rounds(9),
         [
             ("empty programs", &|| empty(&["softirq_entry", "softirq_exit"])),
             ("pilotlight", &|| probe_alone("mechanism: tracepoint, slow: 1ms")),
@@ -90,7 +94,7 @@ pub fn dropped_packet() {
     let config = format!("{NO_BUDGET}default_probes: false\ndrops: {{net_rx_timing: false}}");
     let [empty, ours, bpftrace] = added_time(
         "drop",
-        rounds(7),
+        rounds(9),
         [
             ("empty program", &|| empty(&["kfree_skb"])),
             ("pilotlight", &|| Box::new(Exporter::start(&config))),

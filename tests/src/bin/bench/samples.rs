@@ -5,7 +5,9 @@ use std::{process::Command, thread, time::Duration};
 use pilotlight_tests::{Exporter, Process};
 
 use crate::{
-    Figures, rounds,
+    Figures,
+    hooks::with_tracefs,
+    rounds,
     usage::{Usage, cpu_seconds, time_bpf_programs},
 };
 
@@ -91,7 +93,7 @@ pub fn run() {
         whole.0.push(100.0 * samples(&[("stack", "complete")]) / samples(&[]));
         drop(exporter);
 
-        let mut command = Command::new("lightswitch");
+        let mut command = with_tracefs("lightswitch");
         command.args(mix.flags("--pids")).args([
             "--sample-freq",
             &FREQUENCY.to_string(),
