@@ -62,6 +62,9 @@ func TestTheCollectorGetsCountersGaugesAndExponentialHistograms(t *testing.T) {
 		// The push at the stop holds every call.
 		sum := e.metric(t, "pilotlight_probe_duration_seconds_sum", `probe="wait_for_disk"`)
 		eventually(t, "a push", func() bool { found, _ := c.newestMetrics(); return len(found) > 0 })
+		if used := e.metric(t, "process_resident_memory_bytes"); used > e.metric(t, "pilotlight_memory_limit_bytes") {
+			t.Errorf("%v bytes are resident after a push", used)
+		}
 		e.terminate(t)
 
 		metrics, resource := c.newestMetrics()

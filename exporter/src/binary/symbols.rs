@@ -130,9 +130,10 @@ impl SymbolIndex {
         Ok(Some(Self { base, names_offset: elf.names_of(table)?.offset, entries }))
     }
 
-    /// Whether a symbol covers `address`.
-    pub fn covers(&self, address: u64) -> bool {
-        self.aliases(address).next().is_some()
+    /// The start and size of the shortest symbol that covers `address`.
+    pub fn extent(&self, address: u64) -> Option<(u64, u32)> {
+        let entry = self.aliases(address).last()?;
+        Some((self.base.wrapping_add(entry.start.into()), entry.size))
     }
 
     /// The name of the function that covers `address`. An address past a symbol's end has none:

@@ -7,6 +7,7 @@ use gimli::{
 };
 
 use super::{
+    Found,
     rule::{Rule, Value},
     x86,
 };
@@ -95,8 +96,8 @@ impl EhFrame {
         size_of::<UnwindContext<usize>>() + size_of_val(&*self.block_starts) + made
     }
 
-    /// The rule at `address`, and the start of its function; `None` if no entry covers it.
-    pub(super) fn rule(&mut self, elf: &Elf, address: u64) -> Result<Option<(Rule, u64)>> {
+    /// The rule at `address`; `None` if no entry covers it.
+    pub(super) fn rule(&mut self, elf: &Elf, address: u64) -> Result<Option<Found>> {
         let Some(entry_address) = self.search(elf, address)? else { return Ok(None) };
         let mut entry = read_entry(elf, entry_address)?;
         let common_address =
@@ -119,8 +120,10 @@ impl EhFrame {
         let program = |expression: &UnwindExpression<usize>| -> Box<[u8]> {
             expression.get(&section).map(|expression| expression.0.slice().into()).unwrap_or_default()
         };
+        let addresses = row.start_address()..row.end_address();
+        let found = |rule| Ok(Some(Found { rule, function: function.initial_address(), addresses }));
         if matches!(row.register(Register(x86::IP.into())), None | Some(RegisterRule::Undefined)) {
-            return Ok(Some((Rule::Root, function.initial_address())));
+            return found(Rule::Root);
         }
         let followed = row.registers().filter(|(register, _)| usize::from(register.0) < x86::COUNT);
         let restores = followed.map(|(register, rule)| {
@@ -139,9 +142,7 @@ impl EhFrame {
             CfaRule::RegisterAndOffset { register, offset } => Value::Register(register.0 as u8, *offset),
             CfaRule::Expression(expression) => Value::Computed(program(expression)),
         };
-        let rule =
-            Rule::Exact { frame, restores: restores.collect(), is_signal: function.is_signal_trampoline() };
-        Ok(Some((rule, function.initial_address())))
+        found(Rule::Exact { frame, restores: restores.collect(), is_signal: function.is_signal_trampoline() })
     }
 
     /// The address of the entry for the last function that starts at or before `address`.

@@ -8,10 +8,10 @@ mod epilogue;
 mod rule;
 pub mod x86;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use anyhow::Result;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use self::eh_frame::EhFrame;
 use self::rule::Value;
@@ -20,7 +20,7 @@ use super::{Elf, go::GoTable};
 
 /// The dynamic loader's `_start` has no unwind data; its calls lie this close to the entry point.
 const ENTRY_BYTES: u64 = 0x40;
-const MAX_CACHED_ADDRESSES: usize = 1 << 16;
+const MAX_CACHED_RANGES: usize = 1 << 16;
 
 /// What is known of one address.
 #[derive(Clone, Debug)]
@@ -30,32 +30,57 @@ pub struct Site {
     pub into_function: u32,
 }
 
+/// A rule, the start of its function, and the addresses for which it holds.
+struct Found<R = Rule> {
+    rule: R,
+    function: u64,
+    addresses: Range<u64>,
+}
+
+impl Found {
+    fn at(address: u64, rule: Rule, function: u64) -> Self {
+        Self { rule, function, addresses: address..address.saturating_add(1) }
+    }
+}
+
+impl Found<Arc<Rule>> {
+    fn site(&self, address: u64) -> Site {
+        let into_function = address.wrapping_sub(self.function).try_into().unwrap_or(0);
+        Site { rule: self.rule.clone(), into_function }
+    }
+}
+
 /// The unwind rules of one file.
 #[derive(Default)]
 pub struct UnwindTable {
     sources: Option<(Option<EhFrame>, Option<GoTable>)>,
-    sites: FxHashMap<u64, Site>,
+    /// By their first address. Most of a function's body has one rule, so its samples need one read.
+    known: BTreeMap<u64, Found<Arc<Rule>>>,
     rules: FxHashSet<Arc<Rule>>,
 }
 
 impl UnwindTable {
     /// What was learnt of `address` before.
-    pub fn cached(&self, address: u64) -> Option<&Site> {
-        self.sites.get(&address)
+    pub fn cached(&self, address: u64) -> Option<Site> {
+        let (_, found) = self.known.range(..=address).next_back()?;
+        found.addresses.contains(&address).then(|| found.site(address))
     }
 
     /// Works out the rule for `address`, and remembers it. `resumes_at` is where the frame will go
     /// on: the address itself for the innermost frame, the return address for the others.
     pub fn learn(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Site {
-        let (rule, start) = self.derive(elf, address, resumes_at).unwrap_or((Rule::FramePointer, address));
-        if self.sites.len() >= MAX_CACHED_ADDRESSES {
-            self.sites.clear();
+        let derived = self.derive(elf, address, resumes_at);
+        let Found { rule, function, addresses } =
+            derived.unwrap_or(Found::at(address, Rule::FramePointer, address));
+        if self.known.len() >= MAX_CACHED_RANGES {
+            self.known.clear();
             self.rules.clear();
         }
         let rule = self.rules.get(&rule).cloned().unwrap_or_else(|| Arc::new(rule));
         self.rules.insert(rule.clone());
-        let site = Site { rule, into_function: address.wrapping_sub(start).try_into().unwrap_or(0) };
-        self.sites.insert(address, site.clone());
+        let found = Found { rule, function, addresses };
+        let site = found.site(address);
+        self.known.insert(found.addresses.start, found);
         site
     }
 
@@ -64,10 +89,10 @@ impl UnwindTable {
         let sources = self.sources.as_ref().map_or(0, |(eh_frame, go)| {
             eh_frame.as_ref().map_or(0, EhFrame::bytes) + go.as_ref().map_or(0, GoTable::bytes)
         });
-        sources + self.sites.capacity() * 28 + self.rules.len() * 256
+        sources + self.known.len() * 64 + self.rules.len() * 256
     }
 
-    fn derive(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Result<(Rule, u64)> {
+    fn derive(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Result<Found> {
         let (eh_frame, go) = self.sources.get_or_insert_with(|| (EhFrame::read(elf), GoTable::read(elf)));
         if let Some(go) = go
             && let Some(function) = go.function(&elf.source, address)?
@@ -83,7 +108,7 @@ impl UnwindTable {
                 (false, true) => Rule::FramePointer,
                 (false, false) => go_rule(size),
             };
-            return Ok((rule, function.address));
+            return Ok(Found::at(address, rule, function.address));
         }
         if let Some(eh_frame) = eh_frame
             && let Some(found) = eh_frame.rule(elf, address)?
@@ -94,9 +119,9 @@ impl UnwindTable {
             && address.wrapping_sub(elf.entry) < ENTRY_BYTES
             && epilogue::rule(elf, elf.entry).is_none()
         {
-            return Ok((Rule::Root, elf.entry));
+            return Ok(Found::at(address, Rule::Root, elf.entry));
         }
-        Ok((epilogue::rule(elf, resumes_at).unwrap_or(Rule::FramePointer), address))
+        Ok(Found::at(address, epilogue::rule(elf, resumes_at).unwrap_or(Rule::FramePointer), address))
     }
 }
 

@@ -60,6 +60,10 @@ impl PerfMap {
         given_up
     }
 
+    pub fn was_found(&self) -> bool {
+        self.inode != 0
+    }
+
     pub fn name(&self, address: u64) -> Option<&Arc<str>> {
         self.functions
             .range(..=address)

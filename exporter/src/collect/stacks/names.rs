@@ -212,7 +212,8 @@ impl Namer {
         let fresh =
             || Jit { map: PerfMap::of_process(stack.origin.pid), read_at: 0, frames: FxHashMap::default() };
         let jit = self.jits.entry(stack.process, self.now, fresh);
-        if self.now - jit.read_at > SECOND || (jit.read_at != self.now && jit.map.name(address).is_none()) {
+        let may_be_new = jit.read_at != self.now && jit.map.was_found() && jit.map.name(address).is_none();
+        if self.now - jit.read_at > SECOND || may_be_new {
             jit.read_at = self.now;
             self.state.lose(Loss::PerfMapTooLarge, jit.map.follow(self.share * 3 / 8));
         }

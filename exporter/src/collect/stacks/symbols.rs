@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
+use rustc_hash::FxHashMap;
 
 use crate::{
     binary::{
@@ -18,6 +19,7 @@ use crate::{
 
 /// What DWARF takes once its units are parsed, as a multiple of its sections.
 const DWARF_GROWTH: u64 = 3;
+const MAX_READ_NAMES: usize = 4096;
 
 /// Where a symbol table's names are read from.
 enum Names {
@@ -30,6 +32,8 @@ enum Names {
 #[derive(Default)]
 pub(super) struct Symbols {
     tables: Vec<(SymbolIndex, Names)>,
+    /// The names that were read, by their symbols' extent. Frames share the text.
+    read: FxHashMap<(u64, u32), Option<Arc<str>>>,
     go: Option<GoTable>,
     lines: Option<(LineTables, usize)>,
     /// Whether a debug file could add names.
@@ -91,7 +95,7 @@ impl Symbols {
             self.lines.as_ref().and_then(|(lines, _)| lines.lines(address).ok()).unwrap_or_default();
         // The symbol table qualifies names that DWARF leaves bare, such as C++'s static functions.
         match (lines.last_mut(), symbol) {
-            (Some(outermost), Some(symbol)) => outermost.function = symbol.into(),
+            (Some(outermost), Some(symbol)) => outermost.function = symbol,
             (None, Some(symbol)) => lines.push(Line::of(symbol)),
             (_, None) => {}
         }
@@ -99,17 +103,23 @@ impl Symbols {
         Ok(lines)
     }
 
-    fn symbol(&mut self, binary: &Arc<Binary>, address: u64) -> Result<Option<String>> {
+    fn symbol(&mut self, binary: &Arc<Binary>, address: u64) -> Result<Option<Arc<str>>> {
         let own = || binary.open().map(|elf| elf.source).context("the file is gone");
         if let Some(go) = &self.go
             && let source = own()?
             && let Some(function) = go.function(&source, address)?
         {
-            return Ok(Some(printable(&go.name(&source, &function)?)));
+            return Ok(Some(printable(&go.name(&source, &function)?).into()));
         }
-        let Some((index, names)) = self.tables.iter_mut().find(|(index, _)| index.covers(address)) else {
+        let mut tables = self.tables.iter_mut();
+        let Some((extent, index, names)) =
+            tables.find_map(|(index, names)| Some((index.extent(address)?, index, names)))
+        else {
             return Ok(None);
         };
+        if let Some(name) = self.read.get(&extent) {
+            return Ok(name.clone());
+        }
         let source = match names {
             Names::Binary => own()?,
             Names::Memory(source) | Names::DebugFile { open: Some(source), .. } => source.clone(),
@@ -121,7 +131,11 @@ impl Symbols {
                 open.insert(roots.find_map(same).context("the debug file is gone")?).clone()
             }
         };
-        Ok(index.name(&source, address)?.map(|name| demangle(&name)))
+        let name = index.name(&source, address)?.map(|name| Arc::from(demangle(&name)));
+        if self.read.len() >= MAX_READ_NAMES {
+            self.read.clear();
+        }
+        Ok(self.read.entry(extent).or_insert(name).clone())
     }
 
     /// Closes the debug file.
@@ -140,7 +154,7 @@ impl Symbols {
         };
         let rest =
             self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, |(_, bytes)| *bytes);
-        self.tables.iter().map(table).sum::<usize>() + rest
+        self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + rest
     }
 }
 

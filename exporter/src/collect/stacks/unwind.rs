@@ -158,7 +158,7 @@ impl Walker {
         };
         binary.seen_in(owner, way);
         let (_, table) = self.tables.entry(binary.serial, now, || (binary.clone(), UnwindTable::default()));
-        let site = table.cached(address).cloned().or_else(|| {
+        let site = table.cached(address).or_else(|| {
             let elf = binary.open()?;
             Some(table.learn(&elf, address, address + u64::from(is_return_address)))
         });

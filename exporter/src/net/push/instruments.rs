@@ -25,9 +25,6 @@ use crate::{
     model::{Family, MetricKind, Metrics, Value},
 };
 
-/// The most that `limits.series` can be. The SDK's own default would fold series that we keep.
-const MAX_SERIES: usize = 1_000_000;
-
 pub struct Instruments {
     /// Dropping it would shut the reader down.
     _provider: SdkMeterProvider,
@@ -39,12 +36,13 @@ pub struct Instruments {
 }
 
 impl Instruments {
-    pub fn new(resource: Resource) -> Self {
+    /// The SDK folds an instrument's series past `max_series`, and sets aside a table of that size for each.
+    pub fn new(resource: Resource, max_series: usize) -> Self {
         let reader = SharedReader(Arc::default());
         let provider = SdkMeterProvider::builder()
             .with_resource(resource)
             .with_reader(reader.clone())
-            .with_view(|_: &_| Stream::builder().with_cardinality_limit(MAX_SERIES).build().ok())
+            .with_view(move |_: &_| Stream::builder().with_cardinality_limit(max_series).build().ok())
             .build();
         let meter = provider.meter_with_scope(otlp::scope());
         Self { _provider: provider, meter, reader, registered: HashSet::new(), observed: Arc::default() }

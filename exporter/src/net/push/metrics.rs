@@ -39,7 +39,7 @@ pub struct MetricPusher {
 }
 
 impl MetricPusher {
-    pub fn new(sink: Arc<Sink>, resource: Resource, gather: Gather) -> Result<Self> {
+    pub fn new(sink: Arc<Sink>, resource: Resource, max_series: usize, gather: Gather) -> Result<Self> {
         let endpoint = sink.backend.address();
         let transport = Arc::new(Transport { sink, histograms: Mutex::default(), retry: Mutex::default() });
         let exporter = MetricExporter::builder()
@@ -50,7 +50,7 @@ impl MetricPusher {
             .with_retry_policy(RetryPolicy::disabled())
             .with_shared_http_client(transport.clone())
             .build()?;
-        let instruments = Arc::new(Mutex::new(Instruments::new(resource.clone())));
+        let instruments = Arc::new(Mutex::new(Instruments::new(resource.clone(), max_series)));
         Ok(Self { gather, instruments, resource, exporter, transport, started: SystemTime::now() })
     }
 

@@ -93,7 +93,8 @@ impl Sinks {
             let resource = own_resource(node.name(), &attributes, environment("OTEL_SERVICE_NAME"));
             let sink = sinks.add("otlp_metrics", backend, None)?;
             let report = sinks.report.clone();
-            let pusher = MetricPusher::new(sink, resource, Arc::new(move || report.metrics()))?;
+            let max_series = (config.limits.series.0 + config.drops.max_series.0) as usize;
+            let pusher = MetricPusher::new(sink, resource, max_series, Arc::new(move || report.metrics()))?;
             sinks.tasks.spawn(pusher.run(interval, Stop(sinks.stop.subscribe())));
         }
         Ok(sinks)
