@@ -1,18 +1,35 @@
 //! The time that hooks add to each packet of a pinned loopback loop.
 
-use std::{any::Any, process::Command, thread, time::Duration};
+use std::{process::Command, thread, time::Duration};
 
 use pilotlight_tests::{Exporter, Process, run, workload};
 
-use crate::{Figures, rounds};
+use crate::{Figures, rounds, switched};
 
 const NO_BUDGET: &str = "limits: {cpu: off, cpu_per_core: off}\ncpu: {enabled: false}\n";
 const SOFTIRQ_HISTOGRAM: &str = "tracepoint:irq:softirq_entry /args->vec == 3/ { @start[cpu] = nsecs; } \
     tracepoint:irq:softirq_exit /args->vec == 3 && @start[cpu]/ { @ns = hist(nsecs - @start[cpu]); }";
 const DROPS_BY_REASON: &str = "tracepoint:skb:kfree_skb { @[args->reason] = count(); }";
 
+/// pilotlight or a peer.
+pub trait Running {
+    fn pid(&self) -> u32;
+}
+
+impl Running for Process {
+    fn pid(&self) -> u32 {
+        self.pid()
+    }
+}
+
+impl Running for Exporter {
+    fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+}
+
 /// A name, and how to attach it for as long as the result lives.
-pub type Contender<'a> = (&'a str, &'a dyn Fn() -> Box<dyn Any>);
+pub type Contender<'a> = (&'a str, &'a dyn Fn() -> Box<dyn Running>);
 
 /// Nanoseconds a packet: the mean, and that of the quickest chunks, which nothing disturbed.
 fn packet_time(mode: &str, milliseconds: u32) -> (f64, f64) {
@@ -22,7 +39,8 @@ fn packet_time(mode: &str, milliseconds: u32) -> (f64, f64) {
     (mean.parse().expect("a figure"), quickest.parse().expect("a figure"))
 }
 
-/// Each contender's times, less the median of the bare runs between the rounds.
+/// Each contender's times, less the median of the bare runs between the rounds. It serves any kind of
+/// hook, and is good to about 100 ns.
 pub fn added_time<const N: usize>(mode: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Figures; N] {
     let measure = || packet_time(mode, 2000).1;
     let (mut bare, mut times) = (Figures(vec![measure()]), contenders.map(|_| Figures::default()));
@@ -51,20 +69,20 @@ pub fn with_tracefs(program: &str) -> Command {
 }
 
 /// A peer that prints `ready` once attached.
-pub fn peer(command: &[&str], ready: &str) -> Box<dyn Any> {
+pub fn peer(command: &[&str], ready: &str) -> Box<dyn Running> {
     let mut peer = Process::spawn(with_tracefs("stdbuf").arg("-oL").args(command));
     peer.wait_for_stdout(ready);
     thread::sleep(Duration::from_millis(500));
     Box::new(peer)
 }
 
-fn empty(tracepoints: &[&str]) -> Box<dyn Any> {
+fn empty(tracepoints: &[&str]) -> Box<dyn Running> {
     let program = workload("bench_bpf");
     peer(&[&[program.to_str().expect("a UTF-8 path")], tracepoints].concat(), "attached")
 }
 
 /// The exporter with nothing but a `net_rx_action` probe that has these `keys`.
-pub fn probe_alone(keys: &str) -> Box<dyn Any> {
+pub fn probe_alone(keys: &str) -> Box<dyn Running> {
     let exporter = Exporter::start(&format!(
         "{NO_BUDGET}drops: {{enabled: false}}\nprobes: [{{function: net_rx_action, {keys}}}]"
     ));
@@ -73,36 +91,35 @@ pub fn probe_alone(keys: &str) -> Box<dyn Any> {
 }
 
 pub fn probe() {
-    let [empty, every, sampled, softirqs, bpftrace] = added_time(
+    let every: Contender<'_> = ("pilotlight", &|| probe_alone("mechanism: tracepoint, slow: 1ms"));
+    let [empty, ours, sampled, softirqs] = switched::added_time(
         "receive",
-        rounds(9),
         [
             ("empty programs", &|| empty(&["softirq_entry", "softirq_exit"])),
-            ("pilotlight", &|| probe_alone("mechanism: tracepoint, slow: 1ms")),
+            every,
             ("pilotlight, sample: 16", &|| probe_alone("mechanism: tracepoint, slow: 1ms, sample: 16")),
             ("softirqs -d", &|| peer(&["softirqs", "-d"], "Tracing")),
-            ("bpftrace hist()", &|| peer(&["bpftrace", "-e", SOFTIRQ_HISTOGRAM], "Attaching")),
         ],
     );
-    println!("pilotlight / softirqs    {}, aim 0.75", every.over(&softirqs));
-    println!("pilotlight / bpftrace    {}, aim 0.35", every.over(&bpftrace));
-    println!("pilotlight / empty       {}, aim 1.5", every.over(&empty));
+    println!("pilotlight / softirqs    {}, aim 0.75", ours.over(&softirqs));
+    println!("pilotlight / empty       {}, aim 1.5", ours.over(&empty));
     println!("sample: 16 / empty       {}, aim 1.15", sampled.over(&empty));
+    println!("pilotlight / bpftrace    {}, aim 0.35", over_bpftrace("receive", every, SOFTIRQ_HISTOGRAM));
 }
 
 pub fn dropped_packet() {
     let config = format!("{NO_BUDGET}default_probes: false\ndrops: {{net_rx_timing: false}}");
-    let [empty, ours, bpftrace] = added_time(
-        "drop",
-        rounds(9),
-        [
-            ("empty program", &|| empty(&["kfree_skb"])),
-            ("pilotlight", &|| Box::new(Exporter::start(&config))),
-            ("bpftrace count()", &|| peer(&["bpftrace", "-e", DROPS_BY_REASON], "Attaching")),
-        ],
-    );
+    let ledger: Contender<'_> = ("pilotlight", &|| Box::new(Exporter::start(&config)));
+    let [empty, ours] = switched::added_time("drop", [("empty program", &|| empty(&["kfree_skb"])), ledger]);
     println!("pilotlight / empty       {}, aim 1.5", ours.over(&empty));
-    println!("pilotlight / bpftrace    {}", ours.over(&bpftrace));
+    println!("pilotlight / bpftrace    {}", over_bpftrace("drop", ledger, DROPS_BY_REASON));
+}
+
+/// bpftrace attaches through perf events, which cannot be switched quickly.
+fn over_bpftrace(mode: &str, ours: Contender<'_>, script: &str) -> Figures {
+    let bpftrace: Contender<'_> = ("bpftrace", &|| peer(&["bpftrace", "-e", script], "Attaching"));
+    let [ours, theirs] = added_time(mode, rounds(5), [ours, bpftrace]);
+    ours.over(&theirs)
 }
 
 pub fn saturated_core() {

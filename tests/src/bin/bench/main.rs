@@ -5,6 +5,7 @@ mod growth;
 mod guest;
 mod hooks;
 mod samples;
+mod switched;
 mod usage;
 
 use std::{env, fmt};
