@@ -50,6 +50,9 @@ fn stacks_pass_through_plt_stubs_and_the_vdso() {
     let calls = chain("chain", "plt");
     assert_whole("PLT", &calls, 0.97, &through);
     assert!(calls.count(|stack| stack.has_chain(&["_start", "library_calls", "chain@plt"])) > 0, "{calls}");
+    let calls = chain("chain_static", "libc");
+    let is_cut_in_a_stub = |stack: &FoldedStack| stack.leaf() == "chain_static@plt" && !reaches_root(stack);
+    assert_eq!(calls.count(is_cut_in_a_stub), 0, "{calls}");
     let in_vdso = profile_with(&format!("{} vdso 700", path_of("chain")), &["--binary", "[vdso]"]);
     assert_whole("vDSO", &in_vdso, 0.97, &through);
 }

@@ -53,6 +53,10 @@ pub(super) fn rule(elf: &Elf, address: u64) -> Option<Rule> {
             after_call = matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
             match instruction.flow_control() {
                 FlowControl::Return if path.sp.1 >= 0 => return Some(path.into_rule()),
+                // A tail call through the GOT, which is all that a static program's PLT stubs are.
+                FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() && path.sp.1 >= 0 => {
+                    return Some(path.into_rule());
+                }
                 FlowControl::UnconditionalBranch => path.at = instruction.near_branch_target(),
                 FlowControl::ConditionalBranch => {
                     paths.push(Path { at: instruction.near_branch_target(), ..path })
