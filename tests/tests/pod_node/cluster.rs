@@ -9,6 +9,9 @@ use tempfile::NamedTempFile;
 /// Kubernetes is slow under emulation.
 pub const LONG: Duration = Duration::from_secs(600);
 pub const READ_RANDOM: &str = "cat /dev/urandom >/dev/null";
+/// For an exporter beside that `cat`. Removing an fentry probe waits until each task has slept or been
+/// seen in user code, and busybox's hardly leaves `sendfile`.
+pub const NO_PROBES: &str = "window: 1s\ndefault_probes: false\n";
 
 /// A file that `tests/prepare/pod_node` made.
 pub fn kit(name: &str) -> PathBuf {

@@ -4,13 +4,13 @@ use pilotlight_tests::{Exporter, eventually, run_pilotlight};
 
 use crate::{
     POD_HEADER, assert_reads_random_numbers,
-    cluster::{Pod, READ_RANDOM},
+    cluster::{NO_PROBES, Pod, READ_RANDOM},
 };
 
 #[test]
 fn a_pod_is_profiled_alone_by_the_command_and_by_an_exporter_that_was_waiting_for_it() {
     let _other = Pod::running("other", READ_RANDOM);
-    let exporter = Exporter::start("window: 1s\ntargets: {namespaces: [default], pods: [random]}");
+    let exporter = Exporter::start(&format!("{NO_PROBES}targets: {{namespaces: [default], pods: [random]}}"));
     let _random = Pod::running("random", READ_RANDOM);
 
     let table = run_pilotlight(&["profile", "cpu", "--podname", "random", "-K", "--timeout", "5"]).success();
