@@ -1,20 +1,23 @@
-//! The cost of programs on raw tracepoints, to a few nanoseconds: `bench_switch` takes them over
+//! The cost of programs on raw tracepoints, to about 20 ns: `bench_switch` takes them over
 //! from their owner, and turns them on and off.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{process::Command, thread, time::Duration};
 
 use pilotlight_tests::{Process, workload};
 
-use crate::{Figures, hooks::Contender, rounds};
+use crate::{
+    Figures,
+    hooks::Contender,
+    rounds,
+    usage::{descriptor_infos, field},
+};
 
 /// Each of the process's links to a raw tracepoint, as `PROGRAM_ID:TRACEPOINT`.
 fn links(pid: u32) -> Vec<String> {
-    let link = |info: String| {
-        let field = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-        Some(format!("{}:{}", field("prog_id:")?, field("tp_name:")?))
+    let link = |info: &String| {
+        Some(format!("{}:{}", field::<u32>(info, "prog_id:")?, field::<String>(info, "tp_name:")?))
     };
-    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).expect("the process runs");
-    infos.filter_map(|entry| link(fs::read_to_string(entry.ok()?.path()).ok()?)).collect()
+    descriptor_infos(pid).iter().filter_map(link).collect()
 }
 
 /// What each contender adds to a packet. Within a round they take turns.
@@ -32,9 +35,8 @@ pub fn added_time<const N: usize>(mode: &str, contenders: [Contender<'_>; N]) ->
     for round in 0..rounds(15) {
         for (switch, added) in switches.iter_mut().zip(&mut added) {
             switch.send_line("");
-            switch.wait_for_stdout(&format!("round {round}."));
-            let figure = switch.stdout().lines().last().and_then(|line| line.split(' ').next()?.parse().ok());
-            added.0.push(figure.expect("a figure"));
+            let line = switch.wait_for_stdout(&format!("round {round}."));
+            added.0.push(field(&line, "").expect("a figure"));
         }
     }
     contenders.iter().zip(&added).for_each(|((name, _), added)| println!("{name:24} adds {added:.0} ns"));

@@ -1,6 +1,6 @@
 //! What a process costs, by the kernel's accounts.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::{collections::BTreeMap, fs, process::Command, str::FromStr};
 
 use pilotlight_tests::{Process, workload};
 
@@ -24,21 +24,27 @@ pub struct Usage {
     pub maps: f64,
 }
 
-fn field(text: &str, name: &str) -> Option<f64> {
+/// The text of each file in `/proc/PID/fdinfo`.
+pub fn descriptor_infos(pid: u32) -> Vec<String> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fdinfo")).expect("the process runs");
+    entries.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()).collect()
+}
+
+/// The first word after `name`, in such a text.
+pub fn field<T: FromStr>(text: &str, name: &str) -> Option<T> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 impl Usage {
     pub fn of(pid: u32) -> Self {
-        let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).expect("the process runs");
-        let infos: Vec<_> = infos.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()).collect();
+        let infos = descriptor_infos(pid);
         let sum = |id, value| {
             let objects =
-                infos.iter().filter_map(|info| Some((field(info, id)? as u64, field(info, value)?)));
+                infos.iter().filter_map(|info| Some((field::<u64>(info, id)?, field::<f64>(info, value)?)));
             objects.collect::<BTreeMap<_, _>>().values().sum::<f64>()
         };
         let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
-        let memory = |name| field(&status, name).expect("a memory figure") / 1024.0;
+        let memory = |name| field::<f64>(&status, name).expect("a memory figure") / 1024.0;
         Self {
             process: cpu_seconds(pid),
             bpf: sum("prog_id:", "run_time_ns:") / 1e9,
