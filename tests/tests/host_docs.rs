@@ -9,8 +9,6 @@ use std::{
 
 use pilotlight_tests::{Exporter, checkout, eventually, http::free_address, run_pilotlight};
 
-const PLACE: [&str; 4] = ["interface", "netns", "namespace", "pod"];
-
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|file| file.unwrap().path());
     let pages =
@@ -49,8 +47,7 @@ fn the_metrics_page_matches_a_live_scrape() {
     assert_eq!(documented, types.filter(|(name, _)| !name.starts_with("process_")).collect());
 
     for cells in &rows {
-        let mut listed: BTreeSet<_> = quoted(cells[3]).chain(["overflow"]).collect();
-        listed.extend(PLACE.iter().filter(|_| cells[3].contains("the place")));
+        let listed: BTreeSet<_> = quoted(cells[3]).chain(["overflow"]).collect();
         let name =
             format!("{}{}", cells[1].trim_matches('`'), if cells[2] == "histogram" { "_sum" } else { "" });
         for sample in metrics.matching(&name, &[]) {
