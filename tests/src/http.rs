@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::wait::PATIENCE;
 
@@ -100,8 +101,14 @@ pub fn query_string(pairs: &[(&str, &str)]) -> String {
     query.extend_pairs(pairs).finish()
 }
 
-/// A loopback address that was free a moment ago, for servers that cannot listen on port 0.
+/// A free loopback address, for servers that cannot listen on port 0. It is below the ephemeral range,
+/// so that no other test's connection takes the port first.
 pub fn free_address() -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
-    listener.local_addr().expect("the port's address")
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        let serial = std::process::id() * 100 + TRIED.fetch_add(1, Ordering::Relaxed);
+        SocketAddr::from(([127, 0, 0, 1], 10_000 + (serial % 10_000) as u16))
+    };
+    let is_free = |address: &SocketAddr| TcpListener::bind(address).is_ok();
+    std::iter::repeat_with(next).find(is_free).expect("the search does not end")
 }

@@ -25,4 +25,4 @@ pub use paths::{cache_dir, checkout, pilotlight_binary, target_dir, unique_name}
 pub use process::{Finished, Process, Undo, run, sh};
 pub use prometheus::{Prometheus, PrometheusBuilder};
 pub use wait::{PATIENCE, eventually, eventually_within, wait_until};
-pub use workloads::workload;
+pub use workloads::{copy_program, private_workload, workload};

@@ -12,17 +12,20 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::fcntl::{Flock, FlockArg};
+use tempfile::TempDir;
 
-use crate::{Process, checkout, target_dir};
+use crate::{Process, checkout, run, target_dir};
+
+static RECIPES: LazyLock<Vec<Recipe>> = LazyLock::new(recipes);
 
 /// The path of the named build, which is made now unless it is up to date.
 #[track_caller]
 pub fn workload(name: &str) -> PathBuf {
-    let mut named = recipes();
-    named.retain(|recipe| recipe.name == name);
+    let named: Vec<_> = RECIPES.iter().filter(|recipe| recipe.name == name).collect();
     match &named[..] {
         [recipe] => recipe.build(),
         [] => panic!("no file in tests/workloads has a `// build {name}: COMMAND` line"),
@@ -30,9 +33,31 @@ pub fn workload(name: &str) -> PathBuf {
     }
 }
 
+/// This test's own copy of the named build, under the same file name. A uprobe sees and slows every
+/// process of the file that it is in, so a test that probes a program must not share it.
+#[track_caller]
+pub fn private_workload(name: &str) -> PathBuf {
+    thread_local! {
+        // Each test has a thread of its own.
+        static COPIES: TempDir = TempDir::new().expect("a temporary directory");
+    }
+    let copy = COPIES.with(|copies| copies.path().join(name));
+    if !copy.exists() {
+        copy_program(workload(name), &copy);
+    }
+    copy
+}
+
+/// Copies a program that is to be run, over the contents of `to` if that exists. If this process wrote
+/// the file, a child that another test forks meanwhile would hold it open, and exec would give ETXTBSY.
+#[track_caller]
+pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
+    run(Command::new("cp").args([from.as_ref(), to.as_ref()])).success();
+}
+
 /// Makes every build, so that no guest has to compile under emulation.
 pub fn build_all() {
-    for recipe in recipes() {
+    for recipe in RECIPES.iter() {
         recipe.build();
     }
 }
