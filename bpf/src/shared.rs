@@ -31,7 +31,7 @@ pub enum Filter {
     Pid,
     Comm,
     Cgroup,
-    Place,
+    Workload,
 }
 
 impl Filter {
@@ -40,7 +40,7 @@ impl Filter {
             Self::Pid => target_kind::TARGET_PID,
             Self::Comm => target_kind::TARGET_COMM,
             Self::Cgroup => target_kind::TARGET_CGROUP,
-            Self::Place => target_kind::TARGET_PLACE,
+            Self::Workload => target_kind::TARGET_WORKLOAD,
         }
         .0
     }
@@ -56,7 +56,7 @@ pub enum Target {
     /// A cgroup and those below it; `v1` if it is of the v1 controller in use.
     Cgroup { id: u64, v1: bool },
     /// The cgroup of a pod or container, and those below it.
-    Place { id: u64, v1: bool },
+    Workload { id: u64, v1: bool },
 }
 
 impl Target {
@@ -65,7 +65,7 @@ impl Target {
             Self::Pid(pid) => (Filter::Pid, [pid.into(), 0]),
             Self::Comm(name) => (Filter::Comm, bytemuck::cast(name)),
             Self::Cgroup { id, v1 } => (Filter::Cgroup, [id, v1.into()]),
-            Self::Place { id, v1 } => (Filter::Place, [id, v1.into()]),
+            Self::Workload { id, v1 } => (Filter::Workload, [id, v1.into()]),
         };
         [filter.bit().into(), value[0], value[1]]
     }

@@ -1,6 +1,6 @@
 //! pilotlight: a continuous profiling exporter for Linux.
 //!
-//! Data flows one way: kernel → [`collect`] → [`history`] → [`export`] → [`net`]. The library serves
+//! Data flows one way: kernel → [`collect`] → [`record`] → [`export`] → [`net`]. The library serves
 //! the binary and the tests; the stable interface is the command line, the config and HTTP.
 
 pub mod binary;
@@ -8,7 +8,8 @@ pub mod collect;
 pub mod command;
 pub mod config;
 pub mod export;
-pub mod history;
+pub mod host;
 pub mod model;
 pub mod net;
-pub mod target;
+pub mod record;
+pub mod symbols;

@@ -67,7 +67,7 @@ enum target_kind {
 	TARGET_COMM = 2,
 	/* The two cgroup kinds must each hold: one from paths, one from pod and container names. */
 	TARGET_CGROUP = 4,
-	TARGET_PLACE = 8,
+	TARGET_WORKLOAD = 8,
 };
 
 /* Facts about the machine and the configuration, the same for every program. */
@@ -232,7 +232,7 @@ __noinline int current_matches_targets(void)
 		return false;
 	if ((kinds & TARGET_COMM) && !comm_is_listed(task) && !comm_is_listed(task->group_leader))
 		return false;
-	if ((kinds & TARGET_PLACE) && !cgroup_is_listed(TARGET_PLACE, controller))
+	if ((kinds & TARGET_WORKLOAD) && !cgroup_is_listed(TARGET_WORKLOAD, controller))
 		return false;
 	return !(kinds & TARGET_CGROUP) || cgroup_is_listed(TARGET_CGROUP, -1) ||
 	       (controller >= 0 && cgroup_is_listed(TARGET_CGROUP, controller));

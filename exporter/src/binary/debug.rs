@@ -16,8 +16,8 @@ use super::{
     source::{number, until_nul},
 };
 use crate::{
+    binary::Root,
     model::{Line, text::printable},
-    target::Root,
 };
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";

@@ -64,7 +64,7 @@ pub struct Section {
 impl Elf {
     /// Opens the file at one of pilotlight's own paths.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = crate::target::Root::own().open(&std::path::absolute(path)?).map_err(anyhow::Error::from);
+        let file = super::Root::own().open(&std::path::absolute(path)?).map_err(anyhow::Error::from);
         file.and_then(Self::from_file).with_context(|| format!("cannot read {}", path.display()))
     }
 

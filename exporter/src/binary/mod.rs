@@ -8,11 +8,13 @@ pub mod debug;
 mod elf;
 pub mod go;
 mod name;
+mod root;
 mod source;
 pub mod symbols;
 pub mod unwind;
 
 pub use elf::{Elf, Layout, Section, Segment};
 pub use name::demangle;
+pub use root::Root;
 pub use source::{FileId, Source};
 pub use symbols::Function;

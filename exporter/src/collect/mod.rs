@@ -13,15 +13,15 @@ use pilotlight_bpf::Shared;
 
 use crate::{
     config::Config,
-    history::History,
+    host::workloads::Workloads,
     model::{Latency, Metrics},
-    target::place::Places,
+    record::History,
 };
 
 /// What all collectors share.
 pub struct Context {
     pub bpf: Arc<Shared>,
-    pub places: Arc<Places>,
+    pub workloads: Arc<Workloads>,
     pub stacks: Arc<stacks::Stacks>,
     pub budget: Arc<budget::Budget>,
     pub history: Arc<History>,
@@ -61,13 +61,13 @@ pub fn all(context: &Arc<Context>) -> Vec<Box<dyn Collector>> {
 }
 
 /// Says how each collector would run the config.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
+pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
     [probes::check, drops::check, events::check].iter().flat_map(|check| check(context, config)).collect()
 }
 
 /// One line of `pilotlight check`.
 #[derive(Clone, Debug)]
-pub struct Finding {
+pub struct Health {
     pub verdict: Verdict,
     /// What was checked, such as `probe net_rx_action`.
     pub subject: String,
@@ -84,7 +84,7 @@ pub enum Verdict {
     Fails,
 }
 
-impl Finding {
+impl Health {
     /// A finding about `subject`.
     pub fn new(verdict: Verdict, subject: impl Into<String>, detail: impl Into<String>) -> Self {
         Self { verdict, subject: subject.into(), detail: detail.into() }

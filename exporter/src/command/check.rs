@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::{engine::Engine, oneshot::print};
 use crate::{
     collect::{
-        self, Finding,
+        self, Health,
         Verdict::{Fails, Limited, Works},
     },
     config::{
@@ -37,13 +37,13 @@ pub fn run(args: Args) -> Result<()> {
     }
     let config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let name = args.config.map_or("the built-in default".into(), |path| path.display().to_string());
-    let mut findings = vec![Finding::new(Works, "config", format!("{name} is valid"))];
+    let mut findings = vec![Health::new(Works, "config", format!("{name} is valid"))];
     if !args.offline {
         findings.extend(try_out(config));
     }
     let width = findings.iter().map(|finding| finding.subject.len()).max().unwrap_or(0);
     let mut text = String::new();
-    for Finding { verdict, subject, detail } in &findings {
+    for Health { verdict, subject, detail } in &findings {
         let verdict = match verdict {
             Works => "ok",
             Limited => "warn",
@@ -58,29 +58,29 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Loads and attaches for real, with this process as the only target, so that no other's stack is taken.
-fn try_out(mut config: Config) -> Vec<Finding> {
+fn try_out(mut config: Config) -> Vec<Health> {
     config.targets = Targets { pids: vec![Count(std::process::id())], ..Targets::default() };
     let mut findings = Vec::new();
     let mut engine = Engine::start(&config, false);
     if let (Err(sampling), true) = (&engine, config.cpu.enabled) {
-        let sampling = Finding::new(Fails, "CPU stacks", format!("{sampling:#}"));
+        let sampling = Health::new(Fails, "CPU stacks", format!("{sampling:#}"));
         config.cpu.enabled = false;
         engine = Engine::start(&config, false);
         findings.extend(engine.is_ok().then_some(sampling));
     }
     match engine {
-        Err(error) => findings.push(Finding::new(Fails, "BPF", format!("{error:#}"))),
+        Err(error) => findings.push(Health::new(Fails, "BPF", format!("{error:#}"))),
         Ok(Engine { context, .. }) => {
-            findings.insert(0, Finding::new(Works, "BPF", "programs load, and the kernel has BTF"));
+            findings.insert(0, Health::new(Works, "BPF", "programs load, and the kernel has BTF"));
             if config.cpu.enabled {
-                findings.push(Finding::new(
+                findings.push(Health::new(
                     Works,
                     "CPU stacks",
                     format!("{} Hz on every CPU", config.cpu.frequency.0),
                 ));
             }
             let limits = collect::stacks::shortcomings(&context.bpf).into_iter();
-            findings.extend(limits.map(|detail| Finding::new(Limited, "stacks", detail)));
+            findings.extend(limits.map(|detail| Health::new(Limited, "stacks", detail)));
             findings.extend(collect::check(&context, &config));
         }
     }

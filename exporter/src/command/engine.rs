@@ -14,12 +14,12 @@ use crate::{
         stacks::{self, Stacks},
     },
     config::Config,
-    history::History,
-    target::{
+    host::{
         filter::{self, Filters},
-        place::Places,
         privilege,
+        workloads::Workloads,
     },
+    record::History,
 };
 
 /// How soon a new pod or cgroup becomes a target.
@@ -42,24 +42,24 @@ impl Engine {
         if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
         }
-        let places = Places::discover(&config.targets.runtimes);
+        let workloads = Workloads::discover(&config.targets.runtimes);
         let stack_bytes = (config.cpu.stack_bytes.0 as u32).next_multiple_of(PAGE as u32);
         let bpf = Shared::load(&shared::Settings {
             filters: filter::kinds(&config.targets),
-            cgroup_controller: places.controller(),
+            cgroup_controller: workloads.controller(),
             stack_bytes,
             ring_bytes: if one_shot { 4 << 20 } else { (8 * stack_bytes).max(512 << 10).next_power_of_two() },
         });
         let bpf = Arc::new(bpf.map_err(explain_refusal)?);
-        let filters = Arc::new(Mutex::new(Filters::apply(bpf.clone(), places.clone(), &config.targets)?));
+        let filters = Arc::new(Mutex::new(Filters::apply(bpf.clone(), workloads.clone(), &config.targets)?));
         keep_fresh(&filters)?;
 
         let node = node_name(config);
         let history = History::new(config.history.0);
         let settings = stacks::Settings::new(config, node.clone(), one_shot);
         let stacks =
-            Stacks::start(&bpf, places.clone(), history.clone(), settings).map_err(explain_refusal)?;
-        let context = Context { bpf, places, stacks, budget: Budget::start(&config.limits), history };
+            Stacks::start(&bpf, workloads.clone(), history.clone(), settings).map_err(explain_refusal)?;
+        let context = Context { bpf, workloads, stacks, budget: Budget::start(&config.limits), history };
         Ok(Self { context: Arc::new(context), filters, node })
     }
 }

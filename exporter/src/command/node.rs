@@ -20,9 +20,9 @@ use super::{engine::Engine, serve::Args};
 use crate::{
     collect::{self, Collector},
     config::Config,
-    history::History,
     model::{Labels, Metrics, Profile, ProfileKind},
     net::Node,
+    record::History,
 };
 
 const TICK: Duration = Duration::from_secs(1);

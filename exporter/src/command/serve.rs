@@ -13,8 +13,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{node::Exporter, targets::TargetArgs};
 use crate::{
     config::{Config, value::Listen},
+    host::privilege,
     net,
-    target::privilege,
 };
 
 #[derive(Clone, clap::Args)]

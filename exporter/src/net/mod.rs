@@ -15,8 +15,8 @@ use tokio::sync::oneshot;
 pub use self::download::download;
 use crate::{
     config::Config,
-    history::History,
     model::{Metrics, Profile, ProfileKind},
+    record::History,
 };
 
 /// The exporter, as the server and the senders see it.

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     links::{self, Kind, Link, Netlink},
-    namespaces::{HOST, Namespace, Spot},
+    namespaces::{DropLocation, HOST, Namespace},
     nic::Meter,
 };
 use crate::model::{Labels, Metrics};
@@ -30,7 +30,7 @@ pub struct Interface {
 pub struct Interfaces {
     netlink: Netlink,
     host_links: Vec<Link>,
-    pub all: BTreeMap<Spot, Interface>,
+    pub all: BTreeMap<DropLocation, Interface>,
     /// Namespaces whose statistics could not be read.
     pub unreadable: usize,
     overflow: u64,
@@ -63,48 +63,48 @@ impl Interfaces {
             let tables = host.read(&["route", "ipv6_route"]).unwrap_or_else(|| vec![String::new(); 2]);
             links::default_routes(&tables[0], &tables[1]).into_iter().map(str::to_owned).collect()
         });
-        let mut read: HashMap<Spot, Link> =
-            self.host_links.iter().map(|link| (host.spot.at(&link.name), link.clone())).collect();
+        let mut read: HashMap<DropLocation, Link> =
+            self.host_links.iter().map(|link| (host.location.at(&link.name), link.clone())).collect();
         self.unreadable = 0;
         for namespace in others {
             match namespace.read(&["dev"]) {
                 Some(texts) => read.extend(
                     links::parse_net_dev(&texts[0])
                         .into_iter()
-                        .map(|link| (namespace.spot.at(&link.name), link)),
+                        .map(|link| (namespace.location.at(&link.name), link)),
                 ),
                 None => self.unreadable += 1,
             }
         }
         let mut before = std::mem::take(&mut self.all);
-        for (spot, link) in read {
-            let on_host = spot.netns == HOST;
-            let known = before.remove(&spot).filter(|known| known.link.index == link.index);
+        for (location, link) in read {
+            let on_host = location.netns == HOST;
+            let known = before.remove(&location).filter(|known| known.link.index == link.index);
             let (mut meter, shown) =
                 known.map_or_else(|| (Meter::new(link.kind, link.rx), 0), |known| (known.meter, known.shown));
             let lost = meter.advance(link.kind, link.rx, if on_host { by_kernel(&link.name) } else { 0 });
             let is_uplink = on_host && uplinks.contains(&link.name);
-            self.all.insert(spot, Interface { link, is_uplink, lost, meter, shown });
+            self.all.insert(location, Interface { link, is_uplink, lost, meter, shown });
         }
     }
 
     /// Adds the offered packets. Interfaces that repeat or add little are left out, unless they are
     /// among the `lossy` ones, whose losses need a denominator.
-    pub fn metrics(&mut self, lossy: &HashSet<Spot>, out: &mut Metrics) {
+    pub fn metrics(&mut self, lossy: &HashSet<DropLocation>, out: &mut Metrics) {
         let mut emit = |labels: Labels, is_uplink: bool, packets: u64| {
             let help = "Packets received, plus those lost before the driver counted them.";
             let labels = labels.with("uplink", is_uplink.to_string());
             out.counter("pilotlight_rx_offered_packets_total", help, labels, packets as f64);
         };
         let mut series = 0;
-        for (spot, interface) in &mut self.all {
+        for (location, interface) in &mut self.all {
             let offered = interface.meter.offered;
             let new = offered - std::mem::replace(&mut interface.shown, offered);
-            if !interface.is_uplink && !lossy.contains(spot) && !interface.is_worth_a_series(spot) {
+            if !interface.is_uplink && !lossy.contains(location) && !interface.is_worth_a_series(location) {
                 continue;
             }
             if interface.is_uplink || series < MOST_SERIES {
-                emit(spot.label(Labels::new()), interface.is_uplink, offered);
+                emit(location.label(Labels::new()), interface.is_uplink, offered);
                 series += 1;
             } else {
                 self.overflow += new;
@@ -117,9 +117,9 @@ impl Interfaces {
 }
 
 impl Interface {
-    fn is_worth_a_series(&self, spot: &Spot) -> bool {
+    fn is_worth_a_series(&self, location: &DropLocation) -> bool {
         let link = &self.link;
         let is_a_pods_peer = link.leads_elsewhere && link.kind == Kind::Direct;
-        link.is_up && !is_a_pods_peer && (spot.netns == HOST || link.name != "lo")
+        link.is_up && !is_a_pods_peer && (location.netns == HOST || link.name != "lo")
     }
 }

@@ -16,7 +16,7 @@ use super::{
     counters::{BACKLOG, COUNTED, Counted, LISTEN_OVERFLOW, Softnet},
     interfaces::Interfaces,
     links::Kind,
-    namespaces::{HOST, Namespace, Namespaces, Spot},
+    namespaces::{DropLocation, HOST, Namespace, Namespaces},
     nic,
     series::DropSeries,
     traced::Traced,
@@ -64,7 +64,7 @@ impl Ledger {
             Namespace::host().context("cannot open a netlink socket for link statistics")?;
         Ok(Self {
             settings: config::drops::Drops::default(),
-            namespaces: Arc::new(Mutex::new(Namespaces::new(Arc::clone(&context.places), host))),
+            namespaces: Arc::new(Mutex::new(Namespaces::new(Arc::clone(&context.workloads), host))),
             interfaces: Interfaces::new(netlink),
             softnet: Softnet::default(),
             traced: None,
@@ -132,8 +132,8 @@ impl Ledger {
         self.read_counters(&host, &others, backlog);
         self.read_interfaces(&host, &others, backlog);
 
-        let namespaces = others.iter().chain([&host]).map(|namespace| namespace.spot.clone());
-        let existing: HashSet<Spot> = self.interfaces.all.keys().cloned().chain(namespaces).collect();
+        let namespaces = others.iter().chain([&host]).map(|namespace| namespace.location.clone());
+        let existing: HashSet<DropLocation> = self.interfaces.all.keys().cloned().chain(namespaces).collect();
         self.read = Instant::now();
         self.series.expire(&existing, self.settings.forget_after.0, self.read);
     }
@@ -142,9 +142,9 @@ impl Ledger {
         self.traced_reasons.iter().any(|traced| traced == reason)
     }
 
-    fn add(&mut self, reason: &str, spot: &Spot, packets: u64) {
+    fn add(&mut self, reason: &str, location: &DropLocation, packets: u64) {
         let cause = Cause::new(reason, "", Direction::Rx, &self.settings.classes);
-        self.series.add(&cause, Some(spot), packets as f64, Instant::now());
+        self.series.add(&cause, Some(location), packets as f64, Instant::now());
     }
 
     fn read_sites(&mut self) {
@@ -152,12 +152,12 @@ impl Ledger {
         for (site, packets) in self.traced.as_mut().map(Traced::take_new).unwrap_or_default() {
             let reason = site.cause.reason.as_str();
             if reason != LISTEN_OVERFLOW {
-                self.series.add(&site.cause, site.spot.as_ref(), packets, self.sites_read);
+                self.series.add(&site.cause, site.location.as_ref(), packets, self.sites_read);
             }
             if let Some(kind) = [BACKLOG, UNHANDLED].iter().position(|&own| own == reason)
-                && let Some(spot) = site.spot.filter(|spot| spot.netns == HOST)
+                && let Some(location) = site.location.filter(|location| location.netns == HOST)
             {
-                self.by_kernel.entry(spot.interface).or_default()[kind] += packets;
+                self.by_kernel.entry(location.interface).or_default()[kind] += packets;
             }
             let key = (site.cause.reason, site.function);
             if self.functions.len() < MOST_FUNCTIONS || self.functions.contains_key(&key) {
@@ -168,7 +168,7 @@ impl Ledger {
 
     fn read_counters(&mut self, host: &Namespace, others: &[Namespace], backlog: u64) {
         if !self.is_traced(BACKLOG) {
-            self.add(BACKLOG, &host.spot, backlog);
+            self.add(BACKLOG, &host.location, backlog);
         }
         let wanted: Vec<&Counted> =
             COUNTED.iter().filter(|counted| !self.is_traced(counted.reason)).collect();
@@ -186,7 +186,7 @@ impl Ledger {
                 // A lower count is that of a new namespace with an old one's inode.
                 let new = last.map_or(0, |last| total.checked_sub(last).unwrap_or(total));
                 if new > 0 {
-                    self.add(counted.reason, &namespace.spot, new);
+                    self.add(counted.reason, &namespace.location, new);
                 }
             }
         }
@@ -203,17 +203,18 @@ impl Ledger {
             (if is_exact { own_backlog as u64 } else { backlog }) + unhandled as u64
         });
         let mut entries = Vec::new();
-        for (spot, interface) in &self.interfaces.all {
+        for (location, interface) in &self.interfaces.all {
             // An uplink's likeliest losses have a series from the start, for every scraper.
             let stands_ready = interface.is_uplink && interface.link.kind == Kind::Physical;
             let lost = nic::REASONS.into_iter().zip(interface.lost);
-            entries
-                .extend(lost.filter(|&(_, lost)| lost > 0 || stands_ready).map(|lost| (spot.clone(), lost)));
+            entries.extend(
+                lost.filter(|&(_, lost)| lost > 0 || stands_ready).map(|lost| (location.clone(), lost)),
+            );
             if interface.is_uplink && traces_backlog {
-                entries.extend([BACKLOG, "SOCKET_RCVBUFF"].map(|reason| (spot.clone(), (reason, 0))));
+                entries.extend([BACKLOG, "SOCKET_RCVBUFF"].map(|reason| (location.clone(), (reason, 0))));
             }
         }
-        entries.into_iter().for_each(|(spot, (reason, packets))| self.add(reason, &spot, packets));
+        entries.into_iter().for_each(|(location, (reason, packets))| self.add(reason, &location, packets));
     }
 
     /// Adds the drops, the offered packets and the squeezes.
@@ -241,7 +242,7 @@ impl Ledger {
     /// The names of the uplinks.
     pub fn uplinks(&self) -> Vec<&str> {
         let uplinks = self.interfaces.all.iter().filter(|(_, interface)| interface.is_uplink);
-        uplinks.map(|(spot, _)| spot.interface.as_str()).collect()
+        uplinks.map(|(location, _)| location.interface.as_str()).collect()
     }
 
     /// The ledger's part of `/status`.

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::{ledger::Ledger, net_rx::NetRx, traced::Traced};
-use super::{Collector, Context, Finding, Verdict};
+use super::{Collector, Context, Health, Verdict};
 use crate::{
     config::{self, Config},
     model::{Labels, Metrics, text::did_you_mean},
@@ -90,19 +90,19 @@ impl State {
         started
     }
 
-    fn findings(&self) -> Vec<Finding> {
+    fn findings(&self) -> Vec<Health> {
         let Some(settings) = &self.settings else { return Vec::new() };
         let mut findings = vec![self.source_finding(settings)];
         findings.extend(self.ledger.iter().flat_map(|ledger| shortcomings(ledger, settings)));
         if let Some(error) = &self.net_rx_error {
-            findings.push(Finding::new(Verdict::Fails, "NET_RX timing", error));
+            findings.push(Health::new(Verdict::Fails, "NET_RX timing", error));
         } else if self.net_rx.is_some() {
-            findings.push(Finding::new(Verdict::Works, "NET_RX timing", "by the softirq tracepoints"));
+            findings.push(Health::new(Verdict::Works, "NET_RX timing", "by the softirq tracepoints"));
         }
         findings
     }
 
-    fn source_finding(&self, settings: &config::drops::Drops) -> Finding {
+    fn source_finding(&self, settings: &config::drops::Drops) -> Health {
         const COUNTERS: &str = "from the kernel's counters, with fewer reasons and no stacks";
         let (verdict, detail) = match (self.ledger.as_ref().map(Ledger::traced), &self.ledger_error) {
             (None, error) => (Verdict::Fails, error.clone().unwrap_or_default()),
@@ -118,15 +118,15 @@ impl State {
             }
             (Some(None), None) => (Verdict::Works, format!("{COUNTERS}, since drops.reasons is false")),
         };
-        Finding::new(verdict, "packet drops", detail)
+        Health::new(verdict, "packet drops", detail)
     }
 }
 
 /// What would leave the alerts without a denominator, or a setting without effect.
-fn shortcomings(ledger: &Ledger, settings: &config::drops::Drops) -> Vec<Finding> {
+fn shortcomings(ledger: &Ledger, settings: &config::drops::Drops) -> Vec<Health> {
     let mut findings = Vec::new();
     let mut limited =
-        |subject: &str, detail: String| findings.push(Finding::new(Verdict::Limited, subject, detail));
+        |subject: &str, detail: String| findings.push(Health::new(Verdict::Limited, subject, detail));
     if ledger.uplinks().is_empty() {
         let cause = if settings.uplinks.is_empty() {
             "there is no physical device or default route"
@@ -168,7 +168,7 @@ impl Collector for Drops {
     fn apply(&self, config: &Config) {
         let mut state = self.state.lock();
         state.apply(&self.context, &config.drops);
-        for Finding { verdict, subject, detail } in state.findings() {
+        for Health { verdict, subject, detail } in state.findings() {
             match verdict {
                 Verdict::Works => tracing::info!("{subject}: {detail}"),
                 Verdict::Limited | Verdict::Fails => tracing::warn!("{subject}: {detail}"),
@@ -221,7 +221,7 @@ impl Collector for Drops {
 }
 
 /// Says how the config would run on this kernel, by running it for a moment.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
+pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
     let mut state = State::default();
     state.apply(context, &config.drops);
     state.findings()

@@ -15,8 +15,8 @@ use nix::sched::{CloneFlags, setns};
 
 use super::links::Netlink;
 use crate::{
+    host::workloads::Workloads,
     model::{Labels, text::printable},
-    target::place::Places,
 };
 
 /// The `netns` label of the node's own namespace.
@@ -32,14 +32,14 @@ const RESCAN_WHILE_NAMELESS: Duration = Duration::from_secs(5);
 
 /// Where a packet was dropped or received. What is not known is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Spot {
+pub struct DropLocation {
     pub netns: String,
     pub interface: String,
     pub namespace: String,
     pub pod: String,
 }
 
-impl Spot {
+impl DropLocation {
     /// The same namespace and pod, at an interface.
     pub fn at(&self, interface: &str) -> Self {
         Self { interface: interface.to_owned(), ..self.clone() }
@@ -56,7 +56,7 @@ impl Spot {
 #[derive(Clone, Debug)]
 pub struct Namespace {
     pub inode: u64,
-    pub spot: Spot,
+    pub location: DropLocation,
     /// `/proc/PID/ns/net`, or a file that the namespace is mounted on.
     handle: PathBuf,
     /// `/proc/PID/net`, if a process lives in it.
@@ -66,8 +66,8 @@ pub struct Namespace {
 
 impl Namespace {
     fn new(inode: u64, handle: PathBuf, files: Option<PathBuf>) -> Self {
-        let spot = Spot { netns: inode.to_string(), ..Spot::default() };
-        Self { inode, spot, handle, files, found: Instant::now() }
+        let location = DropLocation { netns: inode.to_string(), ..DropLocation::default() };
+        Self { inode, location, handle, files, found: Instant::now() }
     }
 
     fn of_process(process: &str) -> Option<Self> {
@@ -121,7 +121,7 @@ impl Namespace {
             Some(entered) => entered,
             None => (Netlink::open()?, own),
         };
-        host.spot.netns = HOST.to_owned();
+        host.location.netns = HOST.to_owned();
         Ok((host, netlink))
     }
 }
@@ -132,7 +132,7 @@ fn inode_of(handle: &Path) -> Option<u64> {
 
 /// The namespaces other than the host's, as last found.
 pub struct Namespaces {
-    places: Arc<Places>,
+    workloads: Arc<Workloads>,
     pub host: Namespace,
     others: BTreeMap<u64, Namespace>,
     /// The cookies of those that dropped packets and could not be found.
@@ -142,14 +142,14 @@ pub struct Namespaces {
 
 impl Namespaces {
     /// Knows only the host's so far.
-    pub fn new(places: Arc<Places>, host: Namespace) -> Self {
-        Self { places, host, others: BTreeMap::new(), unfindable: HashSet::new(), scanned: None }
+    pub fn new(workloads: Arc<Workloads>, host: Namespace) -> Self {
+        Self { workloads, host, others: BTreeMap::new(), unfindable: HashSet::new(), scanned: None }
     }
 
     /// The current ones. `changed` says that there is reason to look for new ones.
     pub fn list(&mut self, changed: bool) -> Vec<Namespace> {
         let nameless =
-            self.others.values().any(|one| one.spot.pod.is_empty() && one.found.elapsed() < RESCAN);
+            self.others.values().any(|one| one.location.pod.is_empty() && one.found.elapsed() < RESCAN);
         let interval = if nameless { RESCAN_WHILE_NAMELESS } else { RESCAN };
         if changed
             || self.scanned.is_none_or(|scanned| scanned.elapsed() > interval)
@@ -162,18 +162,18 @@ impl Namespaces {
 
     /// The victim of a drop: the pod of its socket's `cgroup`, else of its namespace. A scan that
     /// began after `dropped_by` is not repeated, however many namespaces it failed to find.
-    pub fn victim(&mut self, inode: u64, cookie: u32, cgroup: u64, dropped_by: Instant) -> Spot {
+    pub fn victim(&mut self, inode: u64, cookie: u32, cgroup: u64, dropped_by: Instant) -> DropLocation {
         if inode == 0 {
-            return Spot::default();
+            return DropLocation::default();
         }
         if inode == self.host.inode {
             // A socket knows only its cgroup in the unified hierarchy.
-            let usable = cgroup != 0 && self.places.controller().is_none();
-            let place = if usable { self.places.of_cgroup(cgroup) } else { Arc::default() };
-            return Spot {
+            let usable = cgroup != 0 && self.workloads.controller().is_none();
+            let place = if usable { self.workloads.of_cgroup(cgroup) } else { Arc::default() };
+            return DropLocation {
                 namespace: place.namespace.clone(),
                 pod: place.pod.clone(),
-                ..self.host.spot.clone()
+                ..self.host.location.clone()
             };
         }
         if self.scanned.is_none_or(|scanned| scanned < dropped_by)
@@ -183,13 +183,13 @@ impl Namespaces {
             self.scan();
         }
         if let Some(known) = self.others.get(&inode) {
-            return known.spot.clone();
+            return known.location.clone();
         }
         if self.unfindable.len() >= MOST_NAMESPACES {
             self.unfindable.clear();
         }
         self.unfindable.insert(cookie);
-        Spot { netns: inode.to_string(), ..Spot::default() }
+        DropLocation { netns: inode.to_string(), ..DropLocation::default() }
     }
 
     fn scan(&mut self) {
@@ -198,7 +198,7 @@ impl Namespaces {
         self.add_named(&mut found);
         for (inode, namespace) in &mut found {
             if let Some(known) =
-                self.others.get(inode).filter(|known| known.spot.netns == namespace.spot.netns)
+                self.others.get(inode).filter(|known| known.location.netns == namespace.location.netns)
             {
                 namespace.found = known.found;
             }
@@ -215,9 +215,10 @@ impl Namespaces {
                 continue;
             }
             let (namespace, asked) = found.entry(own.inode).or_insert((own, 0));
-            if namespace.spot.pod.is_empty() && *asked < WITNESSES {
-                let place = self.places.of_process(pid);
-                (namespace.spot.namespace, namespace.spot.pod) = (place.namespace.clone(), place.pod.clone());
+            if namespace.location.pod.is_empty() && *asked < WITNESSES {
+                let place = self.workloads.of_process(pid);
+                (namespace.location.namespace, namespace.location.pod) =
+                    (place.namespace.clone(), place.pod.clone());
                 *asked += 1;
             }
         }
@@ -237,7 +238,7 @@ impl Namespaces {
             let namespace = found.entry(inode).or_insert_with(|| Namespace::new(inode, entry.path(), None));
             let name = printable(entry.file_name().as_encoded_bytes());
             if name != HOST {
-                namespace.spot.netns = name;
+                namespace.location.netns = name;
             }
         }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     classify::Cause,
-    namespaces::{HOST, Spot},
+    namespaces::{DropLocation, HOST},
 };
 use crate::{config::drops::Class, model::Labels};
 
@@ -34,7 +34,7 @@ struct Entry {
 pub struct DropSeries {
     /// The most series; benign and policy drops may take half.
     pub limit: usize,
-    entries: BTreeMap<(Cause, Spot), Entry>,
+    entries: BTreeMap<(Cause, DropLocation), Entry>,
     /// How many of the entries are not of losses.
     harmless: usize,
     overflow: BTreeMap<Labels, Entry>,
@@ -57,11 +57,11 @@ impl Entry {
 }
 
 impl DropSeries {
-    /// Counts drops. Zero of them makes a series, or keeps it. With no `spot` they go to overflow.
-    pub fn add(&mut self, cause: &Cause, spot: Option<&Spot>, packets: f64, now: Instant) {
+    /// Counts drops. Zero of them makes a series, or keeps it. With no `location` they go to overflow.
+    pub fn add(&mut self, cause: &Cause, location: Option<&DropLocation>, packets: f64, now: Instant) {
         let is_loss = cause.class == Class::Loss;
         let has_room = self.entries.len() < self.limit && (is_loss || self.harmless < self.limit / 2);
-        let key = spot.map(|spot| (cause.clone(), spot.clone()));
+        let key = location.map(|location| (cause.clone(), location.clone()));
         let entry = match key.filter(|key| has_room || self.entries.contains_key(key)) {
             Some(key) => self.entries.entry(key).or_insert_with(|| {
                 self.harmless += usize::from(!is_loss);
@@ -79,9 +79,9 @@ impl DropSeries {
     }
 
     /// Forgets idle series, and those whose place has not been among `existing` for `grace`.
-    pub fn expire(&mut self, existing: &HashSet<Spot>, grace: Duration, now: Instant) {
-        self.entries.retain(|(_, spot), entry| {
-            if spot.netns.is_empty() || existing.contains(&link_of(spot)) {
+    pub fn expire(&mut self, existing: &HashSet<DropLocation>, grace: Duration, now: Instant) {
+        self.entries.retain(|(_, location), entry| {
+            if location.netns.is_empty() || existing.contains(&link_of(location)) {
                 entry.present = now;
             }
             now - entry.present <= grace && now - entry.touched <= IDLE.max(grace)
@@ -90,17 +90,16 @@ impl DropSeries {
     }
 
     /// The interfaces at which there is a series of losses.
-    pub fn lossy_links(&self) -> HashSet<Spot> {
+    pub fn lossy_links(&self) -> HashSet<DropLocation> {
         let lossy = self.entries.keys().filter(|(cause, _)| cause.class == Class::Loss);
-        lossy.map(|(_, spot)| link_of(spot)).collect()
+        lossy.map(|(_, location)| link_of(location)).collect()
     }
 
     /// Each series with its value. A new series of losses is 0 the first time, and `zero_for` longer.
     pub fn show(&mut self, zero_for: Duration, now: Instant) -> impl Iterator<Item = (Labels, f64)> {
-        let own = self
-            .entries
-            .iter_mut()
-            .map(move |((cause, spot), entry)| (spot.label(cause.labels()), entry.show(zero_for, now)));
+        let own = self.entries.iter_mut().map(move |((cause, location), entry)| {
+            (location.label(cause.labels()), entry.show(zero_for, now))
+        });
         own.chain(
             self.overflow.iter_mut().map(move |(labels, entry)| (labels.clone(), entry.show(zero_for, now))),
         )
@@ -113,10 +112,10 @@ impl DropSeries {
 }
 
 /// The host's interfaces belong to no pod, though a socket's drops there may.
-fn link_of(spot: &Spot) -> Spot {
-    match spot.netns.as_str() {
-        HOST => Spot { namespace: String::new(), pod: String::new(), ..spot.clone() },
-        _ => spot.clone(),
+fn link_of(location: &DropLocation) -> DropLocation {
+    match location.netns.as_str() {
+        HOST => DropLocation { namespace: String::new(), pod: String::new(), ..location.clone() },
+        _ => location.clone(),
     }
 }
 
@@ -128,15 +127,15 @@ mod tests {
         Cause::new(reason, "", Direction::Rx, &BTreeMap::new())
     }
 
-    fn spot(number: usize) -> Spot {
-        Spot { netns: number.to_string(), interface: "eth0".to_owned(), ..Spot::default() }
+    fn location(number: usize) -> DropLocation {
+        DropLocation { netns: number.to_string(), interface: "eth0".to_owned(), ..DropLocation::default() }
     }
 
     #[test]
     fn noise_leaves_room_for_losses_and_no_packet_is_forgotten() {
         let (mut series, now) = (DropSeries { limit: 20, ..DropSeries::default() }, Instant::now());
-        (0..100).for_each(|pod| series.add(&cause("NO_SOCKET"), Some(&spot(pod)), 1.0, now));
-        (0..15).for_each(|pod| series.add(&cause("CPU_BACKLOG"), Some(&spot(pod)), 1.0, now));
+        (0..100).for_each(|pod| series.add(&cause("NO_SOCKET"), Some(&location(pod)), 1.0, now));
+        (0..15).for_each(|pod| series.add(&cause("CPU_BACKLOG"), Some(&location(pod)), 1.0, now));
         let hold = Duration::from_secs(15);
         for time in [now, now + hold / 2] {
             assert_eq!(
@@ -153,10 +152,10 @@ mod tests {
     #[test]
     fn a_series_outlives_its_interface_only_briefly_and_its_last_drop_by_an_hour() {
         let (mut series, start) = (DropSeries { limit: 20, ..DropSeries::default() }, Instant::now());
-        (0..2).for_each(|pod| series.add(&cause("CPU_BACKLOG"), Some(&spot(pod)), 1.0, start));
+        (0..2).for_each(|pod| series.add(&cause("CPU_BACKLOG"), Some(&location(pod)), 1.0, start));
         for (seconds, left) in [(100, 2), (121, 1), (3599, 1), (3601, 0)] {
             series.expire(
-                &HashSet::from([spot(0)]),
+                &HashSet::from([location(0)]),
                 Duration::from_secs(120),
                 start + Duration::from_secs(seconds),
             );

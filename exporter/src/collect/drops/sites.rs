@@ -11,7 +11,7 @@ use pilotlight_bpf::drops::{SiteDirectory, SiteKey, module_reasons};
 
 use super::{
     classify::{Cause, Direction},
-    namespaces::{Namespaces, Spot},
+    namespaces::{DropLocation, Namespaces},
 };
 use crate::{
     collect::stacks::Occurrence,
@@ -28,7 +28,7 @@ pub struct Site {
     pub cause: Cause,
     pub function: String,
     /// `None` if the kernel's table was too full to tell victims apart.
-    pub spot: Option<Spot>,
+    pub location: Option<DropLocation>,
 }
 
 /// The running kernel's reasons, and the configured classes.
@@ -90,34 +90,35 @@ impl Namer {
         let mut reasons = self.reasons.lock();
         let cause = Cause::new(&reasons.name(key.reason), &function, seen, &reasons.classes);
         drop(reasons);
-        let spot = (!key.is_overflow()).then(|| {
+        let location = (!key.is_overflow()).then(|| {
             let victim =
                 self.namespaces.lock().victim(names.netns_inode, key.netns, names.cgroup, dropped_by);
             victim.at(&printable(&names.interface))
         });
-        Some(Site { cause, function, spot })
+        Some(Site { cause, function, location })
     }
 
     /// Labels a drop's stack with its reason and victim, in place of the task that it interrupted.
     pub fn describe(&self, occurrence: &Occurrence, labels: &mut Labels) {
         let now = Instant::now();
         let dropped = occurrence.time.elapsed().ok().and_then(|age| now.checked_sub(age)).unwrap_or(now);
-        let Some(Site { cause, spot, .. }) = self.site(&SiteKey::of_stack(occurrence.detail), dropped) else {
+        let Some(Site { cause, location, .. }) = self.site(&SiteKey::of_stack(occurrence.detail), dropped)
+        else {
             return;
         };
-        let spot = spot.unwrap_or_default();
+        let location = location.unwrap_or_default();
         let own = cause.labels();
         let kept = Labels::from([
             ("node", labels.get("node")),
             ("context", labels.get("context")),
-            ("service_name", if spot.pod.is_empty() { "kernel" } else { &spot.pod }),
+            ("service_name", if location.pod.is_empty() { "kernel" } else { &location.pod }),
             // The root of a flame graph.
             ("comm", &format!("[{}]", cause.reason)),
             ("reason", &cause.reason),
             ("class", own.get("class")),
             ("direction", own.get("direction")),
-            ("namespace", &spot.namespace),
-            ("pod", &spot.pod),
+            ("namespace", &location.namespace),
+            ("pod", &location.pod),
         ]);
         *labels = kept;
     }

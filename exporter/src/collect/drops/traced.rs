@@ -101,9 +101,11 @@ impl Counting {
 impl Progress {
     /// A class may be reloaded and a pod's name found late, but a victim that is gone keeps its names.
     fn rename(&mut self, site: Option<Site>) {
-        let has_pod = |site: &Site| site.spot.as_ref().is_some_and(|spot| !spot.pod.is_empty());
+        let has_pod = |site: &Site| site.location.as_ref().is_some_and(|location| !location.pod.is_empty());
         self.site = match (self.site.take(), site) {
-            (Some(old), Some(new)) if has_pod(&old) || !has_pod(&new) => Some(Site { spot: old.spot, ..new }),
+            (Some(old), Some(new)) if has_pod(&old) || !has_pod(&new) => {
+                Some(Site { location: old.location, ..new })
+            }
             (old, new) => new.or(old),
         };
     }

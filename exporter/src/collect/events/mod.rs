@@ -24,11 +24,11 @@ pub use self::{
     plan::Plan,
     watch::{Watch, label_names},
 };
-use super::{Collector, Context, Finding, Verdict};
+use super::{Collector, Context, Health, Verdict};
 use crate::{
     config::{Config, events::Event},
-    history::Snapshot,
     model::Metrics,
+    record::Snapshot,
 };
 
 /// An entry that is down is tried again this often, since its module may have been loaded.
@@ -172,19 +172,19 @@ impl Collector for Events {
 }
 
 /// Says how the config would run on this kernel.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
+pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
     let finding = |entry: &Event| {
         let subject = format!("events {}", entry.label());
         let watch = match start_watch(context, entry) {
             Ok(watch) => watch,
-            Err(error) => return Finding::new(Verdict::Fails, subject, format!("{error:#}")),
+            Err(error) => return Health::new(Verdict::Fails, subject, format!("{error:#}")),
         };
         let counted = match &*watch.names {
             [only] => format!("counts {only}"),
             names => format!("counts {} events", names.len()),
         };
         let verdict = if watch.notes.is_empty() { Verdict::Works } else { Verdict::Limited };
-        Finding::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
+        Health::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
     };
     config.events.iter().map(finding).collect()
 }

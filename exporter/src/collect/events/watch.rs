@@ -21,8 +21,8 @@ use crate::{
         stacks::Source,
     },
     config::events::Event,
+    host::workloads::Workloads,
     model::{Labels, ProfileKind, text::printable},
-    target::place::Places,
 };
 
 /// A new container's cgroup may be seen a little before its pod's name.
@@ -66,7 +66,7 @@ struct Naming {
     by: Vec<String>,
     /// By event, how each key is stored.
     storage: Vec<Vec<Storage>>,
-    places: Arc<Places>,
+    workloads: Arc<Workloads>,
 }
 
 fn overflow() -> Labels {
@@ -95,8 +95,8 @@ impl Watch {
             )
         });
         let storage = plan.events.iter().map(|(_, rule)| rule.keys.iter().map(|key| key.storage).collect());
-        let (by, places) = (entry.by.clone(), context.places.clone());
-        let naming = Naming { events: names.clone(), by, storage: storage.collect(), places };
+        let (by, workloads) = (entry.by.clone(), context.workloads.clone());
+        let naming = Naming { events: names.clone(), by, storage: storage.collect(), workloads };
         let settings = Settings {
             events: plan.events,
             globs: plan.globs,
@@ -272,7 +272,7 @@ impl Naming {
         match storage {
             Storage::Cgroup if number == 0 => Vec::new(),
             Storage::Cgroup => {
-                let place = self.places.of_cgroup(number);
+                let place = self.workloads.of_cgroup(number);
                 vec![place.namespace.clone(), place.pod.clone()]
             }
             Storage::Comm if number == 0 => vec!["[interrupt]".into()],

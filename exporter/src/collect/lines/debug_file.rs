@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::{
+    binary::Root,
     binary::{Elf, debug},
     net,
-    target::Root,
 };
 
 /// Where to look for line tables.

@@ -26,7 +26,7 @@ use crate::{
         code::{Code, Flow},
     },
     model::text::did_you_mean,
-    target::kernel::each_symbol,
+    symbols::kernel::each_symbol,
 };
 
 /// The kernel's symbols have no size: a function reaches to the next symbol, or this far.

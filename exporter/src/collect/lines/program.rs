@@ -13,8 +13,8 @@ use super::{
     symbols::{Symbol, Symbols},
 };
 use crate::{
+    binary::Root,
     binary::{Elf, code::Code, demangle},
-    target::Root,
 };
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;

@@ -36,7 +36,7 @@ struct Probes {
 }
 
 impl Session {
-    /// Places the probes.
+    /// Workloads the probes.
     pub fn start(context: &Context, graph: Graph) -> Result<Self> {
         let subject = &graph.subject;
         let home = match &subject.file {

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{export::lines::Report, model::text::printable, target::Root};
+use crate::{binary::Root, export::lines::Report, model::text::printable};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARACTERS: usize = 120;

@@ -16,8 +16,8 @@ use pilotlight_bpf::probe::{UserSite, lease::Lease};
 
 use super::{Down, sites};
 use crate::{
+    binary::Root,
     binary::{Elf, debug},
-    target::Root,
 };
 
 /// The most files that one probe is placed in.

@@ -3,7 +3,7 @@
 mod arguments;
 mod binaries;
 mod hook;
-mod ladder;
+mod kernel;
 mod probe;
 mod room;
 mod series;
@@ -23,7 +23,7 @@ use serde::Serialize;
 
 pub use self::probe::{Condition, Probe};
 use self::room::Room;
-use super::{Collector, Context, Finding, Verdict};
+use super::{Collector, Context, Health, Verdict};
 use crate::{
     config::{Config, probes::effective},
     model::{Histogram, Labels, Latency, Metrics},
@@ -102,7 +102,7 @@ pub struct Reading {
 /// What is slow to find out about the machine, for one batch of probes.
 #[derive(Default)]
 pub struct Survey {
-    kernel: ladder::KernelFunctions,
+    kernel: kernel::KernelFunctions,
     roots: binaries::Roots,
 }
 
@@ -153,7 +153,7 @@ impl Probes {
         let (wanted, survey) = (effective(config), Survey::default());
         let mut room = Room::within(&config.limits);
         let has_new_limits = self.upkeep.lock().room.replace(room) != Some(room);
-        self.upkeep.lock().modules = Some(ladder::live_modules());
+        self.upkeep.lock().modules = Some(kernel::live_modules());
         // Other limits may change how many series a probe gets, and its maps are sized by that.
         let fresh = room.divide(&wanted.iter().collect::<Vec<_>>());
         for probe in self.probes() {
@@ -222,7 +222,7 @@ impl Collector for Probes {
         let mut upkeep = self.upkeep.lock();
         let is_waiting =
             |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
-        let modules = probes.iter().any(is_waiting).then(ladder::live_modules);
+        let modules = probes.iter().any(is_waiting).then(kernel::live_modules);
         let retry = modules != upkeep.modules;
         upkeep.modules = modules;
         probes.iter().filter(|probe| probe.follow(&survey, retry)).for_each(|probe| log(probe));
@@ -271,7 +271,7 @@ impl Collector for Probes {
 }
 
 /// Says how the config would run on this kernel, by attaching each probe for a moment.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
+pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
     let (wanted, survey) = (effective(config), Survey::default());
     let allotted = Room::within(&config.limits).divide(&wanted.iter().collect::<Vec<_>>());
     let check = |(settings, series)| {
@@ -284,7 +284,7 @@ pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Finding> {
                 (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone())
             }
         };
-        Finding::new(verdict, format!("probe {}", probe.settings.name()), detail)
+        Health::new(verdict, format!("probe {}", probe.settings.name()), detail)
     };
     wanted.into_iter().zip(allotted).map(check).collect()
 }

@@ -12,7 +12,7 @@ use super::{
     arguments::{self, Format},
     binaries::{Binaries, Placer},
     hook::Timed,
-    ladder::{self, Symbol},
+    kernel::{self, Symbol},
     series::Labeller,
     slow::SlowCalls,
 };
@@ -107,7 +107,7 @@ impl Probe {
             }
             Origin::Kernel(modules) => {
                 let is_stale =
-                    modules.iter().any(|(module, identity)| ladder::module_identity(module) != *identity);
+                    modules.iter().any(|(module, identity)| kernel::module_identity(module) != *identity);
                 if !is_stale && (!retry || self.running().is_some()) {
                     return false;
                 }
@@ -198,10 +198,10 @@ impl Probe {
     fn climb(&self, survey: &Survey, modules: &mut Vec<(String, Option<u64>)>) -> Result<Condition, Down> {
         let symbols = survey.kernel.find(&self.settings)?;
         let names = symbols.iter().filter_map(|symbol| symbol.module.clone());
-        modules.extend(names.map(|module| (module.clone(), ladder::module_identity(&module))));
+        modules.extend(names.map(|module| (module.clone(), kernel::module_identity(&module))));
         let arguments = self.arguments(&symbols).map_err(|error| Down::failed(format!("{error:#}")))?;
         let mut refusals = Vec::new();
-        for rung in ladder::rungs(&self.settings) {
+        for rung in kernel::rungs(&self.settings) {
             let attachment = survey.kernel.attachment(rung, &self.settings, &symbols);
             match attachment
                 .and_then(|attachment| self.run(attachment, &arguments).map_err(|error| explain(&error)))
@@ -248,7 +248,8 @@ impl Probe {
         let slow = slow.map(|(threshold, calls)| Slow { threshold: threshold.0, source: calls.source.id() });
         let options =
             Options { attachment, softirq: settings.softirq(), sample: settings.sample.0, slow, split };
-        let labeller = Labeller { keys: settings.by.clone(), formats, places: Arc::clone(&context.places) };
+        let labeller =
+            Labeller { keys: settings.by.clone(), formats, workloads: Arc::clone(&context.workloads) };
         let timed = Timed::new(Timer::load(&context.bpf, options)?, labeller);
         let running = Arc::new(context.budget.add("probes", settings.name(), timed)?);
         self.state.lock().running = Some(Arc::clone(&running));

@@ -13,8 +13,8 @@ use super::{Reading, arguments::Format};
 use crate::{
     collect::budget::HistogramTally,
     config::probes::Key,
+    host::workloads::Workloads,
     model::{Exemplar, Histogram, Labels, text::printable},
-    target::place::Places,
 };
 
 /// A series without a call for this long gives its place to another.
@@ -28,7 +28,7 @@ pub struct Labeller {
     pub keys: Vec<Key>,
     /// One for each argument among the keys.
     pub formats: Vec<Format>,
-    pub places: Arc<Places>,
+    pub workloads: Arc<Workloads>,
 }
 
 impl Labeller {
@@ -40,7 +40,7 @@ impl Labeller {
                 Key::Comm => printable(&values.comm),
                 Key::Pod if values.cgroup == 0 => continue,
                 Key::Pod => {
-                    let place = self.places.of_cgroup(values.cgroup);
+                    let place = self.workloads.of_cgroup(values.cgroup);
                     labels.set("namespace", &place.namespace);
                     place.pod.clone()
                 }
@@ -236,7 +236,7 @@ mod tests {
         let mut table = SeriesTable::new(Labeller {
             keys: vec![Key::Comm],
             formats: Vec::new(),
-            places: Places::discover(&[]),
+            workloads: Workloads::discover(&[]),
         });
         let start = Instant::now();
         let mut read_at = |timer: &mut Timer, minute: u64| {

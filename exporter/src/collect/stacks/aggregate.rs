@@ -18,9 +18,9 @@ use super::{
     wall_time,
 };
 use crate::{
-    history::History,
+    host::workloads::Workloads,
     model::{Frame, Labels, ProfileKind, Sample, Stack, Window},
-    target::place::Places,
+    record::History,
 };
 
 /// The program itself, the kernel's symbols, and room to answer queries.
@@ -52,7 +52,7 @@ const HOOK_PLUMBING: [&str; 15] = [
 /// What the thread starts from.
 pub(super) struct Setup {
     pub state: Arc<State>,
-    pub places: Arc<Places>,
+    pub workloads: Arc<Workloads>,
     pub history: Arc<History>,
     pub settings: Settings,
     pub start: u64,
@@ -82,7 +82,7 @@ impl Setup {
         let mut aggregator = Aggregator {
             opened: (self.start, wall_time(self.start)),
             namer: Namer::new(self.state.clone(), &self.settings),
-            labeller: Labeller::new(self.state.clone(), self.places.clone(), &self.settings),
+            labeller: Labeller::new(self.state.clone(), self.workloads.clone(), &self.settings),
             recent: RecentSamples::default(),
             open: ProfileKind::ALL.map(Tally::new),
             captures: Vec::new(),

@@ -12,7 +12,7 @@ use pilotlight_bpf::{
 };
 
 use super::{SECOND, Settings};
-use crate::target::privilege::perf_advice;
+use crate::host::privilege::perf_advice;
 
 /// Writers to one ring take one lock, so a big machine has several.
 const CPUS_PER_RING: usize = 16;

@@ -136,7 +136,7 @@ impl Drain {
         self.state.set_lost(Loss::SampleSkipped, self.cpus.skipped);
         if !matches!(opened, Ok(false)) {
             // What ran on a CPU before its records were opened went unseen.
-            self.unwinder.processes.distrust();
+            self.unwinder.processes.invalidate_mappings();
             self.cpus.logs().for_each(|log| self.wakeups.watch(log));
         }
         opened.map(drop)

@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::{
+    host::{Root, filter::status_field},
     model::text::printable,
-    target::{Root, filter::status_field},
 };
 
 /// No more of a file is read, and no more at a time.

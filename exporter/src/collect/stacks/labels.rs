@@ -7,8 +7,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Loss, Settings, State};
 use crate::{
+    host::workloads::{Workload, Workloads},
     model::{Labels, text::printable},
-    target::place::{Place, Places},
 };
 
 /// About what a set of labels takes.
@@ -27,20 +27,20 @@ struct Task {
 
 pub(super) struct Labeller {
     state: Arc<State>,
-    places: Arc<Places>,
+    workloads: Arc<Workloads>,
     node: String,
     with_pid: bool,
     most_sets: usize,
-    tasks: FxHashMap<Task, (Arc<Place>, Arc<Labels>)>,
+    tasks: FxHashMap<Task, (Arc<Workload>, Arc<Labels>)>,
     sets: FxHashSet<Arc<Labels>>,
 }
 
 impl Labeller {
-    pub fn new(state: Arc<State>, places: Arc<Places>, settings: &Settings) -> Self {
+    pub fn new(state: Arc<State>, workloads: Arc<Workloads>, settings: &Settings) -> Self {
         let (node, with_pid, most_sets) = (settings.node.clone(), settings.one_shot, settings.label_sets);
         Self {
             state,
-            places,
+            workloads,
             node,
             with_pid,
             most_sets,
@@ -52,10 +52,13 @@ impl Labeller {
     /// The labels of the work at hand. Interrupt work gets none of the task that it interrupted.
     pub fn of(&mut self, origin: &Origin, is_kernel: bool) -> Arc<Labels> {
         let Origin { context, comm, process_comm, cgroup, .. } = *origin;
-        let (task, place) = match context {
+        let (task, workload) = match context {
             Context::Task => {
                 let pid = if self.with_pid { origin.pid } else { 0 };
-                (Task { context, comm, process_comm, is_kernel, pid, cgroup }, self.places.of_cgroup(cgroup))
+                (
+                    Task { context, comm, process_comm, is_kernel, pid, cgroup },
+                    self.workloads.of_cgroup(cgroup),
+                )
             }
             _ => (
                 Task { context, comm: [0; 16], process_comm: [0; 16], is_kernel: true, pid: 0, cgroup: 0 },
@@ -63,15 +66,15 @@ impl Labeller {
             ),
         };
         // A pod's name can turn up after its first samples.
-        if let Some((_, labels)) = self.tasks.get(&task).filter(|(known, _)| *known == place) {
+        if let Some((_, labels)) = self.tasks.get(&task).filter(|(known, _)| *known == workload) {
             return labels.clone();
         }
-        let labels = self.share(self.describe(&task, &place));
+        let labels = self.share(self.describe(&task, &workload));
         if self.tasks.len() >= MAX_CACHED_TASKS {
             self.tasks.clear();
         }
         if labels.get("overflow").is_empty() {
-            self.tasks.insert(task, (place, labels.clone()));
+            self.tasks.insert(task, (workload, labels.clone()));
         }
         labels
     }
@@ -104,7 +107,7 @@ impl Labeller {
         self.sets.len() * SET_BYTES
     }
 
-    fn describe(&self, task: &Task, place: &Place) -> Labels {
+    fn describe(&self, task: &Task, workload: &Workload) -> Labels {
         let context = match task.context {
             Context::Task => "task",
             Context::Softirq => "softirq",
@@ -113,12 +116,12 @@ impl Labeller {
         let name = |comm: &[u8]| {
             Some(printable(comm)).filter(|name| !name.is_empty()).unwrap_or_else(|| "[unnamed]".into())
         };
-        let service = match place {
-            Place { namespace, container, .. } if !namespace.is_empty() && !container.is_empty() => {
+        let service = match workload {
+            Workload { namespace, container, .. } if !namespace.is_empty() && !container.is_empty() => {
                 format!("{namespace}/{container}")
             }
-            Place { container, .. } if !container.is_empty() => container.clone(),
-            Place { unit, .. } if unit.ends_with(".service") => unit.trim_end_matches(".service").into(),
+            Workload { container, .. } if !container.is_empty() => container.clone(),
+            Workload { unit, .. } if unit.ends_with(".service") => unit.trim_end_matches(".service").into(),
             _ if task.is_kernel => "kernel".into(),
             _ => name(&task.process_comm),
         };
@@ -126,10 +129,10 @@ impl Labeller {
             ("comm", if task.context == Context::Task { name(&task.comm) } else { context.into() }),
             ("context", context.into()),
             ("service_name", service),
-            ("unit", place.unit.clone()),
-            ("namespace", place.namespace.clone()),
-            ("pod", place.pod.clone()),
-            ("container", place.container.clone()),
+            ("unit", workload.unit.clone()),
+            ("namespace", workload.namespace.clone()),
+            ("pod", workload.pod.clone()),
+            ("container", workload.container.clone()),
             ("pid", if task.pid == 0 { String::new() } else { task.pid.to_string() }),
         ])
     }

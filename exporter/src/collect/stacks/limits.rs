@@ -4,7 +4,7 @@ use std::fs;
 
 use pilotlight_bpf::{Shared, kernel};
 
-use crate::target::privilege::{Capability, kallsyms_advice};
+use crate::host::privilege::{Capability, kallsyms_advice};
 
 /// Each thing that stacks will lack here, with its fix.
 pub fn shortcomings(bpf: &Shared) -> Vec<String> {

@@ -39,9 +39,9 @@ use tokio::sync::oneshot;
 pub use self::limits::shortcomings;
 use crate::{
     config::{Config, cpu::Cpu},
-    history::History,
+    host::workloads::Workloads,
     model::{Labels, Latency, Metrics, Profile, ProfileKind},
-    target::place::Places,
+    record::History,
 };
 
 /// What a BPF program said of one stack, in its `struct stack_cause`.
@@ -184,7 +184,7 @@ impl Stacks {
     /// Starts following processes and, if it is enabled, sampling.
     pub fn start(
         bpf: &Shared,
-        places: Arc<Places>,
+        workloads: Arc<Workloads>,
         history: Arc<History>,
         settings: Settings,
     ) -> Result<Arc<Self>> {
@@ -196,7 +196,7 @@ impl Stacks {
         let (batches, receiver) = mpsc::sync_channel(drain::MAX_BATCHES);
         let aggregator = aggregate::Setup {
             state: state.clone(),
-            places,
+            workloads,
             history,
             settings: settings.clone(),
             start: now(),

@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     config::cpu::Cpu,
+    host::{files::Binary, kernel::KernelSymbols},
     model::{Frame, Line, Module, ModuleKind},
-    target::{files::Binary, kernel::KernelSymbols},
 };
 
 const MAX_CACHED_ADDRESSES: usize = 1 << 16;

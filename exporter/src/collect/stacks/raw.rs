@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use pilotlight_bpf::stack_ring::Origin;
 
-use crate::{model::Module, target::files::Binary};
+use crate::{host::files::Binary, model::Module};
 
 /// The stacks of one pass over the rings.
 #[derive(Default)]

@@ -13,8 +13,8 @@ use crate::{
         go::GoTable,
         symbols::SymbolIndex,
     },
+    host::{Root, files::Binary},
     model::{Line, text::printable},
-    target::{Root, files::Binary},
 };
 
 /// What DWARF takes once its units are parsed, as a multiple of its sections.

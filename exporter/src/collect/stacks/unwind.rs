@@ -14,8 +14,8 @@ use crate::{
         Memory, Registers, Rule, Site, Step, UnwindTable,
         x86::{IP, SP},
     },
-    target::{
-        files::{Binary, Bound, Files, Owner},
+    host::{
+        files::{Binary, Files, MappedFile, Owner},
         processes::{Process, Processes},
     },
 };
@@ -143,20 +143,20 @@ impl Walker {
         let offset = (address - mapping.region.start).wrapping_add(mapping.region.offset);
         let bound = mapping.file.get_or_init(|| {
             let bound = self.files.bind(&mapping.region, owner);
-            self.state.lose(Loss::FileUnreadable, matches!(bound, Bound::Unreadable(_)).into());
+            self.state.lose(Loss::FileUnreadable, matches!(bound, MappedFile::Unreadable(_)).into());
             bound
         });
-        let (binary, way) = match bound {
-            Bound::Anonymous => return (RawFrame::Jit(address), None),
-            Bound::Unreadable(module) => {
+        let (binary, route) = match bound {
+            MappedFile::Anonymous => return (RawFrame::Jit(address), None),
+            MappedFile::Unreadable(module) => {
                 return (RawFrame::Unreadable { module: module.clone(), offset }, None);
             }
-            Bound::File { binary, way } => (binary, way),
+            MappedFile::File { binary, route } => (binary, route),
         };
         let Some(address) = binary.layout.address_of(offset) else {
             return (RawFrame::Unreadable { module: binary.module.clone(), offset }, None);
         };
-        binary.seen_in(owner, way);
+        binary.seen_in(owner, route);
         let (_, table) = self.tables.entry(binary.serial, now, || (binary.clone(), UnwindTable::default()));
         let site = table.cached(address).or_else(|| {
             let elf = binary.open()?;

@@ -25,8 +25,8 @@ use super::{Node, process};
 use crate::{
     config::Config,
     export::{otlp, pyroscope},
-    history::Cursor,
     model::{Labels, Metrics},
+    record::Cursor,
 };
 
 /// The collectors and the sinks together: all that `/metrics` and `/status` show.

@@ -8,8 +8,8 @@ use tokio::task;
 use super::sink::{Backoff, Sink, Stop, jittered};
 use crate::{
     export::batch::{self, Series},
-    history::Cursor,
     model::{Labels, Window},
+    record::Cursor,
 };
 
 /// A sink that is behind sends about this many windows in the time of one.

@@ -13,9 +13,9 @@ use super::{
 };
 use crate::{
     export::time::unix,
-    history::Cursor,
     model::{Labels, Metrics},
     net::client::Connection,
+    record::Cursor,
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     export::{pprof::ProfileType, selector::Selector},
-    history::History,
     model::{Labels, Profile, ProfileKind, Sample},
+    record::History,
 };
 
 /// A time range: from, until.

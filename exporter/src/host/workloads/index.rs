@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::Place;
+use super::Workload;
 use super::hierarchy::{Hierarchy, MAX_CGROUPS};
-use super::naming::Namer;
+use super::naming::Resolver;
 
 /// A walk older than this is repeated when asked, even without a sign of change.
 const STALE_AFTER: Duration = Duration::from_secs(5);
@@ -18,7 +18,7 @@ const RETRY_PAUSE: (Duration, Duration) = (Duration::from_millis(100), Duration:
 
 struct Entry {
     path: Box<str>,
-    place: Arc<Place>,
+    workload: Arc<Workload>,
     /// When to look up the name; `None` once it is final.
     name_due: Option<Instant>,
     first_seen: Instant,
@@ -26,21 +26,21 @@ struct Entry {
 }
 
 impl Entry {
-    fn place(&mut self, namer: &Namer, now: Instant) -> &Arc<Place> {
+    fn workload(&mut self, resolver: &Resolver, now: Instant) -> &Arc<Workload> {
         if self.name_due.is_some_and(|due| due <= now) {
-            let naming = namer.name(&self.path);
+            let naming = resolver.name(&self.path);
             let pause = ((now - self.first_seen) / 4).clamp(RETRY_PAUSE.0, RETRY_PAUSE.1);
             self.name_due = (!naming.is_final).then(|| now + pause);
-            self.place = Arc::new(naming.place);
+            self.workload = Arc::new(naming.workload);
         }
-        &self.place
+        &self.workload
     }
 }
 
 /// What is known of the node's cgroups.
 pub struct Index {
     hierarchy: Arc<Hierarchy>,
-    namer: Namer,
+    resolver: Resolver,
     entries: FxHashMap<u64, Entry>,
     walked_at: Instant,
     /// No walk before this, so that churn cannot keep pilotlight busy.
@@ -52,10 +52,10 @@ pub struct Index {
 
 impl Index {
     /// Walks the hierarchy.
-    pub fn new(hierarchy: Arc<Hierarchy>, namer: Namer, now: Instant) -> Self {
+    pub fn new(hierarchy: Arc<Hierarchy>, resolver: Resolver, now: Instant) -> Self {
         let mut index = Self {
             hierarchy,
-            namer,
+            resolver,
             entries: FxHashMap::default(),
             walked_at: now,
             rest_until: now,
@@ -67,24 +67,24 @@ impl Index {
         index
     }
 
-    /// The place of a cgroup that exists, or did a moment ago.
-    pub fn place(&mut self, id: u64, now: Instant) -> Option<Arc<Place>> {
+    /// The workload of a cgroup that exists, or did a moment ago.
+    pub fn workload(&mut self, id: u64, now: Instant) -> Option<Arc<Workload>> {
         let may_exist = id > self.newest_id || self.is_stale(now);
         if !self.entries.contains_key(&id) && may_exist && now >= self.rest_until {
             self.walk(now);
             self.newest_id = self.newest_id.max(id);
         }
-        Some(self.entries.get_mut(&id)?.place(&self.namer, now).clone())
+        Some(self.entries.get_mut(&id)?.workload(&self.resolver, now).clone())
     }
 
-    /// The ids of the existing cgroups whose path and place satisfy `wanted`, in order.
-    pub fn select(&mut self, now: Instant, wanted: impl Fn(&str, &Place) -> bool) -> Vec<u64> {
+    /// The ids of the existing cgroups whose path and workload satisfy `wanted`, in order.
+    pub fn select(&mut self, now: Instant, wanted: impl Fn(&str, &Workload) -> bool) -> Vec<u64> {
         self.refresh(now);
         let mut ids = Vec::new();
         for (&id, entry) in &mut self.entries {
             if entry.last_seen == self.walked_at {
-                entry.place(&self.namer, now);
-                ids.extend(wanted(&entry.path, &entry.place).then_some(id));
+                entry.workload(&self.resolver, now);
+                ids.extend(wanted(&entry.path, &entry.workload).then_some(id));
             }
         }
         ids.sort_unstable();
@@ -123,7 +123,7 @@ impl Index {
             self.newest_id = self.newest_id.max(id);
             let entry = self.entries.entry(id).or_insert_with(|| Entry {
                 path: path.into(),
-                place: Arc::default(),
+                workload: Arc::default(),
                 name_due: Some(now),
                 first_seen: now,
                 last_seen: now,

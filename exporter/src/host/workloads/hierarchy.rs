@@ -5,7 +5,7 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Cgroup;
-use super::host::Host;
+use super::node_files::NodeFiles;
 
 const MOUNT_POINT: &str = "/sys/fs/cgroup";
 /// Every runtime uses these; systemd gives each unit a cgroup of its own in the first two.
@@ -24,7 +24,7 @@ pub struct Hierarchy {
 
 impl Hierarchy {
     /// Prefers the node's own mount: in a private cgroup namespace ours shows only ourselves.
-    pub fn discover(host: &Host) -> Self {
+    pub fn discover(host: &NodeFiles) -> Self {
         let found = host.candidates(MOUNT_POINT).find_map(|mount_point| {
             let has = |name: &str| mount_point.join(name).exists();
             let controller = V1_CONTROLLERS.into_iter().find(|name| has(name));

@@ -1,10 +1,10 @@
 //! Which systemd unit, container and pod a cgroup belongs to, from what lies on this node.
 
 mod hierarchy;
-mod host;
 mod index;
 mod kubelet;
 mod naming;
+mod node_files;
 mod path;
 mod runtime;
 #[cfg(test)]
@@ -17,23 +17,23 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use self::hierarchy::Hierarchy;
-use self::host::Host;
 use self::index::Index;
-use self::naming::{Namer, SHORT_ID};
+use self::naming::{Resolver, SHORT_ID};
+use self::node_files::NodeFiles;
 use self::path::CgroupPath;
 pub use self::runtime::Runtime;
 use crate::config::targets::Targets;
 
 /// Where a task runs. What does not apply is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct Workload {
     pub unit: String,
     pub namespace: String,
     pub pod: String,
     pub container: String,
 }
 
-impl Place {
+impl Workload {
     /// The longest name that Kubernetes allows. A rootless runtime's files are any user's to write.
     const MAX_NAME_CHARS: usize = 253;
 
@@ -61,21 +61,21 @@ pub struct Cgroup {
 }
 
 /// The node's cgroups and their names. Look-ups are cached, and rescan when they must.
-pub struct Places {
+pub struct Workloads {
     hierarchy: Arc<Hierarchy>,
     index: Mutex<Index>,
-    nowhere: Arc<Place>,
+    nowhere: Arc<Workload>,
 }
 
-impl Places {
+impl Workloads {
     /// Finds the cgroup hierarchy. `runtimes` narrows the search; empty means all.
     pub fn discover(runtimes: &[String]) -> Arc<Self> {
-        Arc::new(Self::on(Host::discover(), runtimes))
+        Arc::new(Self::on(NodeFiles::discover(), runtimes))
     }
 
-    fn on(host: Host, runtimes: &[String]) -> Self {
+    fn on(host: NodeFiles, runtimes: &[String]) -> Self {
         let hierarchy = Arc::new(Hierarchy::discover(&host));
-        let index = Index::new(hierarchy.clone(), Namer::new(host, runtimes), Instant::now());
+        let index = Index::new(hierarchy.clone(), Resolver::new(host, runtimes), Instant::now());
         Self { hierarchy, index: Mutex::new(index), nowhere: Arc::default() }
     }
 
@@ -84,14 +84,14 @@ impl Places {
         self.hierarchy.controller().map(str::to_owned)
     }
 
-    /// The place of a cgroup id from `task_cgroup_id`. Called for every stack, so a hit is cheap.
-    pub fn of_cgroup(&self, id: u64) -> Arc<Place> {
-        let place = self.index.lock().place(id, Instant::now());
-        place.unwrap_or_else(|| self.nowhere.clone())
+    /// The workload of a cgroup id from `task_cgroup_id`. Called for every stack, so a hit is cheap.
+    pub fn of_cgroup(&self, id: u64) -> Arc<Workload> {
+        let workload = self.index.lock().workload(id, Instant::now());
+        workload.unwrap_or_else(|| self.nowhere.clone())
     }
 
-    /// The place of a running process.
-    pub fn of_process(&self, pid: u32) -> Arc<Place> {
+    /// The workload of a running process.
+    pub fn of_process(&self, pid: u32) -> Arc<Workload> {
         let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
         let path = self.hierarchy.path_in(&memberships);
         let id = path.and_then(|path| self.index.lock().find_process(pid, path, Instant::now()));
@@ -106,22 +106,22 @@ impl Places {
     /// The cgroups of the pods and containers that match `namespaces`, `pods` and `containers`
     /// now. Called several times a second while there are such targets.
     pub fn matching(&self, targets: &Targets) -> Vec<Cgroup> {
-        let wanted = |path: &str, place: &Place| is_target(targets, path, place);
+        let wanted = |path: &str, workload: &Workload| is_target(targets, path, workload);
         let ids = self.index.lock().select(Instant::now(), wanted);
         let v1 = self.hierarchy.controller().is_some();
         ids.into_iter().map(|id| Cgroup { id, v1 }).collect()
     }
 }
 
-fn is_target(targets: &Targets, path: &str, place: &Place) -> bool {
+fn is_target(targets: &Targets, path: &str, workload: &Workload) -> bool {
     let is_own_id = |id: &String| {
         let has_id = |path: CgroupPath| path.containers.iter().any(|it| it.id.starts_with(id));
         id.len() >= SHORT_ID && path.contains(id) && has_id(CgroupPath::parse(path))
     };
     targets.names_places()
-        && allows(&targets.namespaces, &place.namespace)
-        && allows(&targets.pods, &place.pod)
-        && (allows(&targets.containers, &place.container) || targets.containers.iter().any(is_own_id))
+        && allows(&targets.namespaces, &workload.namespace)
+        && allows(&targets.pods, &workload.pod)
+        && (allows(&targets.containers, &workload.container) || targets.containers.iter().any(is_own_id))
 }
 
 /// A pattern is a name, or the start of one and `*`. No patterns allow anything.

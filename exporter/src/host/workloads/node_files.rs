@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::target::Root;
+use crate::binary::Root;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_DIRECTORY_ENTRIES: usize = 1 << 16;
 
 /// The root directories under which the node's files may lie, best first.
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct NodeFiles {
     roots: Vec<PathBuf>,
 }
 
-impl Host {
+impl NodeFiles {
     /// The root of process 1 if its mounts are not ours and we may look, then our own, where a
     /// container may have the node's directories mounted.
     pub fn discover() -> Self {

@@ -2,10 +2,6 @@
 
 pub mod files;
 pub mod filter;
-pub mod kernel;
-pub mod place;
 pub mod privilege;
 pub mod processes;
-mod root;
-
-pub use root::Root;
+pub mod workloads;

@@ -10,7 +10,7 @@ use std::{
 use pilotlight_bpf::process_log::{Change, Region};
 use rustc_hash::FxHashMap;
 
-use super::files::Bound;
+use super::files::MappedFile;
 
 const SECOND: u64 = 1_000_000_000;
 /// Other threads may run on for a moment after the main one has ended.
@@ -27,7 +27,7 @@ const MAPPING_BYTES: usize = 256;
 #[derive(Debug)]
 pub struct Mapping {
     pub region: Region,
-    pub file: OnceLock<Bound>,
+    pub file: OnceLock<MappedFile>,
 }
 
 /// A part of a mapping that no later one has replaced.
@@ -101,14 +101,14 @@ impl Processes {
                         insert(Arc::make_mut(spans), region);
                     }
                 }
-                Some((_, Change::Lost(_))) => self.distrust(),
+                Some((_, Change::Lost(_))) => self.invalidate_mappings(),
                 Some((_, Change::KernelCode { .. })) | None => {}
             }
         }
     }
 
     /// Forgets all mappings, because records are missing. They are read from /proc as needed.
-    pub fn distrust(&mut self) {
+    pub fn invalidate_mappings(&mut self) {
         self.known.values_mut().for_each(|process| process.spans = None);
     }
 
@@ -194,7 +194,7 @@ impl Process {
     }
 
     fn retry_unreadable(&mut self) {
-        let is_unreadable = |span: &Span| matches!(span.mapping.file.get(), Some(Bound::Unreadable(_)));
+        let is_unreadable = |span: &Span| matches!(span.mapping.file.get(), Some(MappedFile::Unreadable(_)));
         for spans in self.spans.iter_mut().filter(|spans| spans.iter().any(is_unreadable)) {
             for span in Arc::make_mut(spans).iter_mut().filter(|span| is_unreadable(span)) {
                 span.mapping =
@@ -303,11 +303,11 @@ mod tests {
         mapping
             .file
             .get_or_init(|| super::super::files::Files::default().bind(&mapping.region, Default::default()));
-        let is_bound = [SECOND, 61 * SECOND].map(|time| {
+        let is_opened = [SECOND, 61 * SECOND].map(|time| {
             processes.sweep(time, usize::MAX);
             processes.sampled(PARENT, PARENT, time).mapping(0x1000).unwrap().file.get().is_some()
         });
-        assert_eq!(is_bound, [true, false]);
+        assert_eq!(is_opened, [true, false]);
     }
 
     #[test]

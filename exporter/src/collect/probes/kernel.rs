@@ -11,7 +11,7 @@ use super::{Down, variant};
 use crate::{
     config::probes::{Mechanism, Probe},
     model::text::did_you_mean,
-    target::kernel::each_symbol,
+    symbols::kernel::each_symbol,
 };
 
 /// What a return address is replaced by while a kretprobe tracks the call, in any kernel version.

@@ -23,9 +23,8 @@ use parking_lot::Mutex;
 use pilotlight_bpf::process_log::Region;
 use rustc_hash::FxHashMap;
 
-use super::Root;
 use crate::{
-    binary::{Elf, FileId, Layout, Source},
+    binary::{Elf, FileId, Layout, Root, Source},
     model::{Module, ModuleKind, text::printable},
 };
 
@@ -46,10 +45,10 @@ pub struct Owner {
 
 /// What a mapping turned out to hold.
 #[derive(Debug)]
-pub enum Bound {
+pub enum MappedFile {
     File {
         binary: Arc<Binary>,
-        way: Arc<Way>,
+        route: Arc<Route>,
     },
     /// A file that cannot be opened or is no ELF file.
     Unreadable(Arc<Module>),
@@ -59,7 +58,7 @@ pub enum Bound {
 
 /// How one mapping's file was found, to find it again.
 #[derive(Debug)]
-pub struct Way {
+pub struct Route {
     region: Region,
     id: FileId,
     /// A process in the same cgroup, which may outlive this one and has the same root.
@@ -81,27 +80,28 @@ pub struct Binary {
 #[derive(Debug)]
 struct Access {
     source: Option<Source>,
-    way: Arc<Way>,
+    route: Arc<Route>,
     owner: Owner,
 }
 
 impl Binary {
     /// Notes that a process has this file mapped, and so leads to it.
-    pub fn seen_in(&self, owner: Owner, way: &Arc<Way>) {
+    pub fn seen_in(&self, owner: Owner, route: &Arc<Route>) {
         if self.last_pid.load(Relaxed) != owner.pid {
             self.last_pid.store(owner.pid, Relaxed);
             let mut access = self.access.lock();
-            (access.way, access.owner) = (way.clone(), owner);
+            (access.route, access.owner) = (route.clone(), owner);
         }
     }
 
     /// Opens the file, unless it is gone or has changed.
     pub fn open(self: &Arc<Self>) -> Option<Elf> {
         let access = self.access.lock();
-        let (source, way, owner) = (access.source.clone(), access.way.clone(), access.owner);
+        let (source, route, owner) = (access.source.clone(), access.route.clone(), access.owner);
         drop(access);
         let source = source.or_else(|| {
-            let (located, _) = candidates(&way.region, owner, way.neighbour).find(|(_, id)| *id == way.id)?;
+            let (located, _) =
+                candidates(&route.region, owner, route.neighbour).find(|(_, id)| *id == route.id)?;
             let source = Source::file(Root::open_located(&located).ok()?).ok()?;
             self.hold(source.clone());
             Some(source)
@@ -112,7 +112,7 @@ impl Binary {
     /// The file's path, and the roots in which its debug file may lie.
     pub fn whereabouts(&self) -> (PathBuf, Vec<Root>) {
         let access = self.access.lock();
-        (path_of(&access.way.region).to_owned(), roots(access.owner, access.way.neighbour).collect())
+        (path_of(&access.route.region).to_owned(), roots(access.owner, access.route.neighbour).collect())
     }
 
     fn hold(self: &Arc<Self>, source: Source) {
@@ -145,7 +145,7 @@ enum Key {
 #[derive(Default)]
 pub struct Files {
     known: FxHashMap<Key, Weak<Binary>>,
-    vdso: Option<(Arc<Binary>, Arc<Way>)>,
+    vdso: Option<(Arc<Binary>, Arc<Route>)>,
     /// For each cgroup, the first process seen in it that still runs.
     neighbours: FxHashMap<u64, u32>,
     open_files: Arc<Mutex<Vec<Weak<Binary>>>>,
@@ -154,24 +154,24 @@ pub struct Files {
 
 impl Files {
     /// Finds what `region` of a process holds.
-    pub fn bind(&mut self, region: &Region, owner: Owner) -> Bound {
+    pub fn bind(&mut self, region: &Region, owner: Owner) -> MappedFile {
         let path = path_of(region);
         let found = if &*region.path == VDSO {
             self.vdso(region)
         } else if region.inode == 0 {
-            return Bound::Anonymous;
+            return MappedFile::Anonymous;
         } else {
             self.find(region, owner)
         };
         match found {
-            Some((binary, way)) => Bound::File { binary, way },
+            Some((binary, route)) => MappedFile::File { binary, route },
             None if ["/memfd:", "/dev/zero", "/SYSV"]
                 .iter()
                 .any(|shared| region.path.starts_with(shared.as_bytes())) =>
             {
-                Bound::Anonymous
+                MappedFile::Anonymous
             }
-            None => Bound::Unreadable(module(path, String::new())),
+            None => MappedFile::Unreadable(module(path, String::new())),
         }
     }
 
@@ -188,15 +188,15 @@ impl Files {
         }
     }
 
-    fn find(&mut self, region: &Region, owner: Owner) -> Option<(Arc<Binary>, Arc<Way>)> {
+    fn find(&mut self, region: &Region, owner: Owner) -> Option<(Arc<Binary>, Arc<Route>)> {
         let neighbour = self.neighbour(owner);
         let mapped = Key::Mapped(region.device, region.inode, region.path.clone());
         let Some((located, id)) = candidates(region, owner, neighbour).next() else {
             let binary = self.get(&mapped)?;
-            let way = binary.access.lock().way.clone();
-            return Some((binary, way));
+            let route = binary.access.lock().route.clone();
+            return Some((binary, route));
         };
-        let way = Arc::new(Way { region: region.clone(), id, neighbour });
+        let route = Arc::new(Route { region: region.clone(), id, neighbour });
         let binary = match self.get(&Key::File(id)) {
             Some(binary) => binary,
             None => {
@@ -206,7 +206,7 @@ impl Files {
                 let binary = build
                     .as_ref()
                     .and_then(|build| self.get(build))
-                    .unwrap_or_else(|| self.create(&elf, &way));
+                    .unwrap_or_else(|| self.create(&elf, &route));
                 binary.hold(elf.source);
                 self.known.extend(
                     build.into_iter().chain([Key::File(id)]).map(|key| (key, Arc::downgrade(&binary))),
@@ -216,8 +216,8 @@ impl Files {
         };
         self.known.insert(mapped, Arc::downgrade(&binary));
         binary.last_pid.store(0, Relaxed);
-        binary.seen_in(owner, &way);
-        Some((binary, way))
+        binary.seen_in(owner, &route);
+        Some((binary, route))
     }
 
     fn neighbour(&mut self, owner: Owner) -> u32 {
@@ -232,20 +232,20 @@ impl Files {
         self.known.get(key)?.upgrade()
     }
 
-    fn create(&mut self, elf: &Elf, way: &Arc<Way>) -> Arc<Binary> {
+    fn create(&mut self, elf: &Elf, route: &Arc<Route>) -> Arc<Binary> {
         self.next_serial += 1;
         Arc::new(Binary {
             serial: self.next_serial,
-            module: module(path_of(&way.region), elf.build_id.clone()),
+            module: module(path_of(&route.region), elf.build_id.clone()),
             layout: elf.layout.clone(),
             last_pid: AtomicU32::new(0),
-            access: Mutex::new(Access { source: None, way: way.clone(), owner: Owner::default() }),
+            access: Mutex::new(Access { source: None, route: route.clone(), owner: Owner::default() }),
             open_files: self.open_files.clone(),
         })
     }
 
     /// Every 64-bit process has the same vDSO, so pilotlight's own serves.
-    fn vdso(&mut self, region: &Region) -> Option<(Arc<Binary>, Arc<Way>)> {
+    fn vdso(&mut self, region: &Region) -> Option<(Arc<Binary>, Arc<Route>)> {
         if self.vdso.is_none() {
             let maps = fs::read_to_string("/proc/self/maps").ok()?;
             let (start, end) =
@@ -254,14 +254,14 @@ impl Files {
             let (memory, mut image) = (File::open("/proc/self/mem").ok()?, vec![0; (end - start) as usize]);
             memory.read_exact_at(&mut image, start).ok()?;
             let elf = Elf::from_source(Source::Memory(image.into())).ok()?;
-            let way = Arc::new(Way {
+            let route = Arc::new(Route {
                 region: region.clone(),
                 id: FileId::from(&memory.metadata().ok()?),
                 neighbour: 0,
             });
-            let binary = self.create(&elf, &way);
+            let binary = self.create(&elf, &route);
             binary.access.lock().source = Some(elf.source);
-            self.vdso = Some((binary, way));
+            self.vdso = Some((binary, route));
         }
         self.vdso.clone().filter(|_| region.start > u32::MAX.into())
     }

@@ -9,7 +9,7 @@ use pilotlight_bpf::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::place::Places;
+use super::workloads::Workloads;
 use crate::config::targets::Targets;
 
 /// The kinds of filter that `targets` asks for.
@@ -18,7 +18,7 @@ pub fn kinds(targets: &Targets) -> Vec<Filter> {
         (Filter::Pid, !targets.pids.is_empty()),
         (Filter::Comm, !targets.comms.is_empty()),
         (Filter::Cgroup, !targets.cgroups.is_empty()),
-        (Filter::Place, targets.names_places()),
+        (Filter::Workload, targets.names_places()),
     ];
     wanted.into_iter().filter_map(|(kind, wanted)| wanted.then_some(kind)).collect()
 }
@@ -26,7 +26,7 @@ pub fn kinds(targets: &Targets) -> Vec<Filter> {
 /// The values of the filters.
 pub struct Filters {
     bpf: Arc<Shared>,
-    places: Arc<Places>,
+    workloads: Arc<Workloads>,
     targets: Targets,
     cgroups: FxHashSet<Target>,
     /// Listed processes that had ended at the last refresh.
@@ -36,7 +36,7 @@ pub struct Filters {
 
 impl Filters {
     /// Lists the names, the processes with their descendants, and the cgroups that exist now.
-    pub fn apply(bpf: Arc<Shared>, places: Arc<Places>, targets: &Targets) -> Result<Self> {
+    pub fn apply(bpf: Arc<Shared>, workloads: Arc<Workloads>, targets: &Targets) -> Result<Self> {
         for comm in &targets.comms {
             // The kernel keeps 15 bytes of a name.
             let mut name = [0; 16];
@@ -57,7 +57,7 @@ impl Filters {
             pids.extend(children.remove(&pid).unwrap_or_default());
         }
         let (targets, cgroups, ended) = (targets.clone(), FxHashSet::default(), Vec::new());
-        let mut filters = Self { bpf, places, targets, cgroups, ended, ever_matched: false };
+        let mut filters = Self { bpf, workloads, targets, cgroups, ended, ever_matched: false };
         filters.refresh();
         Ok(filters)
     }
@@ -79,15 +79,15 @@ impl Filters {
 
     /// Picks up cgroups and pods that have appeared, and forgets those and the processes that are gone.
     pub fn refresh(&mut self) {
-        let by_path = self.targets.cgroups.iter().flat_map(|path| self.places.resolve(path));
+        let by_path = self.targets.cgroups.iter().flat_map(|path| self.workloads.resolve(path));
         let mut now: FxHashSet<_> =
             by_path.map(|cgroup| Target::Cgroup { id: cgroup.id, v1: cgroup.v1 }).collect();
         if self.targets.names_places() {
             now.extend(
-                self.places
+                self.workloads
                     .matching(&self.targets)
                     .iter()
-                    .map(|cgroup| Target::Place { id: cgroup.id, v1: cgroup.v1 }),
+                    .map(|cgroup| Target::Workload { id: cgroup.id, v1: cgroup.v1 }),
             );
         }
         self.cgroups.difference(&now).for_each(|&gone| self.bpf.remove_target(gone));

@@ -5,8 +5,8 @@ use std::io::BufRead;
 
 use serde::Deserialize;
 
-use super::Place;
-use super::host::Host;
+use super::Workload;
+use super::node_files::NodeFiles;
 
 /// A container runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +41,8 @@ impl Runtime {
         }
     }
 
-    /// The container's place, if it is this runtime's. `user` owns it if it is rootless.
-    pub fn describe(self, host: &Host, id: &str, user: Option<u32>) -> Option<Place> {
+    /// The container's workload, if it is this runtime's. `user` owns it if it is rootless.
+    pub fn describe(self, host: &NodeFiles, id: &str, user: Option<u32>) -> Option<Workload> {
         let user_data = user.and_then(|user| user_data_directory(host, user));
         match self {
             Self::Containerd => containerd(host, id),
@@ -69,23 +69,24 @@ struct Names {
 }
 
 impl Names {
-    fn place(self) -> Option<Place> {
+    fn workload(self) -> Option<Workload> {
         // CRI-O and cri-dockerd call the sandbox `POD`; containerd leaves it unnamed.
         let container = if self.container == "POD" { "" } else { &self.container };
-        Some(Place::in_pod(&self.namespace, &self.pod, container)).filter(|place| *place != Place::default())
+        Some(Workload::in_pod(&self.namespace, &self.pod, container))
+            .filter(|workload| *workload != Workload::default())
     }
 }
 
-fn oci_bundle(host: &Host, directory: &str) -> Option<Place> {
+fn oci_bundle(host: &NodeFiles, directory: &str) -> Option<Workload> {
     #[derive(Deserialize)]
     struct Spec {
         annotations: Names,
     }
     let spec: Spec = host.json(&format!("{directory}/config.json"))?;
-    spec.annotations.place()
+    spec.annotations.workload()
 }
 
-fn containerd(host: &Host, id: &str) -> Option<Place> {
+fn containerd(host: &NodeFiles, id: &str) -> Option<Workload> {
     CONTAINERD_STATE.iter().find_map(|state| {
         let tasks = format!("{state}/io.containerd.runtime.v2.task");
         let mut namespaces = host.list(&tasks);
@@ -93,14 +94,14 @@ fn containerd(host: &Host, id: &str) -> Option<Place> {
     })
 }
 
-fn cri_o(host: &Host, id: &str) -> Option<Place> {
+fn cri_o(host: &NodeFiles, id: &str) -> Option<Workload> {
     STORAGE_DRIVERS.iter().find_map(|driver| {
         let bundle = format!("/run/containers/storage/{driver}-containers/{id}/userdata");
         oci_bundle(host, &bundle)
     })
 }
 
-fn docker(host: &Host, id: &str, user_data: Option<String>) -> Option<Place> {
+fn docker(host: &NodeFiles, id: &str, user_data: Option<String>) -> Option<Workload> {
     #[derive(Deserialize)]
     struct Daemon {
         #[serde(rename = "data-root")]
@@ -123,11 +124,11 @@ fn docker(host: &Host, id: &str, user_data: Option<String>) -> Option<Place> {
         .chain(user_data.map(|data| format!("{data}/docker")))
         .chain(DOCKER_DATA.map(String::from))
         .find_map(|data| host.json(&format!("{data}/containers/{id}/config.v2.json")))?;
-    let in_pod = container.config.labels.and_then(Names::place);
-    in_pod.or_else(|| Some(Place::in_container(container.name.trim_start_matches('/'))))
+    let in_pod = container.config.labels.and_then(Names::workload);
+    in_pod.or_else(|| Some(Workload::in_container(container.name.trim_start_matches('/'))))
 }
 
-fn podman(host: &Host, id: &str, user_data: Option<String>) -> Option<Place> {
+fn podman(host: &NodeFiles, id: &str, user_data: Option<String>) -> Option<Workload> {
     #[derive(Deserialize)]
     struct Container {
         id: String,
@@ -145,10 +146,10 @@ fn podman(host: &Host, id: &str, user_data: Option<String>) -> Option<Place> {
         .filter_map(|list| host.json::<Vec<Container>>(&list))
         .flatten()
         .find(|container| container.id == id)?;
-    Some(Place::in_container(container.names.first()?))
+    Some(Workload::in_container(container.names.first()?))
 }
 
-fn user_data_directory(host: &Host, user: u32) -> Option<String> {
+fn user_data_directory(host: &NodeFiles, user: u32) -> Option<String> {
     let mut accounts = host.open("/etc/passwd")?.lines().map_while(Result::ok);
     accounts.find_map(|account| {
         let fields: Vec<_> = account.split(':').collect();

@@ -61,25 +61,25 @@ impl Node {
         self.write(&format!("{data}/containers/{id}/config.v2.json"), config);
     }
 
-    fn places(&self) -> Places {
-        Places::on(Host::under([self.root.path()]), &[])
+    fn workloads(&self) -> Workloads {
+        Workloads::on(NodeFiles::under([self.root.path()]), &[])
     }
 
     fn names(&self, id: u64) -> String {
-        names(&self.places().of_cgroup(id))
+        names(&self.workloads().of_cgroup(id))
     }
 }
 
-fn names(place: &Place) -> String {
-    format!("{}/{}/{}", place.namespace, place.pod, place.container)
+fn names(workload: &Workload) -> String {
+    format!("{}/{}/{}", workload.namespace, workload.pod, workload.container)
 }
 
 fn targets(json: serde_json::Value) -> Targets {
     serde_json::from_value(json).unwrap()
 }
 
-fn matching(places: &Places, json: serde_json::Value) -> Vec<u64> {
-    let cgroups = places.matching(&targets(json));
+fn matching(workloads: &Workloads, json: serde_json::Value) -> Vec<u64> {
+    let cgroups = workloads.matching(&targets(json));
     cgroups.iter().map(|cgroup| cgroup.id).collect()
 }
 
@@ -93,7 +93,7 @@ fn the_kubelets_logs_name_a_container_on_either_layout() {
         let id = node.pod_container(ID);
         node.write(&format!("var/log/containers/web-0_shop_side-car-{ID}.log"), "");
         assert_eq!(node.names(id), "shop/web-0/side-car");
-        assert_eq!(node.places().controller().as_deref(), controller);
+        assert_eq!(node.workloads().controller().as_deref(), controller);
     }
 }
 
@@ -164,25 +164,25 @@ fn a_broken_file_leaves_the_short_id_until_the_name_appears() {
     let node = Node::unified();
     let id = node.cgroup(&format!("docker/{ID}"));
     node.write(&format!("var/lib/docker/containers/{ID}/config.v2.json"), "{\"Name\": \"/ca");
-    let places = node.places();
-    assert_eq!(places.of_cgroup(id).container, "5d41402abc4b");
+    let workloads = node.workloads();
+    assert_eq!(workloads.of_cgroup(id).container, "5d41402abc4b");
     node.docker_container("var/lib/docker", ID, "cache");
-    assert_eq!(places.index.lock().place(id, after(61)).unwrap().container, "cache");
+    assert_eq!(workloads.index.lock().workload(id, after(61)).unwrap().container, "cache");
 }
 
 #[test]
 fn a_later_cgroup_is_picked_up_and_forgotten_some_time_after_its_end() {
     let node = Node::unified();
-    let places = node.places();
+    let workloads = node.workloads();
     let id = node.cgroup("system.slice/backup.service");
-    let mut index = places.index.lock();
-    assert_eq!(index.place(id, after(10)).unwrap().unit, "backup.service");
+    let mut index = workloads.index.lock();
+    assert_eq!(index.workload(id, after(10)).unwrap().unit, "backup.service");
 
     fs::remove_dir(node.path("sys/fs/cgroup/system.slice/backup.service")).unwrap();
     assert!(!index.select(after(20), |_, _| true).contains(&id));
-    assert_eq!(index.place(id, after(21)).unwrap().unit, "backup.service");
+    assert_eq!(index.workload(id, after(21)).unwrap().unit, "backup.service");
     index.select(after(100), |_, _| true);
-    assert_eq!(index.place(id, after(101)), None);
+    assert_eq!(index.workload(id, after(101)), None);
 }
 
 #[test]
@@ -194,17 +194,17 @@ fn targets_of_different_kinds_must_all_hold() {
     node.directory(&format!("var/log/pods/shop_web-0_{UID}"));
     node.write(&format!("var/log/containers/web-0_shop_app-{ID}.log"), "");
     node.write(&format!("var/log/containers/web-0_shop_proxy-{OTHER_ID}.log"), "");
-    let places = node.places();
+    let workloads = node.workloads();
     let mut whole_pod = [pod, app, proxy];
     whole_pod.sort_unstable();
 
-    assert_eq!(matching(&places, json!({"pods": ["web-0", "absent"]})), whole_pod);
-    assert_eq!(matching(&places, json!({"pods": ["web-*"]})), whole_pod);
-    assert_eq!(matching(&places, json!({"namespaces": ["*"]})), whole_pod);
-    assert_eq!(matching(&places, json!({"namespaces": ["shop"], "containers": ["app"]})), [app]);
-    assert_eq!(matching(&places, json!({"containers": [&OTHER_ID[..16]]})), [proxy]);
-    assert!(matching(&places, json!({"pods": ["web"]})).is_empty());
-    assert!(matching(&places, json!({"namespaces": ["bank"], "pods": ["web-0"]})).is_empty());
+    assert_eq!(matching(&workloads, json!({"pods": ["web-0", "absent"]})), whole_pod);
+    assert_eq!(matching(&workloads, json!({"pods": ["web-*"]})), whole_pod);
+    assert_eq!(matching(&workloads, json!({"namespaces": ["*"]})), whole_pod);
+    assert_eq!(matching(&workloads, json!({"namespaces": ["shop"], "containers": ["app"]})), [app]);
+    assert_eq!(matching(&workloads, json!({"containers": [&OTHER_ID[..16]]})), [proxy]);
+    assert!(matching(&workloads, json!({"pods": ["web"]})).is_empty());
+    assert!(matching(&workloads, json!({"namespaces": ["bank"], "pods": ["web-0"]})).is_empty());
 }
 
 #[test]
@@ -214,8 +214,8 @@ fn runtimes_narrow_the_search() {
     node.docker_container("var/lib/docker", ID, "app");
     node.pod_container(OTHER_ID);
     node.write(&format!("var/log/containers/web-0_shop_app-{OTHER_ID}.log"), "");
-    let only_docker = Places::on(Host::under([node.root.path()]), &["docker".to_owned()]);
-    assert_eq!(matching(&node.places(), json!({"containers": ["app"]})).len(), 2);
+    let only_docker = Workloads::on(NodeFiles::under([node.root.path()]), &["docker".to_owned()]);
+    assert_eq!(matching(&node.workloads(), json!({"containers": ["app"]})).len(), 2);
     assert_eq!(matching(&only_docker, json!({"containers": ["app"]})), [in_docker]);
 }
 
@@ -224,14 +224,14 @@ fn on_a_hybrid_node_a_path_is_sought_in_both_hierarchies() {
     let node = Node::v1();
     let v1 = Cgroup { id: node.cgroup("batch"), v1: true };
     let unified = Cgroup { id: node.directory("sys/fs/cgroup/unified/batch"), v1: false };
-    let places = node.places();
-    assert_eq!(places.resolve("/batch"), [v1, unified]);
-    assert_eq!(places.resolve("/sys/fs/cgroup/pids/batch"), [v1]);
-    assert_eq!(places.resolve("/sys/fs/cgroup/unified/batch/"), [unified]);
-    assert_eq!(places.resolve("/sys/fs/cgroup/memory/batch"), [v1, unified]);
-    assert_eq!(places.resolve("/absent"), []);
+    let workloads = node.workloads();
+    assert_eq!(workloads.resolve("/batch"), [v1, unified]);
+    assert_eq!(workloads.resolve("/sys/fs/cgroup/pids/batch"), [v1]);
+    assert_eq!(workloads.resolve("/sys/fs/cgroup/unified/batch/"), [unified]);
+    assert_eq!(workloads.resolve("/sys/fs/cgroup/memory/batch"), [v1, unified]);
+    assert_eq!(workloads.resolve("/absent"), []);
     let memberships = "3:cpu,cpuacct:/a\n2:pids:/b:c\n0::/d\n";
-    assert_eq!(places.hierarchy.path_in(memberships), Some("/b:c"));
+    assert_eq!(workloads.hierarchy.path_in(memberships), Some("/b:c"));
 }
 
 #[test]
@@ -239,8 +239,8 @@ fn a_private_cgroup_namespace_still_gives_each_process_its_cgroup() {
     let (node, container) = (Node::unified(), Node::unified());
     let (own, neighbour) = (node.pod_container(ID), node.pod_container(OTHER_ID));
     node.write(&format!("sys/fs/cgroup/kubepods/burstable/pod{UID}/{ID}/cgroup.procs"), "7\n");
-    let places = Places::on(Host::under([node.root.path(), container.root.path()]), &[]);
-    let mut index = places.index.lock();
+    let workloads = Workloads::on(NodeFiles::under([node.root.path(), container.root.path()]), &[]);
+    let mut index = workloads.index.lock();
     assert_eq!(index.find_process(7, "/", after(0)), Some(own));
     assert_eq!(index.find_process(8, &format!("/../{OTHER_ID}"), after(0)), Some(neighbour));
     assert_eq!(index.find_process(9, "/../../gone", after(0)), None);

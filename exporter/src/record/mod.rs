@@ -1,0 +1,5 @@
+//! The recent windows.
+
+mod history;
+
+pub use history::{Cursor, History, Snapshot};

@@ -1,0 +1,3 @@
+//! From names to addresses and back, for files and the kernel alike.
+
+pub mod kernel;
