@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::Result;
 use libbpf_rs::{
-    MapCore, MapType, Object, OpenObject, PrintLevel,
+    MapCore, MapFlags, MapHandle, MapType, Object, OpenObject, PrintLevel,
+    libbpf_sys::bpf_map_create_opts,
     skel::{OpenSkel, SkelBuilder},
 };
 
@@ -83,6 +84,17 @@ impl<S> DerefMut for Instance<S> {
     fn deref_mut(&mut self) -> &mut S {
         &mut self.skeleton
     }
+}
+
+/// A map that belongs to no object.
+pub(crate) fn create_map(kind: MapType, name: &str, key: u32, value: u32, entries: u32) -> Result<MapHandle> {
+    let options = bpf_map_create_opts { sz: size_of::<bpf_map_create_opts>() as _, ..Default::default() };
+    Ok(MapHandle::create(kind, Some(name), key, value, entries, &options)?)
+}
+
+/// Puts `map` in an array of one map. The kernel returns once no program uses the former one.
+pub(crate) fn put_map(slot: &impl MapCore, map: impl AsFd) -> Result<()> {
+    Ok(slot.update(&[0; 4], &map.as_fd().as_raw_fd().to_ne_bytes(), MapFlags::ANY)?)
 }
 
 /// The kernel memory of an object's own maps, as the kernel reports it.

@@ -22,10 +22,12 @@ pub mod net_rx;
 mod perf;
 pub mod probe;
 pub mod process_log;
+pub mod raw_sample;
 pub mod resolver;
 pub mod sampler;
 pub mod shared;
 pub mod stack_ring;
+pub mod targets;
 pub mod wakeups;
 
 pub use instance::{Instance, all_map_bytes, map_bytes, route_libbpf_log};

@@ -1,26 +1,25 @@
 //! Waiting for rings to fill.
 
-use std::{
-    io::{self, PipeReader},
-    os::fd::AsFd,
+use std::{io, os::fd::AsFd};
+
+use nix::sys::{
+    epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
+    eventfd::{EfdFlags, EventFd},
 };
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-
-const STOP: u64 = 1;
-
-/// Rings and perf buffers to wait on, and a pipe that says to stop.
+/// Rings and perf buffers for one thread to wait on.
 pub struct Wakeups {
     epoll: Epoll,
-    _stop: PipeReader,
+    bell: EventFd,
 }
 
 impl Wakeups {
-    /// Waits on nothing but `stop` so far.
-    pub fn new(stop: PipeReader) -> io::Result<Self> {
+    /// Waits on nothing but [`Self::wake`] so far.
+    pub fn new() -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(&stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
-        Ok(Self { epoll, _stop: stop })
+        let wakeups = Self { epoll, bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)? };
+        wakeups.watch(&wakeups.bell);
+        Ok(wakeups)
     }
 
     /// Wakes when the kernel signals `source`, and not merely because it holds data. One that is
@@ -29,10 +28,13 @@ impl Wakeups {
         let _ = self.epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0));
     }
 
-    /// Waits for a signal or the timeout. True if it is time to stop.
-    pub fn wait(&self, timeout_ms: u16) -> bool {
-        let mut events = [EpollEvent::empty(); 16];
-        let ready = self.epoll.wait(&mut events, timeout_ms).unwrap_or(0);
-        events[..ready].iter().any(|event| event.data() == STOP)
+    /// Ends the current wait, or else the next one.
+    pub fn wake(&self) {
+        let _ = self.bell.write(1);
+    }
+
+    /// Waits for a signal or the timeout.
+    pub fn wait(&self, timeout_ms: u16) {
+        let _ = self.epoll.wait(&mut [EpollEvent::empty(); 16], timeout_ms);
     }
 }

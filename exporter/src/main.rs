@@ -4,5 +4,5 @@ fn main() -> std::process::ExitCode {
         pilotlight_bpf::resolver::use_built_in_sources();
     }
     pilotlight_bpf::allocator::tune();
-    pilotlight::command::main()
+    pilotlight::main()
 }

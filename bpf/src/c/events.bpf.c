@@ -129,8 +129,8 @@ static __always_inline u32 stack_weight(struct activity *state, u64 now)
 		state->second_start = now;
 		state->matches_this_second = 0;
 	}
-	bool crowded = bpf_ringbuf_query(&shared_ring, BPF_RB_AVAIL_DATA) * 2 >
-		       bpf_ringbuf_query(&shared_ring, BPF_RB_RING_SIZE);
+	void *ring = get_ring();
+	bool crowded = !ring || ring_is_fuller_than(ring, 2);
 	u32 weight = state->matches_this_second++ / (crowded ? EXACT_STACKS_WHEN_CROWDED : EXACT_STACKS) + 1;
 
 	return bpf_get_prandom_u32() % weight ? 0 : weight;

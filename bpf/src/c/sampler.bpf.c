@@ -6,6 +6,8 @@ struct bpf_perf_event_data {
 	u64 sample_period;
 };
 
+const volatile u32 source;
+
 /* Ticks seen on each CPU. User space compares them with the time that has passed. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
@@ -28,7 +30,7 @@ int sample(struct bpf_perf_event_data *ctx)
 		return 0;
 
 	bool in_user = regs_in_user_mode(&ctx->regs);
-	struct stack_cause cause = { .weight = 1 };
+	struct stack_cause cause = { .source = source, .weight = 1 };
 	struct user_span span = {};
 
 	if (!in_user)
@@ -46,6 +48,7 @@ int sample(struct bpf_perf_event_data *ctx)
 		else if (bpf_get_current_task_btf()->mm)
 			span.flags = STACK_HAS_USER;
 	}
+	span.flags |= STACK_INTERRUPTED;
 	send_span(ctx, &cause, &span, !in_user);
 	return 0;
 }

@@ -7,21 +7,25 @@ struct frame_chain frame_chain_type;
 enum stack_flag stack_flag_type;
 enum target_kind target_kind_type;
 
+/* Children that did not fit among the targets. */
+u64 targets_lost;
+
 SEC("tp_btf/sched_process_fork")
 int adopt_child(u64 *ctx)
 {
 	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
 	struct settings *settings = get_settings();
+	void *targets = get_targets();
 	u8 listed = 1;
 
-	if (!settings || child->tgid == parent->tgid)
+	if (!settings || !targets || child->tgid == parent->tgid)
 		return 0;
 	struct target_key key = { TARGET_PID, { task_pid(settings, child) } };
 
 	/* A PID stays listed while its process exits, and is struck off when it is used again. */
 	if (!is_listed(TARGET_PID, task_pid(settings, parent), 0))
-		bpf_map_delete_elem(&shared_targets, &key);
-	else if (bpf_map_update_elem(&shared_targets, &key, &listed, BPF_ANY))
-		__sync_fetch_and_add(&settings->targets_lost, 1);
+		bpf_map_delete_elem(targets, &key);
+	else if (bpf_map_update_elem(targets, &key, &listed, BPF_ANY))
+		__sync_fetch_and_add(&targets_lost, 1);
 	return 0;
 }

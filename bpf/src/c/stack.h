@@ -16,6 +16,8 @@ enum stack_flag {
 	STACK_IS_WHOLE = 2,
 	/* Inside execve, where the saved registers may belong to the program that was replaced. */
 	STACK_IN_EXEC = 4,
+	/* A timer took it, so the innermost kernel address is no return address. */
+	STACK_INTERRUPTED = 8,
 };
 
 /* Why a stack is taken. */
@@ -71,10 +73,20 @@ struct user_span {
 	u64 flags;
 };
 
-/* The sampler replaces these two by its own, so that other stacks never crowd out samples. */
-struct {
+struct stack_ring {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, PAGE_BYTES);
+};
+
+/*
+ * Holds one ring, which a reload can replace by one of another size. The sampler has copies of its
+ * own of this map and the next, so that other stacks never crowd out samples.
+ */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__array(values, struct stack_ring);
 } shared_ring SEC(".maps");
 
 struct {
@@ -83,6 +95,19 @@ struct {
 	__type(key, u32);
 	__type(value, u64);
 } shared_ring_lost SEC(".maps");
+
+static __always_inline void *get_ring(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&shared_ring, &zero);
+}
+
+/* Whether more than one part in `parts` of the ring is in use. */
+static __always_inline bool ring_is_fuller_than(void *ring, u64 parts)
+{
+	return bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) * parts > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE);
+}
 
 static __always_inline bool may_be_user_pointer(u64 address)
 {
@@ -188,8 +213,11 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 {
 	struct stack_record *record;
 	u64 user_bytes = pages ? sizeof(struct frame_chain) + pages * PAGE_BYTES : 0;
+	void *ring = get_ring();
 
-	record = bpf_ringbuf_reserve(&shared_ring, sizeof(*record) + user_bytes, 0);
+	if (!ring)
+		return false;
+	record = bpf_ringbuf_reserve(ring, sizeof(*record) + user_bytes, 0);
 	if (!record)
 		return false;
 	record->cause = *cause;
@@ -230,10 +258,7 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 		walk_frame_chain(chain, span->frame_pointer, written->stack_start, written->stack_end);
 
 	/* User space drains on a timer, and is woken only when the ring begins to fill. */
-	bool filling = bpf_ringbuf_query(&shared_ring, BPF_RB_AVAIL_DATA) * 3 >
-		       bpf_ringbuf_query(&shared_ring, BPF_RB_RING_SIZE);
-
-	bpf_ringbuf_submit(record, filling ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	bpf_ringbuf_submit(record, ring_is_fuller_than(ring, 3) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 	return true;
 }
 

@@ -84,8 +84,6 @@ struct settings {
 	u32 stack_bytes;
 	/* Copy a user stack from an interrupt only if it interrupted user mode. */
 	u32 careful_user_reads;
-	/* Written by the programs: children that did not fit in `targets`. */
-	u64 targets_lost;
 };
 
 struct target_key {
@@ -101,12 +99,27 @@ struct {
 	__type(value, struct settings);
 } shared_settings SEC(".maps");
 
-struct {
+struct target_set {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
-	__type(key, struct target_key);
-	__type(value, u8);
+	__uint(key_size, sizeof(struct target_key));
+	__uint(value_size, 1);
+};
+
+/* Holds one set, or none, so that a reload can replace all targets at once. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__array(values, struct target_set);
 } shared_targets SEC(".maps");
+
+static __always_inline void *get_targets(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&shared_targets, &zero);
+}
 
 static __always_inline struct settings *get_settings(void)
 {
@@ -193,16 +206,18 @@ static __always_inline u64 task_cgroup_id(const struct settings *settings, struc
 static __always_inline bool is_listed(enum target_kind kind, u64 first, u64 second)
 {
 	struct target_key key = { kind, { first, second } };
+	void *targets = get_targets();
 
-	return bpf_map_lookup_elem(&shared_targets, &key);
+	return targets && bpf_map_lookup_elem(targets, &key);
 }
 
 static __always_inline bool comm_is_listed(struct task_struct *task)
 {
 	struct target_key key = { TARGET_COMM };
+	void *targets = get_targets();
 
 	bpf_core_read_str(key.value, COMM_BYTES, &task->comm);
-	return bpf_map_lookup_elem(&shared_targets, &key);
+	return targets && bpf_map_lookup_elem(targets, &key);
 }
 
 /* Global, so that the verifier walks it once. */

@@ -13,7 +13,7 @@ mod source;
 pub mod symbols;
 pub mod unwind;
 
-pub use elf::{Elf, Layout, Section, Segment};
+pub use elf::{Elf, Layout, Section};
 pub use name::demangle;
 pub use root::Root;
 pub use source::{FileId, Source};

@@ -1,92 +1,102 @@
 //! What is measured. Each collector owns its BPF programs and turns their counts into the model.
 
 pub mod budget;
-pub mod drops;
+pub mod cpu;
+mod drops;
 pub mod events;
 pub mod lines;
 pub mod probes;
+mod published;
 pub mod stacks;
+pub mod targets;
+mod worker;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use anyhow::Result;
 use pilotlight_bpf::Shared;
 
+pub use self::worker::{Prepared, Registration, Running, register};
 use crate::{
-    config::Config,
-    host::workloads::Workloads,
-    model::{Latency, Metrics},
-    record::History,
+    config::{Config, plan::Plan},
+    host::{Host, workloads::Workloads},
+    model::{Health, Metrics, ProfileKind, WindowPart},
+    record::Recorder,
 };
+
+/// Every collector. A reload changes them in this order, so the targets come first.
+pub const ALL: &[Registration] = &[
+    register::<targets::Targets>(),
+    register::<cpu::Cpu>(),
+    register::<probes::Probes>(),
+    register::<drops::Drops>(),
+    register::<events::Events>(),
+];
 
 /// What all collectors share.
 pub struct Context {
+    pub host: Host,
     pub bpf: Arc<Shared>,
     pub workloads: Arc<Workloads>,
-    pub stacks: Arc<stacks::Stacks>,
+    pub stacks: stacks::Stacks,
     pub budget: Arc<budget::Budget>,
-    pub history: Arc<History>,
+    pub recorder: Arc<Recorder>,
 }
 
-/// One source of metrics in `pilotlight serve`.
-///
-/// `apply` and `tick` run on one thread, and may be slow. The other methods run on other threads at
-/// the same time, and should not wait for them long. Dropping a collector detaches its programs.
-pub trait Collector: Send + Sync {
-    /// Starts, or after a reload changes, what the config asks for. What cannot run is logged and
-    /// shown in `status`; it never stops the exporter.
-    fn apply(&self, config: &Config);
+/// A config, and what follows from it.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub config: Config,
+    pub plan: Plan,
+    /// The value of the `node` label.
+    pub node: String,
+    /// For a one-shot command: stacks carry `pid`, and a target filter leaves out interrupt work.
+    pub one_shot: bool,
+}
 
-    /// Called about once a second, for retries and expiry.
-    fn tick(&self) {}
+/// Keys of `/status`.
+pub type Status = serde_json::Map<String, serde_json::Value>;
+
+/// One source of measurements.
+///
+/// A thread of its own calls every method, so any may be slow and none needs a lock. Readers get copies
+/// of what `metrics` and `status` gave. A collector lasts as long as the process.
+pub trait Collector: Sized + 'static {
+    /// The name of its thread.
+    const NAME: &str;
+    /// The kinds of profile that its stacks may feed.
+    const PROFILES: &[ProfileKind] = &[];
+    /// A change that is ready to be committed. Dropping it leaves everything as it was.
+    type Change;
+
+    /// A collector with nothing attached yet.
+    fn new(context: Arc<Context>) -> Self;
+
+    /// Does what can fail of starting, or of a reload, without touching what runs. An error refuses the
+    /// whole config; what merely cannot attach is shown in `status` instead.
+    fn prepare(&self, settings: &Arc<Settings>) -> Result<Self::Change>;
+
+    /// Applies a change. Counts go on from where they were.
+    fn commit(&mut self, change: Self::Change);
+
+    /// Does the retries and expiry that are due, and says how often to do so; `None` for never. It is
+    /// also called after each commit.
+    fn tick(&mut self) -> Option<Duration> {
+        None
+    }
+
+    /// Reads the kernel's counts. It is called before each of the next three.
+    fn refresh(&mut self) {}
 
     /// Adds the current values.
     fn metrics(&self, out: &mut Metrics);
 
     /// Adds this collector's keys to `/status`.
-    fn status(&self, out: &mut serde_json::Map<String, serde_json::Value>);
+    fn status(&self, out: &mut Status);
 
-    /// The calls timed since this was last called; asked as each window closes.
-    fn latencies(&self) -> Vec<Latency> {
-        Vec::new()
-    }
-}
+    /// Adds what was measured since the last call, as a window closes.
+    fn close_window(&mut self, _part: &mut WindowPart) {}
 
-/// Every collector, with nothing attached yet.
-pub fn all(context: &Arc<Context>) -> Vec<Box<dyn Collector>> {
-    vec![
-        Box::new(probes::Probes::new(context.clone())),
-        Box::new(drops::Drops::new(context.clone())),
-        Box::new(events::Events::new(context.clone())),
-    ]
-}
-
-/// Says how each collector would run the config.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
-    [probes::check, drops::check, events::check].iter().flat_map(|check| check(context, config)).collect()
-}
-
-/// One line of `pilotlight check`.
-#[derive(Clone, Debug)]
-pub struct Health {
-    pub verdict: Verdict,
-    /// What was checked, such as `probe net_rx_action`.
-    pub subject: String,
-    /// How it would run; or what is missing, and the fix.
-    pub detail: String,
-}
-
-/// The outcome of a check.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Works,
-    /// It runs, with a shortcoming.
-    Limited,
-    Fails,
-}
-
-impl Health {
-    /// A finding about `subject`.
-    pub fn new(verdict: Verdict, subject: impl Into<String>, detail: impl Into<String>) -> Self {
-        Self { verdict, subject: subject.into(), detail: detail.into() }
-    }
+    /// Says how the settings would run on this kernel, by running them for a moment.
+    fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health>;
 }

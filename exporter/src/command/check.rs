@@ -4,17 +4,21 @@ use std::{fmt::Write, path::PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{engine::Engine, oneshot::print};
+use super::{
+    engine::{self, Engine},
+    oneshot::print,
+};
 use crate::{
-    collect::{
-        self, Health,
-        Verdict::{Fails, Limited, Works},
-    },
+    collect::{self, register},
     config::{
         Config,
         probes::{self, Preset},
         targets::Targets,
         value::Count,
+    },
+    model::{
+        Health,
+        Verdict::{Fails, Limited, Works},
     },
 };
 
@@ -60,31 +64,13 @@ pub fn run(args: Args) -> Result<()> {
 /// Loads and attaches for real, with this process as the only target, so that no other's stack is taken.
 fn try_out(mut config: Config) -> Vec<Health> {
     config.targets = Targets { pids: vec![Count(std::process::id())], ..Targets::default() };
-    let mut findings = Vec::new();
-    let mut engine = Engine::start(&config, false);
-    if let (Err(sampling), true) = (&engine, config.cpu.enabled) {
-        let sampling = Health::new(Fails, "CPU stacks", format!("{sampling:#}"));
-        config.cpu.enabled = false;
-        engine = Engine::start(&config, false);
-        findings.extend(engine.is_ok().then_some(sampling));
-    }
-    match engine {
-        Err(error) => findings.push(Health::new(Fails, "BPF", format!("{error:#}"))),
-        Ok(Engine { context, .. }) => {
-            findings.insert(0, Health::new(Works, "BPF", "programs load, and the kernel has BTF"));
-            if config.cpu.enabled {
-                findings.push(Health::new(
-                    Works,
-                    "CPU stacks",
-                    format!("{} Hz on every CPU", config.cpu.frequency.0),
-                ));
-            }
-            let limits = collect::stacks::shortcomings(&context.bpf).into_iter();
-            findings.extend(limits.map(|detail| Health::new(Limited, "stacks", detail)));
-            findings.extend(collect::check(&context, &config));
-        }
-    }
-    findings
+    let settings = engine::settings(config, false);
+    let context = match Engine::start(&settings, &[register::<collect::targets::Targets>()]) {
+        Ok(engine) => engine.context,
+        Err(error) => return vec![Health::new(Fails, "BPF", format!("{error:#}"))],
+    };
+    let checks = collect::ALL.iter().flat_map(|collector| (collector.check)(&context, &settings));
+    [Health::new(Works, "BPF", "programs load, and the kernel has BTF")].into_iter().chain(checks).collect()
 }
 
 fn presets() -> String {

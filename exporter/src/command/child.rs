@@ -19,6 +19,7 @@ use nix::{
 };
 
 use super::Usage;
+use crate::host::Host;
 
 /// A command with any of these is given to the shell.
 const SHELL_SYNTAX: &str = "|&;<>()$`*?[~\n";
@@ -39,8 +40,11 @@ impl Held {
             bail!("-c: {}: no such program", words[0]);
         }
         // Standard output is kept for the result.
-        let child =
-            Command::new("/proc/self/exe").args(["held", "--"]).args(words).stdout(io::stderr()).spawn();
+        let child = Command::new(Host::own().proc("self/exe"))
+            .args(["held", "--"])
+            .args(words)
+            .stdout(io::stderr())
+            .spawn();
         let held = Self { child: child.context("cannot start the command")?, released: false };
         let state = waitpid(held.id(), Some(WaitPidFlag::WUNTRACED))?;
         ensure!(matches!(state, WaitStatus::Stopped(..)), "cannot start the command");

@@ -1,83 +1,175 @@
-//! Starts what every command that measures needs.
+//! Puts together what every command that measures needs.
 
-use std::{env, sync::Arc, thread, time::Duration};
+use std::{
+    env,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
-use pilotlight_bpf::{Shared, libbpf_rs, mapped::PAGE, shared};
+use pilotlight_bpf::{Shared, libbpf_rs};
 
 use crate::{
     collect::{
-        Context,
+        Context, Prepared, Registration, Running, Settings, Status,
         budget::Budget,
         stacks::{self, Stacks},
     },
-    config::Config,
-    host::{
-        filter::{self, Filters},
-        privilege,
-        workloads::Workloads,
-    },
-    record::History,
+    config::{Config, plan::Plan},
+    host::{Host, privilege, workloads::Workloads},
+    model::{Labels, Metrics},
+    net,
+    record::{self, Recorder, WindowTimer},
 };
 
-/// How soon a new pod or cgroup becomes a target.
-const CGROUP_REFRESH: Duration = Duration::from_millis(200);
-/// How soon a process that has ended frees its place in the filter.
-const PID_REFRESH: Duration = Duration::from_secs(2);
-
-/// The shared maps, the filters, the budget, the stack pipeline and the history.
+/// The collectors, and the shared maps, budget, stack pipeline and recorder that serve them.
 pub struct Engine {
     pub context: Arc<Context>,
-    pub filters: Arc<Mutex<Filters>>,
-    /// The value of the `node` label.
-    pub node: String,
+    collectors: Vec<Arc<Running>>,
+    settings: Mutex<Arc<Settings>>,
+    timer: Mutex<Option<WindowTimer>>,
+    map_bytes: AtomicUsize,
+}
+
+/// Settings for which every part has prepared. Dropping it changes nothing.
+pub struct Change {
+    settings: Arc<Settings>,
+    stacks: stacks::Change,
+    collectors: Vec<Prepared>,
+}
+
+/// A config with what follows from it.
+pub fn settings(config: Config, one_shot: bool) -> Arc<Settings> {
+    let given = config.node.clone().or_else(|| env::var("NODE_NAME").ok()).filter(|name| !name.is_empty());
+    let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    Arc::new(Settings { plan: Plan::of(&config), node: given.unwrap_or_else(host_name), config, one_shot })
 }
 
 impl Engine {
-    pub fn start(config: &Config, one_shot: bool) -> Result<Self> {
-        privilege::require_tracing()?;
+    /// Starts the collectors' threads and prepares them. They attach when the change is committed.
+    pub fn prepare_start(settings: &Arc<Settings>, collectors: &[Registration]) -> Result<(Self, Change)> {
+        let host = Host::own();
+        privilege::require_tracing(&host)?;
         // Each probe and each CPU takes descriptors.
         if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
         }
-        let workloads = Workloads::discover(&config.targets.runtimes);
-        let stack_bytes = (config.cpu.stack_bytes.0 as u32).next_multiple_of(PAGE as u32);
-        let bpf = Shared::load(&shared::Settings {
-            filters: filter::kinds(&config.targets),
-            cgroup_controller: workloads.controller(),
-            stack_bytes,
-            ring_bytes: if one_shot { 4 << 20 } else { (8 * stack_bytes).max(512 << 10).next_power_of_two() },
-        });
-        let bpf = Arc::new(bpf.map_err(explain_refusal)?);
-        let filters = Arc::new(Mutex::new(Filters::apply(bpf.clone(), workloads.clone(), &config.targets)?));
-        keep_fresh(&filters)?;
+        let workloads = Arc::new(Workloads::discover(&host));
+        let bpf = Arc::new(Shared::load(workloads.controller()).map_err(explain_refusal)?);
+        let recorder = Recorder::new(recording(settings, 0), host.clock.clone());
+        let parts = stacks::Parts {
+            host: host.clone(),
+            workloads: workloads.clone(),
+            recorder: recorder.clone(),
+            fetch: net::download,
+        };
+        let (stacks, budget) =
+            (Stacks::start(&bpf, parts, settings)?, Budget::start(&settings.config.limits));
+        let context = Arc::new(Context { host, bpf, workloads, stacks, budget, recorder: recorder.clone() });
+        let engine = Self {
+            collectors: collectors
+                .iter()
+                .map(|collector| (collector.start)(&context))
+                .collect::<Result<_>>()?,
+            settings: Mutex::new(settings.clone()),
+            timer: Mutex::new(Some(WindowTimer::start(recorder)?)),
+            map_bytes: AtomicUsize::new(0),
+            context,
+        };
+        let change = engine.prepare(settings)?;
+        Ok((engine, change))
+    }
 
-        let node = node_name(config);
-        let history = History::new(config.history.0);
-        let settings = stacks::Settings::new(config, node.clone(), one_shot);
-        let stacks =
-            Stacks::start(&bpf, workloads.clone(), history.clone(), settings).map_err(explain_refusal)?;
-        let context = Context { bpf, workloads, stacks, budget: Budget::start(&config.limits), history };
-        Ok(Self { context: Arc::new(context), filters, node })
+    /// Starts and attaches the collectors.
+    pub fn start(settings: &Arc<Settings>, collectors: &[Registration]) -> Result<Self> {
+        let (engine, change) = Self::prepare_start(settings, collectors)?;
+        engine.commit(change);
+        Ok(engine)
+    }
+
+    /// Does all that can fail of applying new settings.
+    pub fn prepare(&self, settings: &Arc<Settings>) -> Result<Change> {
+        let collectors = self.collectors.iter().map(|collector| collector.prepare(settings));
+        Ok(Change {
+            settings: settings.clone(),
+            stacks: self.context.stacks.prepare(settings).map_err(explain_refusal)?,
+            collectors: collectors.collect::<Result<_>>().map_err(explain_refusal)?,
+        })
+    }
+
+    /// Applies a change. The collectors take turns, since each may read the kernel's BTF into memory.
+    pub fn commit(&self, Change { settings, stacks, collectors }: Change) {
+        self.context.budget.set_limits(&settings.config.limits);
+        self.context.stacks.commit(stacks);
+        *self.settings.lock() = settings;
+        collectors.into_iter().for_each(Prepared::commit);
+        self.divide_memory();
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.lock().clone()
+    }
+
+    /// Weighs the BPF maps, shares out the rest of the limit, and returns what is free to the kernel.
+    pub fn divide_memory(&self) {
+        let (settings, map_bytes) = (self.settings(), pilotlight_bpf::all_map_bytes() as usize);
+        self.map_bytes.store(map_bytes, Relaxed);
+        self.context.stacks.set_shares(settings.plan.shares(map_bytes));
+        self.context.recorder.configure(recording(&settings, map_bytes));
+        pilotlight_bpf::allocator::release();
+    }
+
+    /// The metrics of every part.
+    pub fn metrics(&self) -> Metrics {
+        let (context, mut out) = (&self.context, Metrics::default());
+        Running::metrics(&self.collectors, &mut out);
+        context.stacks.metrics(&mut out);
+        context.budget.metrics(&mut out);
+        context.recorder.metrics(&mut out);
+        let (help, bytes) = ("The kernel's memory for pilotlight's BPF maps.", self.map_bytes.load(Relaxed));
+        out.gauge("pilotlight_bpf_map_bytes", help, Labels::new(), bytes as f64);
+        let limit = self.settings().config.limits.memory.0;
+        out.gauge("pilotlight_memory_limit_bytes", "limits.memory.", Labels::new(), limit as f64);
+        out
+    }
+
+    /// The collectors' keys of `/status`.
+    pub fn status(&self) -> Status {
+        let mut status = Status::new();
+        Running::status(&self.collectors, &mut status);
+        status
+    }
+
+    /// Whether every thread is at work.
+    pub fn is_alive(&self) -> bool {
+        self.context.stacks.is_alive()
+            && self.timer.lock().as_ref().is_some_and(WindowTimer::is_alive)
+            && self.collectors.iter().all(|collector| collector.is_alive())
+    }
+
+    /// Stops recording, and returns once the open window is in the history.
+    pub fn finish(&self) {
+        let timer = self.timer.lock().take();
+        drop(timer);
+        if let Some(until) = self.context.stacks.stop() {
+            self.context.recorder.finish(until);
+        }
     }
 }
 
-fn keep_fresh(filters: &Arc<Mutex<Filters>>) -> Result<()> {
-    if !filters.lock().can_change() {
-        return Ok(());
+fn recording(settings: &Settings, map_bytes: usize) -> record::Settings {
+    let (config, shares) = (&settings.config, settings.plan.shares(map_bytes));
+    record::Settings {
+        window: config.window.0,
+        history: config.history.0,
+        bytes: shares.history + shares.symbols,
+        label_sets: settings.plan.label_sets,
     }
-    let interval = if filters.lock().names_cgroups() { CGROUP_REFRESH } else { PID_REFRESH };
-    let filters = Arc::downgrade(filters);
-    let refresh = move || {
-        loop {
-            thread::sleep(interval);
-            let Some(filters) = filters.upgrade() else { return };
-            filters.lock().refresh();
-        }
-    };
-    thread::Builder::new().name("targets".into()).spawn(refresh).map(drop).context("cannot start a thread")
 }
 
 fn explain_refusal(error: anyhow::Error) -> anyhow::Error {
@@ -88,9 +180,4 @@ fn explain_refusal(error: anyhow::Error) -> anyhow::Error {
         ),
         _ => error,
     }
-}
-
-fn node_name(config: &Config) -> String {
-    let given = config.node.clone().or_else(|| env::var("NODE_NAME").ok()).filter(|name| !name.is_empty());
-    given.unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned())
 }

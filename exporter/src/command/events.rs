@@ -10,13 +10,13 @@ use super::{
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
-    collect::events::{Catalog, Mistake, Plan, Watch, label_names},
+    collect::events::{Catalog, Mistake, PROFILE, Plan, Watch, label_names},
     config::{
         events::{Event, Pattern, Patterns, filter::Filter},
         value::Count,
     },
     export::{folded, lines::aligned},
-    model::{Labels, ProfileKind},
+    model::Labels,
 };
 
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ fn count(args: Args) -> Result<()> {
         watch.counts().into_iter().map(|(labels, count)| (labels, count as u64)).collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     let stacks = match args.stacks {
-        true => Some(run.finish()?.profile(ProfileKind::Events).map(folded::encode).unwrap_or_default()),
+        true => Some(run.finish()?.profile(PROFILE).map(folded::encode).unwrap_or_default()),
         false => None,
     };
     if watch.was_limited() {

@@ -14,13 +14,15 @@ use super::{
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
-    collect::{Collector, probes::Probes},
+    collect::{
+        Collector,
+        probes::{PROFILE, Probes},
+    },
     config::{
         probes::{Key, Mechanism, Probe},
         value::{Count, Span},
     },
     export::latency::Report,
-    model::ProfileKind,
 };
 
 #[derive(clap::Args)]
@@ -87,7 +89,7 @@ pub fn run(args: Args) -> Result<()> {
         (config.default_probes, config.probes) = (false, vec![settings]);
     })?;
     let probes = Probes::new(run.context.clone());
-    probes.apply_with(&run.config, |_| {});
+    probes.apply_with(&run.settings.config, |_| {});
     let probe = probes.probes().pop().context("no probe was started")?;
     let condition = probe.condition();
     let symbols = condition.symbols.map_err(|down| anyhow!("{}: {}", args.function, down.cause))?;
@@ -113,7 +115,7 @@ pub fn run(args: Args) -> Result<()> {
         total: &reading.total,
         longest: &reading.longest,
         series: &reading.series,
-        slow: window.profile(ProfileKind::Slow),
+        slow: window.profile(PROFILE),
     };
     print(match args.output {
         Format::Text => report.text(),
@@ -127,7 +129,7 @@ fn while_ticking<T>(probes: &Probes, job: impl FnOnce() -> T) -> T {
         let (_running, stopped) = mpsc::channel::<()>();
         scope.spawn(move || {
             while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                probes.tick();
+                probes.follow();
             }
         });
         job()

@@ -8,7 +8,7 @@ mod latency;
 mod lines;
 mod log;
 mod node;
-pub mod oneshot;
+mod oneshot;
 mod profile;
 mod serve;
 mod targets;

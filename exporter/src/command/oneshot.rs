@@ -10,14 +10,18 @@ use anyhow::{Context as _, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{child::Held, engine::Engine, targets::TargetArgs};
+use super::{
+    child::Held,
+    engine::{self, Engine},
+    targets::TargetArgs,
+};
 use crate::{
-    collect::Context,
+    collect::{Context, Settings, cpu::Cpu, register, targets::Targets},
     config::{
         Config,
         value::{Count, Share, Size, Span},
     },
-    model::Window,
+    model::{Value, Window},
 };
 
 /// Somebody is waiting for the answer, and large line tables are worth their memory.
@@ -64,7 +68,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
 pub struct Run {
     pub context: Arc<Context>,
     /// The settings of this run: its targets and limits, with CPU sampling off unless adjusted.
-    pub config: Config,
+    pub settings: Arc<Settings>,
     engine: Engine,
     command: Option<Held>,
     timeout: Option<Duration>,
@@ -85,10 +89,11 @@ impl Run {
             config.targets.pids.push(Count(command.pid()));
         }
         adjust(&mut config);
-        let engine = Engine::start(&config, true)?;
+        let settings = engine::settings(config, true);
+        let engine = Engine::start(&settings, &[register::<Targets>(), register::<Cpu>()])?;
         Ok(Self {
             context: engine.context.clone(),
-            config,
+            settings,
             engine,
             command,
             timeout: args.timeout,
@@ -101,8 +106,7 @@ impl Run {
     pub fn wait(&mut self, doing: &str) -> Result<Duration> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let taken = runtime.block_on(self.wait_for_end(doing))?;
-        let filters = self.engine.filters.lock();
-        if filters.names_cgroups() && !filters.found_cgroups() {
+        if self.engine.status().get("targets").is_some_and(|targets| targets["matched"] == false) {
             tracing::warn!("nothing on this node matched {}", self.flags);
         }
         Ok(taken)
@@ -138,7 +142,7 @@ impl Run {
                 },
                 () = tokio::time::sleep(PROGRESS_INTERVAL), if !progress.is_hidden() => {
                     let (complete, truncated) = self.context.stacks.samples();
-                    progress.set_message(if self.config.cpu.enabled { format!("{} samples", complete + truncated) } else { String::new() });
+                    progress.set_message(if self.settings.config.cpu.enabled { format!("{} samples", complete + truncated) } else { String::new() });
                     progress.tick();
                 }
             }
@@ -147,18 +151,30 @@ impl Run {
         Ok(start.elapsed())
     }
 
-    /// The stacks of the run, as one window. Call it before dropping their sources.
+    /// The stacks of the run, as one window.
     pub fn finish(&mut self) -> Result<Window> {
-        self.context.stacks.stop();
-        match self.context.stacks.undelivered() {
+        self.engine.finish();
+        match self.undelivered() {
             0 => {}
             lost => {
                 tracing::warn!("{lost} stacks were lost, since they came faster than they could be unwound")
             }
         }
         let forever = SystemTime::now() + LONGEST_RUN.0;
-        let window = self.context.history.windows(SystemTime::UNIX_EPOCH, forever).pop();
+        let window = self.context.recorder.history.windows(SystemTime::UNIX_EPOCH, forever).pop();
         window.map(Arc::unwrap_or_clone).context("the stack pipeline failed")
+    }
+
+    /// Samples and stacks that were taken and did not reach the window.
+    fn undelivered(&self) -> u64 {
+        let metrics = self.engine.metrics();
+        let losses = metrics.family("pilotlight_lost_total").into_iter().flat_map(|family| &family.series);
+        let of_stacks =
+            losses.map(|(labels, value)| match (labels.get("source"), labels.get("reason"), value) {
+                ("cpu" | "stacks", "ring_full" | "queue_full", Value::Number(count)) => *count as u64,
+                _ => 0,
+            });
+        of_stacks.sum()
     }
 
     /// The target flags as they were given; empty if there were none.

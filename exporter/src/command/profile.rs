@@ -15,11 +15,10 @@ use super::{
 };
 use crate::{
     binary::Elf,
+    collect::cpu,
     config::value::Count,
     export::{columns, columns::Column, flamegraph, folded, pprof, report},
-    model::{
-        Frame, Module, ModuleKind, Profile, ProfileBuilder, ProfileKind, Sample, Stack, text::did_you_mean,
-    },
+    model::{Frame, Module, ModuleKind, Profile, ProfileBuilder, Sample, Stack, text::did_you_mean},
 };
 
 #[derive(clap::Subcommand)]
@@ -109,7 +108,7 @@ pub fn run(args: Args) -> Result<()> {
     let window = run.finish()?;
 
     let in_binary = module_filter(args.binary.as_deref());
-    let sampled = window.profile(ProfileKind::Cpu).map_or(&[][..], |profile| &profile.samples);
+    let sampled = window.profile(cpu::PROFILE).map_or(&[][..], |profile| &profile.samples);
     let kept =
         sampled.iter().filter(|sample| sample.stack.frames().iter().any(|frame| in_binary(&frame.module)));
     let samples = kept.filter_map(|sample| args.narrow(sample)).collect::<ProfileBuilder>().into_samples();
@@ -120,8 +119,8 @@ pub fn run(args: Args) -> Result<()> {
         (_, _, flags) => tracing::warn!("no samples: nothing that matched {flags} used the CPU"),
     }
     let period = 1_000_000_000 / u64::from(args.frequency.0);
-    let profile = Profile { kind: ProfileKind::Cpu, start: window.start, end: window.end, period, samples };
-    let targets = &run.config.targets;
+    let profile = Profile { kind: cpu::PROFILE, start: window.start, end: window.end, period, samples };
+    let targets = &run.settings.config.targets;
     let in_kubernetes = env::var_os("KUBERNETES_SERVICE_HOST").is_some()
         || !(targets.pods.is_empty() && targets.namespaces.is_empty())
         || sampled.iter().any(|sample| !sample.labels.get("pod").is_empty());

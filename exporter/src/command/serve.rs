@@ -1,20 +1,15 @@
 //! `pilotlight serve`.
 
-use std::{
-    io::ErrorKind,
-    net::{SocketAddr, TcpListener},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{node::Exporter, targets::TargetArgs};
+use super::{engine, node::Exporter, targets::TargetArgs};
 use crate::{
     config::{Config, value::Listen},
-    host::privilege,
-    net,
+    host::{Host, privilege},
+    net::Net,
 };
 
 #[derive(Clone, clap::Args)]
@@ -44,51 +39,28 @@ impl Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = args.load()?;
-    privilege::require_tracing()?;
-    let listener = bind(config.listen)?;
+    privilege::require_tracing(&Host::own())?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
-    let served = runtime.block_on(serve(args, &config, listener));
+    let served = runtime.block_on(serve(args, config));
     runtime.shutdown_background();
     served
 }
 
-async fn serve(args: Args, config: &Config, listener: TcpListener) -> Result<()> {
+async fn serve(args: Args, config: Config) -> Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut hangup = signal(SignalKind::hangup())?;
-    let exporter = Exporter::start(args, config)?;
-    let scheme = if config.server.tls.is_some() { "https" } else { "http" };
-    eprintln!("pilotlight: listening on {scheme}://{}", listener.local_addr()?);
-    let stop = async {
-        loop {
-            tokio::select! {
-                _ = interrupt.recv() => break,
-                _ = terminate.recv() => break,
-                _ = hangup.recv() => exporter.reload_soon(),
-            }
+    let net = Net::new();
+    let exporter = Exporter::start(args, &engine::settings(config, false), Arc::clone(&net))?;
+    loop {
+        tokio::select! {
+            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break,
+            _ = hangup.recv() => exporter.reload_soon(),
         }
-        tracing::info!("stopping");
-        let exporter = Arc::clone(&exporter);
-        let _ = tokio::task::spawn_blocking(move || exporter.close_last_window()).await;
-    };
-    net::run(exporter.clone(), listener, config, stop).await
-}
-
-fn bind(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).map_err(|error| {
-        let port = address.port();
-        let cause = match error.kind() {
-            ErrorKind::AddrInUse => {
-                format!("port {port} is in use; stop what holds it, or pick another with --listen")
-            }
-            ErrorKind::PermissionDenied => {
-                format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with --listen")
-            }
-            ErrorKind::AddrNotAvailable => {
-                "this machine has no such address; pick another with --listen".into()
-            }
-            _ => error.to_string(),
-        };
-        anyhow!("cannot listen on {address}: {cause}")
-    })
+    }
+    tracing::info!("stopping");
+    let _ = tokio::task::spawn_blocking(move || exporter.close_last_window()).await;
+    net.stop().await;
+    Ok(())
 }

@@ -5,6 +5,7 @@ pub mod drops;
 pub mod events;
 pub mod export;
 pub mod limits;
+pub mod plan;
 pub mod probes;
 mod schema;
 pub mod server;

@@ -308,7 +308,9 @@ pub fn presets() -> &'static [Preset] {
 /// The probes that run: the default, then the presets, then `probes`. A later one replaces an
 /// earlier one of the same name.
 pub fn effective(config: &Config) -> Vec<Probe> {
-    let default = Probe { slow: Some(Span(Duration::from_millis(1))), ..Probe::of("net_rx_action") };
+    // Detaching fentry waits for every task to leave the kernel, which one may never do.
+    let (mechanism, slow) = (Mechanism::Tracepoint, Some(Span(Duration::from_millis(1))));
+    let default = Probe { mechanism, slow, ..Probe::of("net_rx_action") };
     let chosen = config.presets.iter().filter_map(|name| presets().iter().find(|preset| preset.name == name));
     let mut probes: Vec<Probe> = config.default_probes.then_some(default).into_iter().collect();
     for probe in chosen.flat_map(|preset| &preset.probes).chain(&config.probes) {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
 
 use super::{folded, tree::call_tree};
-use crate::model::{Profile, ProfileKind};
+use crate::model::{Measure, Profile};
 
 /// Several to each pixel, and a bound on the memory that drawing takes.
 const MAX_NODES: usize = 16_384;
@@ -15,11 +15,10 @@ const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" heig
 
 /// Draws the profile. Slow calls are as wide as their time, the other kinds as their count.
 pub fn svg(profile: &Profile, title: &str) -> Result<Vec<u8>> {
-    let (unit, per_unit) = match profile.kind {
-        ProfileKind::Cpu => ("samples", profile.period.max(1)),
-        ProfileKind::Slow => ("ns", 1),
-        ProfileKind::Drops => ("packets", 1),
-        ProfileKind::Events => ("events", 1),
+    let (unit, per_unit) = match profile.kind.measure {
+        Measure::SampledTime => (profile.kind.counted, profile.period.max(1)),
+        Measure::ElapsedTime => ("ns", 1),
+        Measure::Count => (profile.kind.counted, 1),
     };
     let (mut path, mut stacks) = (Vec::new(), Vec::new());
     for node in call_tree(profile, MAX_NODES, true).iter().skip(1) {

@@ -9,7 +9,7 @@ use super::{
     table::{Strings, Table},
     time::unix_nanos,
 };
-use crate::model::{Frame, Line, Module, Profile, ProfileKind, Sample};
+use crate::model::{Frame, Line, Measure, Module, Profile, ProfileKind, Sample};
 
 /// Addresses are file offsets, so each mapping starts at 0 and is longer than any file.
 pub(super) const MAPPING_LIMIT: u64 = 1 << 40;
@@ -27,7 +27,7 @@ pub struct ProfileType {
 
 impl From<ProfileKind> for ProfileType {
     fn from(kind: ProfileKind) -> Self {
-        let mut parts = kind.type_id().split(':');
+        let mut parts = kind.type_id.split(':');
         let mut next = || parts.next().unwrap_or_default();
         Self { name: next(), sample: (next(), next()), period: (next(), next()) }
     }
@@ -35,11 +35,7 @@ impl From<ProfileKind> for ProfileType {
 
 /// The profile, gzipped. As in Go's profiles, a count comes before a time.
 pub fn encode(profile: &Profile) -> Vec<u8> {
-    let count = match profile.kind {
-        ProfileKind::Cpu => Some("samples"),
-        ProfileKind::Slow => Some("calls"),
-        ProfileKind::Drops | ProfileKind::Events => None,
-    };
+    let count = (profile.kind.measure != Measure::Count).then_some(profile.kind.counted);
     let mut gzip = Gzip::default();
     write(profile, &profile.samples, count, |bytes| gzip.write(bytes));
     gzip.finish()

@@ -25,7 +25,10 @@ fn calls(functions: &[&str], value: u64) -> Sample {
 
 fn profile(samples: impl IntoIterator<Item = Sample>) -> Profile {
     let (start, end) = (SystemTime::UNIX_EPOCH, SystemTime::now());
-    Profile { kind: ProfileKind::Events, start, end, period: 1, samples: samples.into_iter().collect() }
+    let type_id = "events:events:count:events:count";
+    let kind =
+        ProfileKind { route: "events", type_id, counted: "events", measure: crate::model::Measure::Count };
+    Profile { kind, start, end, period: 1, samples: samples.into_iter().collect() }
 }
 
 #[test]
@@ -81,8 +84,13 @@ fn a_large_window_is_split_within_pyroscopes_limits_and_loses_nothing() {
     let many = (1..=50_000).map(|value| sample([short.clone()], value));
     let profile = profile(many.chain((1..=3000).map(|value| sample([long(value)], value))));
     let expected: u64 = profile.samples.iter().map(|sample| sample.value).sum();
-    let window =
-        Window { start: profile.start, end: profile.end, profiles: vec![profile], latencies: Vec::new() };
+    let window = Window {
+        start: profile.start,
+        end: profile.end,
+        profiles: vec![profile],
+        latencies: Vec::new(),
+        increases: Vec::new(),
+    };
     let encode = |series: &[batch::Series]| {
         series.iter().flat_map(|one| pprof::encode_values(one.profile, &one.samples)).collect()
     };

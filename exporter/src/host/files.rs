@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use pilotlight_bpf::process_log::Region;
 use rustc_hash::FxHashMap;
 
+use super::{Host, processes::parse_executable};
 use crate::{
     binary::{Elf, FileId, Layout, Root, Source},
     model::{Module, ModuleKind, text::printable},
@@ -72,6 +73,7 @@ pub struct Binary {
     pub serial: u64,
     pub module: Arc<Module>,
     pub layout: Arc<Layout>,
+    host: Host,
     last_pid: AtomicU32,
     access: Mutex<Access>,
     open_files: Arc<Mutex<Vec<Weak<Binary>>>>,
@@ -100,8 +102,8 @@ impl Binary {
         let (source, route, owner) = (access.source.clone(), access.route.clone(), access.owner);
         drop(access);
         let source = source.or_else(|| {
-            let (located, _) =
-                candidates(&route.region, owner, route.neighbour).find(|(_, id)| *id == route.id)?;
+            let (located, _) = candidates(&self.host, &route.region, owner, route.neighbour)
+                .find(|(_, id)| *id == route.id)?;
             let source = Source::file(Root::open_located(&located).ok()?).ok()?;
             self.hold(source.clone());
             Some(source)
@@ -112,7 +114,10 @@ impl Binary {
     /// The file's path, and the roots in which its debug file may lie.
     pub fn whereabouts(&self) -> (PathBuf, Vec<Root>) {
         let access = self.access.lock();
-        (path_of(&access.route.region).to_owned(), roots(access.owner, access.route.neighbour).collect())
+        (
+            path_of(&access.route.region).to_owned(),
+            roots(&self.host, access.owner, access.route.neighbour).collect(),
+        )
     }
 
     fn hold(self: &Arc<Self>, source: Source) {
@@ -142,8 +147,8 @@ enum Key {
 }
 
 /// The binaries that some mapping or cache still refers to.
-#[derive(Default)]
 pub struct Files {
+    host: Host,
     known: FxHashMap<Key, Weak<Binary>>,
     vdso: Option<(Arc<Binary>, Arc<Route>)>,
     /// For each cgroup, the first process seen in it that still runs.
@@ -153,8 +158,14 @@ pub struct Files {
 }
 
 impl Files {
+    /// Knows no file yet.
+    pub fn new(host: Host) -> Self {
+        let (known, neighbours) = (FxHashMap::default(), FxHashMap::default());
+        Self { host, known, vdso: None, neighbours, open_files: Arc::default(), next_serial: 0 }
+    }
+
     /// Finds what `region` of a process holds.
-    pub fn bind(&mut self, region: &Region, owner: Owner) -> MappedFile {
+    pub fn identify(&mut self, region: &Region, owner: Owner) -> MappedFile {
         let path = path_of(region);
         let found = if &*region.path == VDSO {
             self.vdso(region)
@@ -191,7 +202,7 @@ impl Files {
     fn find(&mut self, region: &Region, owner: Owner) -> Option<(Arc<Binary>, Arc<Route>)> {
         let neighbour = self.neighbour(owner);
         let mapped = Key::Mapped(region.device, region.inode, region.path.clone());
-        let Some((located, id)) = candidates(region, owner, neighbour).next() else {
+        let Some((located, id)) = candidates(&self.host, region, owner, neighbour).next() else {
             let binary = self.get(&mapped)?;
             let route = binary.access.lock().route.clone();
             return Some((binary, route));
@@ -221,7 +232,7 @@ impl Files {
     }
 
     fn neighbour(&mut self, owner: Owner) -> u32 {
-        let runs = |pid: u32| fs::read_link(format!("/proc/{pid}/root")).is_ok();
+        let runs = |pid: u32| fs::read_link(self.host.proc(format_args!("{pid}/root"))).is_ok();
         match self.neighbours.get(&owner.cgroup) {
             Some(&pid) if pid == owner.pid || runs(pid) => pid,
             _ => *self.neighbours.entry(owner.cgroup).insert_entry(owner.pid).get(),
@@ -238,6 +249,7 @@ impl Files {
             serial: self.next_serial,
             module: module(path_of(&route.region), elf.build_id.clone()),
             layout: elf.layout.clone(),
+            host: self.host.clone(),
             last_pid: AtomicU32::new(0),
             access: Mutex::new(Access { source: None, route: route.clone(), owner: Owner::default() }),
             open_files: self.open_files.clone(),
@@ -247,11 +259,11 @@ impl Files {
     /// Every 64-bit process has the same vDSO, so pilotlight's own serves.
     fn vdso(&mut self, region: &Region) -> Option<(Arc<Binary>, Arc<Route>)> {
         if self.vdso.is_none() {
-            let maps = fs::read_to_string("/proc/self/maps").ok()?;
-            let (start, end) =
-                maps.lines().find(|line| line.ends_with("[vdso]"))?.split(' ').next()?.split_once('-')?;
-            let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-            let (memory, mut image) = (File::open("/proc/self/mem").ok()?, vec![0; (end - start) as usize]);
+            let maps = fs::read(self.host.proc("self/maps")).ok()?;
+            let mut regions = maps.split(|&byte| byte == b'\n').filter_map(parse_executable);
+            let Region { start, end, .. } = regions.find(|own| &*own.path == VDSO)?;
+            let (memory, mut image) =
+                (File::open(self.host.proc("self/mem")).ok()?, vec![0; (end - start) as usize]);
             memory.read_exact_at(&mut image, start).ok()?;
             let elf = Elf::from_source(Source::Memory(image.into())).ok()?;
             let route = Arc::new(Route {
@@ -276,27 +288,33 @@ fn module(path: &Path, build_id: String) -> Arc<Module> {
 }
 
 /// The process's root; should it have ended, those that are likely the same; then the host's and ours.
-fn roots(owner: Owner, neighbour: u32) -> impl Iterator<Item = Root> {
+fn roots(host: &Host, owner: Owner, neighbour: u32) -> impl Iterator<Item = Root> {
     let pids = [owner.tid, owner.pid, neighbour, owner.parent, 1];
     let distinct =
         (0..pids.len()).filter(move |&index| pids[index] != 0 && !pids[..index].contains(&pids[index]));
-    distinct.map(move |index| Root::of_process(pids[index])).chain([Root::own()])
+    distinct.map(move |index| host.root_of(pids[index])).chain([Root::own()])
 }
 
 /// Files that may be the one mapped, the surest first.
-fn candidates(region: &Region, owner: Owner, neighbour: u32) -> impl Iterator<Item = (OwnedFd, FileId)> {
-    let follow = |link: &str| open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok();
-    let link = format!("/proc/{}/map_files/{:x}-{:x}", owner.tid, region.start, region.end);
+fn candidates(
+    host: &Host,
+    region: &Region,
+    owner: Owner,
+    neighbour: u32,
+) -> impl Iterator<Item = (OwnedFd, FileId)> {
+    let follow = |link: &Path| open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok();
+    let link = host.proc(format_args!("{}/map_files/{:x}-{:x}", owner.tid, region.start, region.end));
     let exact = follow(&link).map(|located| (located, Some(link)));
-    let by_path = roots(owner, neighbour).filter_map(|root| root.locate(path_of(region)).ok());
-    let program = [owner.pid].into_iter().filter_map(move |pid| follow(&format!("/proc/{pid}/exe")));
+    let by_path = roots(host, owner, neighbour).filter_map(|root| root.locate(path_of(region)).ok());
+    let program =
+        [owner.pid].into_iter().filter_map(move |pid| follow(&host.proc(format_args!("{pid}/exe"))));
     exact.into_iter().chain(by_path.chain(program).map(|located| (located, None))).filter_map(
         |(located, link)| {
             let located = File::from(located);
             let id = FileId::from(&located.metadata().ok()?);
             // An overlay shows another device than the mapping does, may add high bits to the inode
             // number, and after a copy-up shows another number altogether.
-            let same_path = |link: String| {
+            let same_path = |link: PathBuf| {
                 fs::read_link(link).is_ok_and(|path| path.as_os_str().as_bytes() == &*region.path)
             };
             (id.inode as u32 == region.inode as u32 || link.is_some_and(same_path))

@@ -1,7 +1,12 @@
-//! What runs on the node: processes, their mappings, cgroups and pods, and the filters on them.
+//! What runs on the node: processes, their mappings, cgroups and pods.
+//!
+//! Only [`Host`] knows where `/proc` and `/sys` are and what time it is, so a test can put a folder of
+//! fixtures and a clock of its own in their place.
 
 pub mod files;
-pub mod filter;
+mod machine;
 pub mod privilege;
 pub mod processes;
 pub mod workloads;
+
+pub use machine::Host;

@@ -4,6 +4,8 @@ use std::fs;
 
 use anyhow::{Result, bail};
 
+use super::Host;
+
 /// A capability, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Capability {
@@ -18,8 +20,8 @@ pub enum Capability {
 
 impl Capability {
     /// Whether the process has it in effect.
-    pub fn is_held(self) -> bool {
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    pub fn is_held(self, host: &Host) -> bool {
+        let status = fs::read_to_string(host.proc("self/status")).unwrap_or_default();
         let mask = status
             .lines()
             .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
@@ -27,25 +29,25 @@ impl Capability {
     }
 }
 
-/// A kernel setting such as `kernel/kptr_restrict`.
-pub fn sysctl(name: &str) -> Option<i64> {
-    fs::read_to_string(format!("/proc/sys/{name}")).ok()?.trim().parse().ok()
+fn level(host: &Host, setting: &str) -> Option<i64> {
+    host.sysctl(setting)?.parse().ok()
 }
 
 /// Whether the kernel is locked down so far that BPF may not read its memory.
-pub fn is_locked_down() -> bool {
-    fs::read_to_string("/sys/kernel/security/lockdown").is_ok_and(|modes| modes.contains("[confidentiality]"))
+fn is_locked_down(host: &Host) -> bool {
+    fs::read_to_string(host.sys("kernel/security/lockdown"))
+        .is_ok_and(|modes| modes.contains("[confidentiality]"))
 }
 
 /// Fails, naming what is missing, unless tracing programs can be loaded.
-pub fn require_tracing() -> Result<()> {
+pub fn require_tracing(host: &Host) -> Result<()> {
     let needed = [(Capability::Bpf, "CAP_BPF"), (Capability::Perfmon, "CAP_PERFMON")];
     let missing: Vec<_> =
-        needed.iter().filter(|(needed, _)| !needed.is_held()).map(|(_, name)| *name).collect();
-    if !missing.is_empty() && !Capability::SysAdmin.is_held() {
+        needed.iter().filter(|(needed, _)| !needed.is_held(host)).map(|(_, name)| *name).collect();
+    if !missing.is_empty() && !Capability::SysAdmin.is_held(host) {
         bail!("missing {}; run pilotlight with sudo, or grant it that", missing.join(" and "));
     }
-    if is_locked_down() {
+    if is_locked_down(host) {
         bail!(
             "kernel lockdown is set to confidentiality, which keeps BPF from reading the kernel; boot with lockdown=integrity"
         );
@@ -54,10 +56,10 @@ pub fn require_tracing() -> Result<()> {
 }
 
 /// What to do about a refused `perf_event_open`.
-pub fn perf_advice() -> String {
-    match sysctl("kernel/perf_event_paranoid") {
+pub fn perf_advice(host: &Host) -> String {
+    match level(host, "kernel/perf_event_paranoid") {
         // Debian and Ubuntu add levels above 2, which only CAP_SYS_ADMIN passes.
-        Some(level @ 3..) if !Capability::SysAdmin.is_held() => {
+        Some(level @ 3..) if !Capability::SysAdmin.is_held(host) => {
             format!("kernel.perf_event_paranoid is {level}; set it to 2, or grant CAP_SYS_ADMIN")
         }
         _ => "it needs CAP_PERFMON, and a seccomp profile that allows perf_event_open".into(),
@@ -65,8 +67,8 @@ pub fn perf_advice() -> String {
 }
 
 /// What to do about kernel addresses that read as zero.
-pub fn kallsyms_advice() -> String {
-    match sysctl("kernel/kptr_restrict") {
+pub fn kallsyms_advice(host: &Host) -> String {
+    match level(host, "kernel/kptr_restrict") {
         Some(level @ 2..) => format!("kernel.kptr_restrict is {level}; set it to 1"),
         _ => "grant CAP_SYSLOG".into(),
     }

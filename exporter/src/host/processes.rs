@@ -10,9 +10,9 @@ use std::{
 use pilotlight_bpf::process_log::{Change, Region};
 use rustc_hash::FxHashMap;
 
-use super::files::MappedFile;
+use super::{Host, files::MappedFile};
+use crate::model::SECOND;
 
-const SECOND: u64 = 1_000_000_000;
 /// Other threads may run on for a moment after the main one has ended.
 const KEPT_AFTER_EXIT: u64 = SECOND;
 /// A process that is forgotten is read from /proc again when it is next sampled.
@@ -61,8 +61,8 @@ impl Process {
 }
 
 /// The processes that have started or been sampled lately.
-#[derive(Default)]
 pub struct Processes {
+    host: Host,
     known: FxHashMap<u32, Process>,
     /// Records that are read and not yet applied, in order of time.
     pending: VecDeque<(u64, Change)>,
@@ -71,6 +71,11 @@ pub struct Processes {
 }
 
 impl Processes {
+    /// Knows no process yet.
+    pub fn new(host: Host) -> Self {
+        Self { host, known: FxHashMap::default(), pending: VecDeque::new(), next_serial: 0, retry_at: 0 }
+    }
+
     /// Queues records, which may come from several CPUs in any order.
     pub fn expect(&mut self, changes: Vec<(u64, Change)>) {
         if !changes.is_empty() {
@@ -177,8 +182,8 @@ impl Processes {
         if pid == 0 || self.pending.iter().any(|(_, change)| replaces(change)) {
             return None;
         }
-        let text =
-            fs::read(format!("/proc/{tid}/maps")).or_else(|_| fs::read(format!("/proc/{pid}/maps"))).ok()?;
+        let maps = |task: u32| fs::read(self.host.proc(format_args!("{task}/maps")));
+        let text = maps(tid).or_else(|_| maps(pid)).ok()?;
         let mut spans = Vec::new();
         text.split(|&byte| byte == b'\n')
             .filter_map(parse_executable)
@@ -243,8 +248,9 @@ fn join_anonymous(spans: &mut Vec<Span>) {
     spans.truncate(MAX_MAPPINGS);
 }
 
-/// A line of `/proc/PID/maps`: `start-end rwxp offset major:minor inode path`.
-fn parse_executable(line: &[u8]) -> Option<Region> {
+/// A line of `/proc/PID/maps`: `start-end rwxp offset major:minor inode path`. `procfs` refuses the
+/// whole file if one path is not UTF-8.
+pub(super) fn parse_executable(line: &[u8]) -> Option<Region> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
@@ -276,7 +282,7 @@ mod tests {
 
     #[test]
     fn a_sample_sees_the_program_that_ran_at_its_time() {
-        let mut processes = Processes::default();
+        let mut processes = Processes::new(Host::own());
         processes.expect(vec![
             (50, Change::Exec { pid: CHILD }),
             (51, map(CHILD, "1000-2000 r-xp 0 08:01 2   /bin/a b")),
@@ -292,7 +298,7 @@ mod tests {
 
     #[test]
     fn an_unreadable_file_is_tried_again_after_a_while() {
-        let mut processes = Processes::default();
+        let mut processes = Processes::new(Host::own());
         processes.expect(vec![
             (1, Change::Exec { pid: PARENT }),
             (2, map(PARENT, "1000-2000 r-xp 0 08:01 1 /gone")),
@@ -300,9 +306,9 @@ mod tests {
         processes.advance_to(3);
         processes.sweep(3, usize::MAX);
         let mapping = processes.sampled(PARENT, PARENT, 3).mapping(0x1000).unwrap();
-        mapping
-            .file
-            .get_or_init(|| super::super::files::Files::default().bind(&mapping.region, Default::default()));
+        mapping.file.get_or_init(|| {
+            super::super::files::Files::new(Host::own()).identify(&mapping.region, Default::default())
+        });
         let is_opened = [SECOND, 61 * SECOND].map(|time| {
             processes.sweep(time, usize::MAX);
             processes.sampled(PARENT, PARENT, time).mapping(0x1000).unwrap().file.get().is_some()
@@ -312,7 +318,7 @@ mod tests {
 
     #[test]
     fn a_later_mapping_replaces_only_what_it_overlaps() {
-        let mut processes = Processes::default();
+        let mut processes = Processes::new(Host::own());
         processes.expect(vec![
             (1, Change::Exec { pid: PARENT }),
             (2, map(PARENT, "1000-4000 r-xp 0 08:01 1 /old")),

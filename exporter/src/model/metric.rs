@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{Histogram, Labels};
 
@@ -16,6 +16,8 @@ pub struct Family {
     pub help: &'static str,
     pub kind: MetricKind,
     pub series: Series,
+    /// See [`Metrics::start_at_zero`].
+    pub zero_for: BTreeMap<Labels, Duration>,
 }
 
 /// Values by their labels.
@@ -66,6 +68,35 @@ impl Metrics {
         self.counter("pilotlight_lost_total", help, labels, count as f64);
     }
 
+    /// Asks that a scraper see a series of a counter as 0 when it first appears and for `zero_for`
+    /// longer, which lets `rate()` see the first increase. Its value here stays the true one.
+    pub fn start_at_zero(&mut self, name: &str, labels: Labels, zero_for: Duration) {
+        if let Some(family) = self.families.get_mut(name) {
+            family.zero_for.insert(labels, zero_for);
+        }
+    }
+
+    /// Adds all of another set's series.
+    pub fn absorb(&mut self, other: &Self) {
+        for &Family { name, help, kind, ref series, ref zero_for } in other.families() {
+            for (labels, value) in series {
+                match (kind, value.clone()) {
+                    (_, Value::Histogram(value)) => self.histogram(name, help, labels.clone(), value),
+                    (MetricKind::Gauge, Value::Number(value)) => {
+                        self.gauge(name, help, labels.clone(), value)
+                    }
+                    (_, Value::Number(value)) => self.counter(name, help, labels.clone(), value),
+                }
+            }
+            zero_for.iter().for_each(|(labels, &time)| self.start_at_zero(name, labels.clone(), time));
+        }
+    }
+
+    /// The families, to change their series.
+    pub fn families_mut(&mut self) -> impl Iterator<Item = &mut Family> {
+        self.families.values_mut()
+    }
+
     /// The families, in order of name.
     pub fn families(&self) -> impl Iterator<Item = &Family> {
         self.families.values()
@@ -77,6 +108,7 @@ impl Metrics {
     }
 
     fn series(&mut self, name: &'static str, help: &'static str, kind: MetricKind) -> &mut Series {
-        &mut self.families.entry(name).or_insert(Family { name, help, kind, series: Series::new() }).series
+        let empty = Family { name, help, kind, series: Series::new(), zero_for: BTreeMap::new() };
+        &mut self.families.entry(name).or_insert(empty).series
     }
 }

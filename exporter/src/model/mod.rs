@@ -1,14 +1,27 @@
 //! Plain data that the collectors make and the encoders read. No I/O.
 
+mod clock;
+mod frames;
+mod health;
 mod histogram;
 mod labels;
+pub mod lines;
 mod metric;
 mod profile;
+mod series;
 mod stack;
 pub mod text;
+mod window;
+mod workload;
 
+pub use clock::{Clock, SECOND};
+pub use frames::Frames;
+pub use health::{Health, Verdict};
 pub use histogram::{Exemplar, Histogram};
 pub use labels::Labels;
-pub use metric::{Family, MetricKind, Metrics, Series, Value};
-pub use profile::{Latency, Profile, ProfileBuilder, ProfileKind, Sample, Window};
+pub use metric::{Family, MetricKind, Metrics, Value};
+pub use profile::{Measure, Profile, ProfileBuilder, ProfileKind, Sample};
+pub use series::SeriesTable;
 pub use stack::{Frame, Line, Module, ModuleKind, Stack};
+pub use window::{Increase, Latency, Window, WindowPart};
+pub use workload::Workload;

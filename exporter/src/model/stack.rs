@@ -24,6 +24,11 @@ pub enum ModuleKind {
 }
 
 impl Module {
+    /// Code that has no file, such as `[kernel]`.
+    pub fn without_file(name: &str, kind: ModuleKind) -> Arc<Self> {
+        Arc::new(Self { path: name.into(), build_id: String::new(), kind })
+    }
+
     /// The last part of the path.
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
@@ -81,13 +86,6 @@ impl Stack {
     /// Every function, inlined ones included, the root first.
     pub fn functions_from_root(&self) -> impl DoubleEndedIterator<Item = (&Frame, &Line)> {
         self.0.iter().rev().flat_map(|frame| frame.lines.iter().rev().map(move |line| (&**frame, line)))
-    }
-
-    /// Whether the stack was cut short.
-    pub fn is_truncated(&self) -> bool {
-        self.0.last().is_some_and(|root| {
-            root.module.kind == ModuleKind::Marker && &*root.lines[0].function == Frame::TRUNCATED
-        })
     }
 }
 

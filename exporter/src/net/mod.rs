@@ -7,10 +7,17 @@ mod push;
 mod server;
 mod tls;
 
-use std::{future::Future, net::TcpListener, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io::ErrorKind,
+    net::{SocketAddr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Result;
-use tokio::sync::oneshot;
+use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, task::JoinHandle};
 
 pub use self::download::download;
 use crate::{
@@ -21,8 +28,6 @@ use crate::{
 
 /// The exporter, as the server and the senders see it.
 pub trait Node: Send + Sync + 'static {
-    /// The value of the `node` label, which every sample carries already.
-    fn name(&self) -> &str;
     /// The current metrics of the collectors. It may block for some milliseconds.
     fn metrics(&self) -> Metrics;
     /// The keys of `/status`, but for the sinks.
@@ -37,18 +42,70 @@ pub trait Node: Send + Sync + 'static {
     fn reload(&self) -> Result<(), String>;
 }
 
-/// Serves and pushes until `stop` completes, by when the last window is in the history; then
-/// flushes the sinks within a deadline. Runs on a current-thread runtime.
-pub async fn run(
-    node: Arc<dyn Node>,
-    listener: TcpListener,
-    config: &Config,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    let sinks = push::Sinks::start(&node, config)?;
-    let serving = tokio::spawn(server::start(node, sinks.report.clone(), listener, config)?);
-    stop.await;
-    serving.abort();
-    sinks.flush(config.export.flush_timeout.0).await;
-    Ok(())
+/// The server and the sinks.
+pub struct Net {
+    running: Mutex<Option<(JoinHandle<Infallible>, push::Sinks, Duration)>>,
+}
+
+/// Settings that are ready to be committed. Dropping it leaves everything as it was.
+pub struct Change {
+    config: Config,
+    node: String,
+    listener: Option<TcpListener>,
+}
+
+impl Net {
+    /// Serves nothing yet. Call it on the current-thread runtime that is to do the work.
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { running: Mutex::default() })
+    }
+
+    /// Does what can fail of starting, or of a reload. `node` is the value of the `node` label. It may
+    /// block, and may be called on any thread.
+    pub fn prepare(&self, config: &Config, node: &str) -> Result<Change> {
+        let listener = self.running.lock().is_none().then(|| bind(config.listen)).transpose()?;
+        Ok(Change { config: config.clone(), node: node.to_owned(), listener })
+    }
+
+    /// Applies a change, on any thread.
+    pub fn commit(&self, Change { config, node: name, listener }: Change, node: Arc<dyn Node>) {
+        let Some(listener) = listener else { return };
+        let start = || {
+            let scheme = if config.server.tls.is_some() { "https" } else { "http" };
+            eprintln!("pilotlight: listening on {scheme}://{}", listener.local_addr()?);
+            let sinks = push::Sinks::start(&node, name, &config)?;
+            let serving = tokio::spawn(server::start(node, sinks.report.clone(), listener, &config)?);
+            anyhow::Ok((serving, sinks, config.export.flush_timeout.0))
+        };
+        *self.running.lock() = Some(start().unwrap_or_else(|error| {
+            eprintln!("pilotlight: {error:#}");
+            std::process::exit(1)
+        }));
+    }
+
+    /// Stops serving, and flushes the sinks within a deadline. The last window is in the history by now.
+    pub async fn stop(&self) {
+        let Some((serving, sinks, deadline)) = self.running.lock().take() else { return };
+        serving.abort();
+        sinks.flush(deadline).await;
+    }
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).map_err(|error| {
+        let port = address.port();
+        let cause = match error.kind() {
+            ErrorKind::AddrInUse => {
+                format!("port {port} is in use; stop what holds it, or pick another with --listen")
+            }
+            ErrorKind::PermissionDenied => {
+                format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with --listen")
+            }
+            ErrorKind::AddrNotAvailable => {
+                "this machine has no such address; pick another with --listen".into()
+            }
+            _ => error.to_string(),
+        };
+        anyhow!("cannot listen on {address}: {cause}")
+    })
 }

@@ -15,7 +15,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::model::{Labels, Latency, Metrics, Profile, ProfileBuilder, ProfileKind, Window};
+use super::merge::{merge, sum};
+use crate::model::{Labels, Metrics, Profile, ProfileKind, Window};
 
 /// A merged window spans no more than this, so that old time ranges can still be told apart.
 const MAX_MERGED_SPAN: Duration = Duration::from_secs(300);
@@ -24,13 +25,14 @@ const UNMERGED_WINDOWS: usize = 6;
 
 /// Windows, the oldest first.
 pub struct History {
-    span: Duration,
     state: Mutex<State>,
     pushed: watch::Sender<u64>,
 }
 
 #[derive(Default)]
 struct State {
+    span: Duration,
+    kinds: Vec<ProfileKind>,
     entries: VecDeque<Entry>,
     next_sequence: u64,
     cursors: Vec<Weak<AtomicU64>>,
@@ -72,7 +74,26 @@ fn overlaps(window: &Window, from: SystemTime, until: SystemTime) -> bool {
 impl History {
     /// An empty history that keeps windows for `span`.
     pub fn new(span: Duration) -> Arc<Self> {
-        Arc::new(Self { span, state: Mutex::default(), pushed: watch::Sender::new(0) })
+        Arc::new(Self {
+            state: Mutex::new(State { span, ..State::default() }),
+            pushed: watch::Sender::new(0),
+        })
+    }
+
+    /// Changes how long windows are kept, from the next one on.
+    pub fn set_span(&self, span: Duration) {
+        self.state.lock().span = span;
+    }
+
+    /// Declares a kind of profile that windows may hold.
+    pub fn register(&self, kind: ProfileKind) {
+        let kinds = &mut self.state.lock().kinds;
+        kinds.extend((!kinds.contains(&kind)).then_some(kind));
+    }
+
+    /// The kinds of profile, in the order in which they were declared.
+    pub fn kinds(&self) -> Vec<ProfileKind> {
+        self.state.lock().kinds.clone()
     }
 
     /// Adds the newest window, and forgets those past their time.
@@ -82,10 +103,10 @@ impl History {
         state.next_sequence += 1;
         state.entries.push_back(Entry { sequence, window: Arc::new(window) });
         // Lengths are summed, not times compared, so that a step of the clock evicts nothing.
-        let mut kept: Duration = state.entries.iter().map(|entry| length(&entry.window)).sum();
-        while let Some(oldest) = state.entries.front().map(|entry| length(&entry.window))
+        let mut kept: Duration = state.entries.iter().map(|entry| entry.window.length()).sum();
+        while let Some(oldest) = state.entries.front().map(|entry| entry.window.length())
             && state.entries.len() > 1
-            && kept - oldest >= self.span
+            && kept - oldest >= state.span
         {
             kept -= oldest;
             state.retire_oldest();
@@ -171,7 +192,7 @@ impl History {
     /// Reports how far back the history reaches, and what the memory limit has cost it.
     pub fn metrics(&self, out: &mut Metrics) {
         let state = self.state.lock();
-        let kept: Duration = state.entries.iter().map(|entry| length(&entry.window)).sum();
+        let kept: Duration = state.entries.iter().map(|entry| entry.window.length()).sum();
         out.gauge(
             "pilotlight_history_seconds",
             "How far back the history of stacks reaches.",
@@ -210,7 +231,7 @@ impl State {
             let (older, newer) = (&self.entries[index], &self.entries[index + 1]);
             newer.sequence < unread
                 && older.window.end == newer.window.start
-                && length(&older.window) + length(&newer.window) <= MAX_MERGED_SPAN
+                && older.window.length() + newer.window.length() <= MAX_MERGED_SPAN
                 && !self.in_snapshot(&older.window)
                 && !self.in_snapshot(&newer.window)
         };
@@ -227,48 +248,6 @@ impl State {
         self.entries.remove(index);
         self.merged += 1;
         true
-    }
-}
-
-fn length(window: &Window) -> Duration {
-    window.end.duration_since(window.start).unwrap_or_default()
-}
-
-fn sum<'a>(
-    kind: ProfileKind,
-    windows: impl Iterator<Item = &'a Window>,
-    keep: impl Fn(&Labels) -> bool,
-) -> Profile {
-    let profiles: Vec<_> = windows.filter_map(|window| window.profile(kind)).collect();
-    let samples = profiles.iter().flat_map(|profile| &profile.samples).filter(|sample| keep(&sample.labels));
-    Profile {
-        kind,
-        start: SystemTime::UNIX_EPOCH,
-        end: SystemTime::UNIX_EPOCH,
-        period: profiles.last().map_or(1, |profile| profile.period),
-        samples: samples.cloned().collect::<ProfileBuilder>().into_samples(),
-    }
-}
-
-fn merge(older: &Window, newer: &Window) -> Window {
-    let (start, end) = (older.start, newer.end);
-    let profiles = ProfileKind::ALL.map(|kind| Profile {
-        start,
-        end,
-        ..sum(kind, [older, newer].into_iter(), |_| true)
-    });
-    let mut latencies: Vec<Latency> = older.latencies.clone();
-    for latency in &newer.latencies {
-        match latencies.iter_mut().find(|own| own.probe == latency.probe) {
-            Some(own) => latency.buckets.iter().for_each(|&(power, count)| own.add(power, count)),
-            None => latencies.push(latency.clone()),
-        }
-    }
-    Window {
-        start,
-        end,
-        profiles: profiles.into_iter().filter(|profile| !profile.samples.is_empty()).collect(),
-        latencies,
     }
 }
 

@@ -1,5 +1,16 @@
-//! The recent windows.
+//! The window clock, the windows that are being filled, and the history of those that are closed.
 
+mod calls;
+mod capture;
 mod history;
+mod memory;
+mod merge;
+mod recorder;
+mod schedule;
+mod tally;
+mod timer;
 
 pub use history::{Cursor, History, Snapshot};
+pub use recorder::{Contributor, Recorder, Settings};
+pub use tally::Entry;
+pub use timer::WindowTimer;

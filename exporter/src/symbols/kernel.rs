@@ -6,6 +6,8 @@ use std::{
     io::{self, BufRead, BufReader},
 };
 
+use crate::host::Host;
+
 /// Symbols carry no size; an address further than this from the last of its module has no name.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 const MAX_PROGRAMS: usize = 16_384;
@@ -30,8 +32,8 @@ impl KernelSymbol<'_> {
 }
 
 /// Visits each line of `/proc/kallsyms`, which takes the kernel some tens of milliseconds.
-pub fn each_symbol(visit: impl FnMut(KernelSymbol<'_>)) -> io::Result<()> {
-    each_symbol_in(BufReader::with_capacity(64 << 10, File::open("/proc/kallsyms")?), visit)
+pub fn each_symbol(host: &Host, visit: impl FnMut(KernelSymbol<'_>)) -> io::Result<()> {
+    each_symbol_in(BufReader::with_capacity(64 << 10, File::open(host.proc("kallsyms"))?), visit)
 }
 
 fn each_symbol_in(mut text: impl BufRead, mut visit: impl FnMut(KernelSymbol<'_>)) -> io::Result<()> {
@@ -102,19 +104,19 @@ pub struct KernelSymbols {
 
 impl KernelSymbols {
     /// Reads them all.
-    pub fn read() -> Self {
-        let mut symbols = Self { loaded: loaded_modules(), ..Self::default() };
-        symbols.read_tables(true);
+    pub fn read(host: &Host) -> Self {
+        let mut symbols = Self { loaded: loaded_modules(host), ..Self::default() };
+        symbols.read_tables(host, true);
         symbols
     }
 
     /// Reads the modules' symbols again if any was loaded or unloaded, and says whether it did.
-    pub fn follow_modules(&mut self) -> bool {
-        let loaded = loaded_modules();
+    pub fn follow_modules(&mut self, host: &Host) -> bool {
+        let loaded = loaded_modules(host);
         let changed = loaded != self.loaded;
         if changed {
             self.loaded = loaded;
-            self.read_tables(false);
+            self.read_tables(host, false);
         }
         changed
     }
@@ -142,9 +144,9 @@ impl KernelSymbols {
         }
     }
 
-    fn read_tables(&mut self, with_core: bool) {
+    fn read_tables(&mut self, host: &Host, with_core: bool) {
         let mut modules = Table::default();
-        let read = each_symbol(|symbol| match symbol.module {
+        let read = each_symbol(host, |symbol| match symbol.module {
             _ if symbol.address == 0 || !symbol.is_function() => {}
             Some(_) => modules.add(symbol),
             None if with_core => self.core.add(symbol),
@@ -160,8 +162,8 @@ impl KernelSymbols {
 }
 
 /// A kernel built without modules has no such file.
-fn loaded_modules() -> Vec<String> {
-    let list = fs::read_to_string("/proc/modules").unwrap_or_default();
+fn loaded_modules(host: &Host) -> Vec<String> {
+    let list = fs::read_to_string(host.proc("modules")).unwrap_or_default();
     let name_and_address = |line: &str| line.split(' ').step_by(5).collect::<String>();
     list.lines().map(name_and_address).collect()
 }

@@ -15,13 +15,22 @@ mod traced;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use self::{ledger::Ledger, net_rx::NetRx, traced::Traced};
-use super::{Collector, Context, Health, Verdict};
+use super::{Collector, Context, Settings, Status};
+use crate::model::{Health, Measure, ProfileKind, Verdict};
 use crate::{
-    config::{self, Config},
+    config,
     model::{Labels, Metrics, text::did_you_mean},
+};
+
+/// Dropped packets, by stack.
+pub const PROFILE: ProfileKind = ProfileKind {
+    route: "drops",
+    type_id: "drops:packets:count:drops:count",
+    counted: "packets",
+    measure: Measure::Count,
 };
 
 /// The drops collector.
@@ -39,13 +48,6 @@ struct State {
     /// Why the ledger or its tracepoint, and why the timing, could not be started.
     ledger_error: Option<String>,
     net_rx_error: Option<String>,
-}
-
-impl Drops {
-    /// A collector with nothing attached yet.
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, state: Mutex::default() }
-    }
 }
 
 impl State {
@@ -165,7 +167,20 @@ fn shortcomings(ledger: &Ledger, settings: &config::drops::Drops) -> Vec<Health>
 }
 
 impl Collector for Drops {
-    fn apply(&self, config: &Config) {
+    const NAME: &str = "drops";
+    const PROFILES: &[ProfileKind] = &[PROFILE];
+    type Change = Arc<Settings>;
+
+    fn new(context: Arc<Context>) -> Self {
+        Self { context, state: Mutex::default() }
+    }
+
+    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
+        Ok(settings.clone())
+    }
+
+    fn commit(&mut self, settings: Self::Change) {
+        let config = &settings.config;
         let mut state = self.state.lock();
         state.apply(&self.context, &config.drops);
         for Health { verdict, subject, detail } in state.findings() {
@@ -176,10 +191,11 @@ impl Collector for Drops {
         }
     }
 
-    fn tick(&self) {
+    fn tick(&mut self) -> Option<std::time::Duration> {
         if let Some(ledger) = &mut self.state.lock().ledger {
             ledger.tick();
         }
+        Some(std::time::Duration::from_secs(1))
     }
 
     fn metrics(&self, out: &mut Metrics) {
@@ -205,7 +221,7 @@ impl Collector for Drops {
         }
     }
 
-    fn status(&self, out: &mut serde_json::Map<String, Value>) {
+    fn status(&self, out: &mut Status) {
         let mut state = self.state.lock();
         let mut status = state.ledger.as_mut().map_or_else(|| json!({}), Ledger::status);
         let problems = state.findings().into_iter().filter(|finding| finding.verdict != Verdict::Works);
@@ -218,11 +234,11 @@ impl Collector for Drops {
             (traced.map_or(0, Traced::map_bytes) + state.net_rx.as_ref().map_or(0, NetRx::map_bytes)).into();
         out.insert("drops".to_owned(), status);
     }
-}
 
-/// Says how the config would run on this kernel, by running it for a moment.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
-    let mut state = State::default();
-    state.apply(context, &config.drops);
-    state.findings()
+    fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
+        let config = &settings.config;
+        let mut state = State::default();
+        state.apply(context, &config.drops);
+        state.findings()
+    }
 }

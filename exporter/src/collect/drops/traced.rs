@@ -18,9 +18,9 @@ use crate::{
     collect::{
         Context,
         budget::{Budgeted, Hook, Tally, Trap},
-        stacks::Source,
+        stacks::{Source, Trigger},
     },
-    model::{Metrics, ProfileKind},
+    model::Metrics,
 };
 
 /// A site that has dropped nothing for this long gives up its room in the kernel's table.
@@ -122,9 +122,11 @@ impl Traced {
         let namer = Arc::new(Namer::new(tracepoint.reasons.clone(), Arc::clone(namespaces)));
         let stacks = with_stacks.then(|| {
             let namer = Arc::clone(&namer);
-            context
-                .stacks
-                .register(ProfileKind::Drops, Box::new(move |drop, labels| namer.describe(drop, labels)))
+            context.stacks.register(
+                super::PROFILE,
+                Trigger::Event,
+                Some(Box::new(move |drop, labels| namer.describe(drop, labels))),
+            )
         });
         let host = namespaces.lock().host.inode as u32;
         let tracer =

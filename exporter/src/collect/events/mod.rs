@@ -20,15 +20,20 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 pub use self::{
-    catalog::{Catalog, Declared, Mistake},
+    catalog::{Catalog, Mistake},
     plan::Plan,
     watch::{Watch, label_names},
 };
-use super::{Collector, Context, Health, Verdict};
-use crate::{
-    config::{Config, events::Event},
-    model::Metrics,
-    record::Snapshot,
+use super::{Collector, Context, Settings, Status};
+use crate::model::{Health, Measure, ProfileKind, Verdict};
+use crate::{config::events::Event, model::Metrics, record::Snapshot};
+
+/// Events, by stack.
+pub const PROFILE: ProfileKind = ProfileKind {
+    route: "events",
+    type_id: "events:events:count:events:count",
+    counted: "events",
+    measure: Measure::Count,
 };
 
 /// An entry that is down is tried again this often, since its module may have been loaded.
@@ -64,11 +69,6 @@ fn start_watch(context: &Context, config: &Event) -> Result<Watch> {
 }
 
 impl Events {
-    /// A collector with nothing attached yet.
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, entries: Mutex::default(), room: AtomicUsize::default() }
-    }
-
     fn entries(&self) -> Vec<Arc<Entry>> {
         self.entries.lock().clone()
     }
@@ -96,12 +96,25 @@ impl Events {
         let (at, reach) = (SystemTime::now() - now.saturating_sub(matched), entry.window * SNAPSHOT_WINDOWS);
         *end = matched + reach;
         let snapshot = Snapshot { name: entry.config.label(), at, from: at - reach, until: at + reach };
-        self.context.history.keep(snapshot, MAX_SNAPSHOTS);
+        self.context.recorder.history.keep(snapshot, MAX_SNAPSHOTS);
     }
 }
 
 impl Collector for Events {
-    fn apply(&self, config: &Config) {
+    const NAME: &str = "events";
+    const PROFILES: &[ProfileKind] = &[PROFILE];
+    type Change = Arc<Settings>;
+
+    fn new(context: Arc<Context>) -> Self {
+        Self { context, entries: Mutex::default(), room: AtomicUsize::default() }
+    }
+
+    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
+        Ok(settings.clone())
+    }
+
+    fn commit(&mut self, settings: Self::Change) {
+        let config = &settings.config;
         let (before, window) = (self.entries(), config.window.0);
         let entry = |wanted: &Event| {
             let same = |old: &&Arc<Entry>| old.config == *wanted && old.window == window && old.watch.is_ok();
@@ -112,7 +125,7 @@ impl Collector for Events {
         *self.entries.lock() = after;
     }
 
-    fn tick(&self) {
+    fn tick(&mut self) -> Option<std::time::Duration> {
         for (index, entry) in self.entries().into_iter().enumerate() {
             let waited = entry.visited.lock().elapsed();
             match &entry.watch {
@@ -132,6 +145,7 @@ impl Collector for Events {
                 Err(_) => {}
             }
         }
+        Some(std::time::Duration::from_secs(1))
     }
 
     fn metrics(&self, out: &mut Metrics) {
@@ -153,7 +167,7 @@ impl Collector for Events {
         }
     }
 
-    fn status(&self, out: &mut serde_json::Map<String, serde_json::Value>) {
+    fn status(&self, out: &mut Status) {
         let describe = |entry: Arc<Entry>| {
             let watch = entry.watch.as_ref().ok();
             json!({
@@ -169,22 +183,22 @@ impl Collector for Events {
         };
         out.insert("events".into(), self.entries().into_iter().map(describe).collect());
     }
-}
 
-/// Says how the config would run on this kernel.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
-    let finding = |entry: &Event| {
-        let subject = format!("events {}", entry.label());
-        let watch = match start_watch(context, entry) {
-            Ok(watch) => watch,
-            Err(error) => return Health::new(Verdict::Fails, subject, format!("{error:#}")),
+    fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
+        let config = &settings.config;
+        let finding = |entry: &Event| {
+            let subject = format!("events {}", entry.label());
+            let watch = match start_watch(context, entry) {
+                Ok(watch) => watch,
+                Err(error) => return Health::new(Verdict::Fails, subject, format!("{error:#}")),
+            };
+            let counted = match &*watch.names {
+                [only] => format!("counts {only}"),
+                names => format!("counts {} events", names.len()),
+            };
+            let verdict = if watch.notes.is_empty() { Verdict::Works } else { Verdict::Limited };
+            Health::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
         };
-        let counted = match &*watch.names {
-            [only] => format!("counts {only}"),
-            names => format!("counts {} events", names.len()),
-        };
-        let verdict = if watch.notes.is_empty() { Verdict::Works } else { Verdict::Limited };
-        Health::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
-    };
-    config.events.iter().map(finding).collect()
+        config.events.iter().map(finding).collect()
+    }
 }

@@ -18,11 +18,11 @@ use crate::{
     collect::{
         Context,
         budget::{Budgeted, Hook, Tally, Trap},
-        stacks::Source,
+        stacks::{Source, Trigger},
     },
     config::events::Event,
     host::workloads::Workloads,
-    model::{Labels, ProfileKind, text::printable},
+    model::{Labels, text::printable},
 };
 
 /// A new container's cgroup may be seen a little before its pod's name.
@@ -87,11 +87,12 @@ impl Watch {
         let stacks = entry.stacks.then(|| {
             let names = names.clone();
             context.stacks.register(
-                ProfileKind::Events,
-                Box::new(move |occurrence, labels| {
+                super::PROFILE,
+                Trigger::Event,
+                Some(Box::new(move |occurrence, labels| {
                     labels
                         .set("event", names.get(occurrence.detail[0] as usize).cloned().unwrap_or_default());
-                }),
+                })),
             )
         });
         let storage = plan.events.iter().map(|(_, rule)| rule.keys.iter().map(|key| key.storage).collect());

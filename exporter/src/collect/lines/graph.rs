@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     binary::code::{Flow, Instruction},
-    export::lines::{Line, Report},
+    model::lines::{Line, Report},
 };
 
 /// A function, divided.

@@ -88,7 +88,7 @@ impl<'a> Running<'a> {
             None => "/sys/kernel/notes".into(),
         };
         let (mut starts, mut functions, mut text, mut elsewhere) = (Vec::new(), Vec::new(), 0, None);
-        each_symbol(|symbol| {
+        each_symbol(&crate::host::Host::own(), |symbol| {
             starts.push(symbol.address);
             if symbol.name == "_stext" {
                 text = symbol.address;

@@ -15,7 +15,7 @@ use crate::{
         Context,
         budget::{Budgeted, Hook, Trap},
     },
-    export::lines::{Edge, Refusal, Report},
+    model::lines::{Edge, Refusal, Report},
 };
 
 /// The kernel's own code for an instruction that uprobes do not support.

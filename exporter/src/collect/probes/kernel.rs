@@ -54,7 +54,7 @@ impl KernelFunctions {
     fn all(&self) -> impl Iterator<Item = (&str, &str)> {
         let text = self.0.get_or_init(|| {
             let mut text = String::new();
-            let read = each_symbol(|symbol| {
+            let read = each_symbol(&crate::host::Host::own(), |symbol| {
                 if symbol.is_function() && symbol.module != Some("bpf") {
                     let address = format!("{:x}", symbol.address);
                     text.extend([symbol.name, " ", symbol.module.unwrap_or_default(), " ", &address, "\n"]);

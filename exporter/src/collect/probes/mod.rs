@@ -23,10 +23,19 @@ use serde::Serialize;
 
 pub use self::probe::{Condition, Probe};
 use self::room::Room;
-use super::{Collector, Context, Health, Verdict};
+use super::{Collector, Context, Settings, Status};
+use crate::model::{Health, Measure, ProfileKind, Verdict};
 use crate::{
     config::{Config, probes::effective},
     model::{Histogram, Labels, Latency, Metrics},
+};
+
+/// The time of slow calls, by stack.
+pub const PROFILE: ProfileKind = ProfileKind {
+    route: "slow",
+    type_id: "slow:delay:nanoseconds:slow:count",
+    counted: "calls",
+    measure: Measure::ElapsedTime,
 };
 
 /// Reading a probe tidies it too; this is for one that nothing reads.
@@ -130,12 +139,6 @@ struct Upkeep {
 }
 
 impl Probes {
-    /// A collector with nothing attached yet.
-    pub fn new(context: Arc<Context>) -> Self {
-        let upkeep = Upkeep { room: None, modules: None, tidied: Instant::now() };
-        Self { context, list: Mutex::default(), upkeep: Mutex::new(upkeep), reported: Mutex::default() }
-    }
-
     /// The probes, in the order of the config.
     pub fn probes(&self) -> Vec<Arc<Probe>> {
         self.list.lock().probes.clone()
@@ -179,6 +182,22 @@ impl Probes {
         self.list.lock().probes.sort_by_cached_key(place);
     }
 
+    /// Follows binaries and modules.
+    pub fn follow(&self) {
+        let (probes, survey, now) = (self.probes(), Survey::default(), Instant::now());
+        let mut upkeep = self.upkeep.lock();
+        let is_waiting =
+            |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
+        let modules = probes.iter().any(is_waiting).then(kernel::live_modules);
+        let retry = modules != upkeep.modules;
+        upkeep.modules = modules;
+        probes.iter().filter(|probe| probe.follow(&survey, retry)).for_each(|probe| log(probe));
+        if now - upkeep.tidied > TIDY_INTERVAL {
+            upkeep.tidied = now;
+            probes.iter().for_each(|probe| probe.tidy(now));
+        }
+    }
+
     fn remove(&self, probe: &Arc<Probe>) {
         probe.stop();
         let lost = probe.read().lost;
@@ -213,23 +232,27 @@ fn describe(probe: &Probe, condition: &Condition) -> String {
 }
 
 impl Collector for Probes {
-    fn apply(&self, config: &Config) {
+    const NAME: &str = "probes";
+    const PROFILES: &[ProfileKind] = &[PROFILE];
+    type Change = Arc<Settings>;
+
+    fn new(context: Arc<Context>) -> Self {
+        let upkeep = Upkeep { room: None, modules: None, tidied: Instant::now() };
+        Self { context, list: Mutex::default(), upkeep: Mutex::new(upkeep), reported: Mutex::default() }
+    }
+
+    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
+        Ok(settings.clone())
+    }
+
+    fn commit(&mut self, settings: Self::Change) {
+        let config = &settings.config;
         self.apply_with(config, log);
     }
 
-    fn tick(&self) {
-        let (probes, survey, now) = (self.probes(), Survey::default(), Instant::now());
-        let mut upkeep = self.upkeep.lock();
-        let is_waiting =
-            |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
-        let modules = probes.iter().any(is_waiting).then(kernel::live_modules);
-        let retry = modules != upkeep.modules;
-        upkeep.modules = modules;
-        probes.iter().filter(|probe| probe.follow(&survey, retry)).for_each(|probe| log(probe));
-        if now - upkeep.tidied > TIDY_INTERVAL {
-            upkeep.tidied = now;
-            probes.iter().for_each(|probe| probe.tidy(now));
-        }
+    fn tick(&mut self) -> Option<Duration> {
+        self.follow();
+        Some(Duration::from_secs(1))
     }
 
     fn metrics(&self, out: &mut Metrics) {
@@ -255,36 +278,36 @@ impl Collector for Probes {
         lost.by_reason().into_iter().for_each(|(reason, count)| out.lost("probes", reason, count));
     }
 
-    fn status(&self, out: &mut serde_json::Map<String, serde_json::Value>) {
+    fn status(&self, out: &mut Status) {
         out.insert("probes".into(), self.probes().iter().map(|probe| probe.status()).collect());
     }
 
-    fn latencies(&self) -> Vec<Latency> {
+    fn close_window(&mut self, part: &mut crate::model::WindowPart) {
         let mut reported = self.reported.lock();
         let since_last = |probe: &Arc<Probe>| {
             let (name, total) = (probe.settings.name(), probe.read().total);
             let before = reported.insert(name.to_owned(), total.clone()).unwrap_or_default();
             Latency::between(name.into(), &before, &total)
         };
-        self.probes().iter().map(since_last).filter(|latency| !latency.buckets.is_empty()).collect()
+        self.probes().iter().map(since_last).for_each(|latency| part.add_latency(latency));
     }
-}
 
-/// Says how the config would run on this kernel, by attaching each probe for a moment.
-pub fn check(context: &Arc<Context>, config: &Config) -> Vec<Health> {
-    let (wanted, survey) = (effective(config), Survey::default());
-    let allotted = Room::within(&config.limits).divide(&wanted.iter().collect::<Vec<_>>());
-    let check = |(settings, series)| {
-        let probe = Probe::start(context, settings, series, &survey);
-        let condition = probe.condition();
-        let (verdict, detail) = match &condition.symbols {
-            Ok(_) if condition.warnings.is_empty() => (Verdict::Works, describe(&probe, &condition)),
-            Ok(_) => (Verdict::Limited, describe(&probe, &condition)),
-            Err(down) => {
-                (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone())
-            }
+    fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
+        let config = &settings.config;
+        let (wanted, survey) = (effective(config), Survey::default());
+        let allotted = Room::within(&config.limits).divide(&wanted.iter().collect::<Vec<_>>());
+        let check = |(settings, series)| {
+            let probe = Probe::start(context, settings, series, &survey);
+            let condition = probe.condition();
+            let (verdict, detail) = match &condition.symbols {
+                Ok(_) if condition.warnings.is_empty() => (Verdict::Works, describe(&probe, &condition)),
+                Ok(_) => (Verdict::Limited, describe(&probe, &condition)),
+                Err(down) => {
+                    (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone())
+                }
+            };
+            Health::new(verdict, format!("probe {}", probe.settings.name()), detail)
         };
-        Health::new(verdict, format!("probe {}", probe.settings.name()), detail)
-    };
-    wanted.into_iter().zip(allotted).map(check).collect()
+        wanted.into_iter().zip(allotted).map(check).collect()
+    }
 }

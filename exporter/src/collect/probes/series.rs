@@ -206,7 +206,6 @@ mod tests {
     use pilotlight_bpf::{
         Shared,
         probe::{Attachment, Options, Split},
-        shared::Settings,
     };
 
     use super::*;
@@ -228,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_silent_series_expires_and_its_place_is_used_again() {
-        let shared = Shared::load(&Settings { ring_bytes: 4096, ..Settings::default() }).expect("root");
+        let shared = Shared::load(None).expect("root");
         let split = Some(Split { comm: true, max_series: 1, ..Split::default() });
         let options =
             Options { attachment: Attachment::Softirq, softirq: Some(NET_RX), sample: 1, slow: None, split };
@@ -236,7 +235,7 @@ mod tests {
         let mut table = SeriesTable::new(Labeller {
             keys: vec![Key::Comm],
             formats: Vec::new(),
-            workloads: Workloads::discover(&[]),
+            workloads: Workloads::discover(&crate::host::Host::own()).into(),
         });
         let start = Instant::now();
         let mut read_at = |timer: &mut Timer, minute: u64| {

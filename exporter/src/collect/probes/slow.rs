@@ -9,8 +9,8 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    collect::stacks::{Occurrence, Source, Stacks},
-    model::{Exemplar, Labels, ProfileKind},
+    collect::stacks::{Occurrence, Source, Stacks, Trigger},
+    model::{Exemplar, Labels},
 };
 
 const MAX_EXEMPLARS: usize = 16;
@@ -37,7 +37,7 @@ impl SlowCalls {
             }
             kept.push_back((call.detail[0] as u32, exemplar(&probe, call)));
         };
-        Self { source: stacks.register(ProfileKind::Slow, Box::new(describe)), latest }
+        Self { source: stacks.register(super::PROFILE, Trigger::Return, Some(Box::new(describe))), latest }
     }
 
     /// The latest slow calls, the newest last, each with the number of its series.

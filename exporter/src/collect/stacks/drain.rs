@@ -1,144 +1,128 @@
-//! The first thread: empties the rings in order of time, and unwinds each stack where it lies.
+//! The first thread: empties the rings, and unwinds each stack where it lies.
 
 use std::{
-    io::PipeReader,
     mem,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::Ordering::Relaxed,
         mpsc::{SyncSender, TrySendError},
     },
 };
 
-use anyhow::Result;
-use pilotlight_bpf::{Shared, process_log::Change, stack_ring::StackRing, wakeups::Wakeups};
+use pilotlight_bpf::stack_ring::StackRing;
 
-use super::{Loss, SECOND, Settings, State, cpus::Cpus, now, raw::Batch, unwind::Unwinder};
+use super::{Mailbox, State, Trigger, counts::Loss, process_logs::ProcessLogs};
+use crate::{
+    host::Host,
+    model::SECOND,
+    symbols::KernelCode,
+    unwind::{Batch, Unwinder, Unwound},
+};
 
 /// The rings are emptied this often, or sooner when one begins to fill.
 const INTERVAL_MS: u16 = 333;
-const UPKEEP: u64 = SECOND;
+const UPKEEP: u64 = SECOND * 9 / 10;
 pub(super) const MAX_BATCHES: usize = 256;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 
+pub(super) enum Request {
+    /// Read a ring for as long as somebody holds the token.
+    Read(StackRing, Weak<()>),
+    Reopen(u32),
+    Stop,
+}
+
 pub(super) struct Drain {
+    host: Host,
     state: Arc<State>,
-    cpus: Cpus,
-    /// The ring for slow calls, drops and events, and then the samplers'.
-    rings: Vec<StackRing>,
+    mailbox: Arc<Mailbox>,
+    logs: ProcessLogs,
+    rings: Vec<(StackRing, Weak<()>)>,
     unwinder: Unwinder,
     /// Changes that found the queue full, and go with the next batch.
-    kernel_code: Vec<(u64, u64, Option<String>)>,
-    queue_bytes: usize,
-    wakeups: Wakeups,
+    kernel_code: Vec<KernelCode>,
 }
 
 impl Drain {
-    pub fn open(bpf: &Shared, state: Arc<State>, settings: &Settings, stop: PipeReader) -> Result<Self> {
-        let (cpus, mut rings) = Cpus::load(bpf, settings)?;
-        rings.insert(0, bpf.stack_ring()?);
-        let wakeups = Wakeups::new(stop)?;
-        rings.iter().for_each(|ring| wakeups.watch(ring));
-        let mut drain = Self {
-            unwinder: Unwinder::new(state.clone(), settings.small_share()),
-            kernel_code: Vec::new(),
-            queue_bytes: settings.small_share(),
-            state,
-            cpus,
-            rings,
-            wakeups,
-        };
-        drain.follow_cpus(now())?;
-        Ok(drain)
+    pub fn new(host: Host, state: Arc<State>, mailbox: Arc<Mailbox>) -> Self {
+        let (mut logs, unwinder) = (ProcessLogs::default(), Unwinder::new(&host));
+        logs.follow(&host, &mailbox.wakeups);
+        Self { host, state, mailbox, logs, rings: Vec::new(), unwinder, kernel_code: Vec::new() }
     }
 
-    pub fn run(mut self, batches: &SyncSender<Batch>) {
-        let mut upkeep_at = now() + UPKEEP;
-        let mut failing = false;
+    /// Works until it is told to stop, and says up to when it has taken the stacks.
+    pub fn run(mut self, batches: &SyncSender<Batch>) -> u64 {
+        let mut upkeep_at = 0;
         loop {
-            let stopping = self.wakeups.wait(INTERVAL_MS);
-            let batch = self.pass();
-            let until = batch.until;
+            self.mailbox.wakeups.wait(INTERVAL_MS);
+            // A ring that is given up before the pass begins has been written to for the last time.
+            let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();
+            let stopping = self.take_requests();
+            let until = self.host.clock.now();
+            let batch = self.pass(until);
             if stopping {
                 self.state.queued_bytes.fetch_add(batch.bytes(), Relaxed);
                 let _ = batches.send(batch);
-                return self.count_ring_losses();
+                return until;
             }
-            self.send(batch, batches);
+            let shares = self.state.options.lock().shares;
+            self.send(batch, batches, shares.queue);
+            let mut given_up = given_up.into_iter();
+            self.rings.retain(|_| given_up.next() != Some(true));
             if until >= upkeep_at {
-                upkeep_at = until + UPKEEP * 9 / 10;
-                self.count_ring_losses();
-                self.unwinder.upkeep(until);
-                let followed = self.follow_cpus(now());
-                if let (Err(error), false) = (&followed, failing) {
-                    tracing::warn!("{error:#}");
+                upkeep_at = until + UPKEEP;
+                self.unwinder.upkeep(until, &shares);
+                if self.logs.follow(&self.host, &self.mailbox.wakeups) {
+                    // What ran on a CPU before its records were opened went unseen.
+                    self.unwinder.invalidate_mappings();
                 }
-                failing = followed.is_err();
             }
         }
     }
 
-    /// Takes every record up to now. Process records are read first, so none that a stack needs is missing.
-    fn pass(&mut self) -> Batch {
-        let mut batch =
-            Batch { until: now(), kernel_code: mem::take(&mut self.kernel_code), ..Batch::default() };
-        let mut changes = Vec::new();
-        for log in self.cpus.logs() {
-            log.drain(|time, change| match change {
-                Change::KernelCode { address, size, name } => batch.kernel_code.push((address, size, name)),
-                Change::Lost(count) => {
-                    self.state.lose(Loss::ProcessRecords, count);
-                    changes.push((time, change));
+    /// True if one was to stop.
+    fn take_requests(&mut self) -> bool {
+        let mut stopping = false;
+        for request in mem::take(&mut *self.mailbox.requests.lock()) {
+            match request {
+                Request::Read(ring, wanted) => {
+                    self.mailbox.wakeups.watch(&ring);
+                    self.rings.push((ring, wanted));
                 }
-                _ => changes.push((time, change)),
-            });
-        }
-        self.unwinder.processes.expect(changes);
-        loop {
-            let due = self.rings.iter_mut().filter_map(|ring| Some((ring.peek()?.time(), ring)));
-            let Some((_, ring)) = due.filter(|(time, _)| *time <= batch.until).min_by_key(|(time, _)| *time)
-            else {
-                break;
-            };
-            if let Some(record) = ring.peek() {
-                self.unwinder.unwind(&record, &mut batch);
+                Request::Reopen(cpu) => self.logs.close(cpu),
+                Request::Stop => stopping = true,
             }
-            ring.advance();
         }
-        self.unwinder.processes.advance_to(batch.until);
+        stopping
+    }
+
+    fn pass(&mut self, until: u64) -> Batch {
+        let mut batch =
+            self.unwinder.take(until, self.logs.take(), self.rings.iter_mut().map(|(ring, _)| ring));
+        batch.kernel_code.splice(..0, self.kernel_code.drain(..));
+        self.state.counts.lose(Loss::ProcessRecords, batch.lost_records);
+        self.state.counts.lose(Loss::FileUnreadable, batch.unreadable_files);
         batch
     }
 
-    fn send(&mut self, batch: Batch, batches: &SyncSender<Batch>) {
-        let bytes = batch.bytes();
-        let refused = if self.state.queued_bytes.fetch_add(bytes, Relaxed) > self.queue_bytes {
+    fn send(&mut self, batch: Batch, batches: &SyncSender<Batch>, most_bytes: usize) {
+        let (state, bytes) = (&self.state, batch.bytes());
+        let sent = if state.queued_bytes.fetch_add(bytes, Relaxed) > most_bytes {
             Err(TrySendError::Full(batch))
         } else {
             batches.try_send(batch)
         };
-        if let Err(TrySendError::Full(mut batch) | TrySendError::Disconnected(mut batch)) = refused {
-            self.state.queued_bytes.fetch_sub(bytes, Relaxed);
-            let samples = batch.stacks.iter().filter(|stack| stack.origin.source == 0).count();
-            self.state.lose(Loss::SampleQueueFull, samples as u64);
-            self.state.lose(Loss::StackQueueFull, (batch.stacks.len() - samples) as u64);
+        if let Err(TrySendError::Full(mut batch) | TrySendError::Disconnected(mut batch)) = sent {
+            state.queued_bytes.fetch_sub(bytes, Relaxed);
+            let is_sample = |stack: &&Unwound| {
+                let source = state.sources.get(stack.origin.source);
+                source.is_some_and(|source| matches!(source.trigger, Trigger::Timer(_)))
+            };
+            let samples = batch.stacks.iter().filter(is_sample).count();
+            state.counts.lose(Loss::SampleQueueFull, samples as u64);
+            state.counts.lose(Loss::StackQueueFull, (batch.stacks.len() - samples) as u64);
             self.kernel_code =
                 batch.kernel_code.split_off(batch.kernel_code.len().saturating_sub(MAX_KERNEL_CODE_CHANGES));
         }
-    }
-
-    fn count_ring_losses(&self) {
-        self.state.set_lost(Loss::StackRingFull, self.rings[0].lost());
-        self.state.set_lost(Loss::SampleRingFull, self.rings[1..].iter().map(StackRing::lost).sum());
-    }
-
-    fn follow_cpus(&mut self, now: u64) -> Result<()> {
-        let opened = self.cpus.follow(now);
-        self.state.set_lost(Loss::SampleSkipped, self.cpus.skipped);
-        if !matches!(opened, Ok(false)) {
-            // What ran on a CPU before its records were opened went unseen.
-            self.unwinder.processes.invalidate_mappings();
-            self.cpus.logs().for_each(|log| self.wakeups.watch(log));
-        }
-        opened.map(drop)
     }
 }

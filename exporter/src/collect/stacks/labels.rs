@@ -1,18 +1,16 @@
 //! Whose a stack is.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use pilotlight_bpf::stack_ring::{Context, Origin};
-use rustc_hash::{FxHashMap, FxHashSet};
+use pilotlight_bpf::raw_sample::{Context, Origin};
+use rustc_hash::FxHashMap;
 
-use super::{Loss, Settings, State};
 use crate::{
-    host::workloads::{Workload, Workloads},
-    model::{Labels, text::printable},
+    host::workloads::Workloads,
+    model::{Labels, Workload, text::printable},
+    record::Recorder,
 };
 
-/// About what a set of labels takes.
-const SET_BYTES: usize = 900;
 const MAX_CACHED_TASKS: usize = 4096;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -26,26 +24,23 @@ struct Task {
 }
 
 pub(super) struct Labeller {
-    state: Arc<State>,
     workloads: Arc<Workloads>,
+    recorder: Arc<Recorder>,
     node: String,
     with_pid: bool,
-    most_sets: usize,
-    tasks: FxHashMap<Task, (Arc<Workload>, Arc<Labels>)>,
-    sets: FxHashSet<Arc<Labels>>,
+    /// Weak, so that a set that no window has any more frees its room.
+    tasks: FxHashMap<Task, (Arc<Workload>, Weak<Labels>)>,
 }
 
 impl Labeller {
-    pub fn new(state: Arc<State>, workloads: Arc<Workloads>, settings: &Settings) -> Self {
-        let (node, with_pid, most_sets) = (settings.node.clone(), settings.one_shot, settings.label_sets);
-        Self {
-            state,
-            workloads,
-            node,
-            with_pid,
-            most_sets,
-            tasks: FxHashMap::default(),
-            sets: FxHashSet::default(),
+    pub fn new(workloads: Arc<Workloads>, recorder: Arc<Recorder>) -> Self {
+        Self { workloads, recorder, node: String::new(), with_pid: false, tasks: FxHashMap::default() }
+    }
+
+    pub fn configure(&mut self, node: &str, with_pid: bool) {
+        if (node, with_pid) != (&self.node, self.with_pid) {
+            (self.node, self.with_pid) = (node.to_owned(), with_pid);
+            self.tasks.clear();
         }
     }
 
@@ -66,49 +61,29 @@ impl Labeller {
             ),
         };
         // A pod's name can turn up after its first samples.
-        if let Some((_, labels)) = self.tasks.get(&task).filter(|(known, _)| *known == workload) {
-            return labels.clone();
+        let known = self.tasks.get(&task).filter(|(known, _)| *known == workload);
+        if let Some(labels) = known.and_then(|(_, labels)| labels.upgrade()) {
+            return labels;
         }
-        let labels = self.share(self.describe(&task, &workload));
+        let labels = self.share(task.labels(&workload));
         if self.tasks.len() >= MAX_CACHED_TASKS {
             self.tasks.clear();
         }
         if labels.get("overflow").is_empty() {
-            self.tasks.insert(task, (workload, labels.clone()));
+            self.tasks.insert(task, (workload, Arc::downgrade(&labels)));
         }
         labels
     }
 
-    /// The shared copy of a set. Past the limit, a set keeps only the labels that have few values.
-    pub fn share(&mut self, mut labels: Labels) -> Arc<Labels> {
-        labels.set("node", &self.node);
-        if !self.sets.contains(&labels) && self.sets.len() >= self.most_sets {
-            self.state.lose(Loss::OverLabelSets, 1);
-            let kept = labels
-                .iter()
-                .filter(|(name, _)| matches!(*name, "node" | "context" | "probe" | "reason" | "event"));
-            labels =
-                kept.chain([("comm", "other"), ("service_name", "other"), ("overflow", "true")]).collect();
-        }
-        self.sets.get(&labels).cloned().unwrap_or_else(|| {
-            let labels = Arc::new(labels);
-            self.sets.insert(labels.clone());
-            labels
-        })
+    /// The recorder's copy of a set, with the node's name.
+    pub fn share(&self, labels: Labels) -> Arc<Labels> {
+        self.recorder.share_labels(labels.with("node", &self.node))
     }
+}
 
-    /// Forgets the sets that no window has.
-    pub fn sweep(&mut self) {
-        self.tasks.clear();
-        self.sets.retain(|labels| Arc::strong_count(labels) > 1);
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.sets.len() * SET_BYTES
-    }
-
-    fn describe(&self, task: &Task, workload: &Workload) -> Labels {
-        let context = match task.context {
+impl Task {
+    fn labels(&self, workload: &Workload) -> Labels {
+        let context = match self.context {
             Context::Task => "task",
             Context::Softirq => "softirq",
             Context::Irq => "irq",
@@ -116,24 +91,11 @@ impl Labeller {
         let name = |comm: &[u8]| {
             Some(printable(comm)).filter(|name| !name.is_empty()).unwrap_or_else(|| "[unnamed]".into())
         };
-        let service = match workload {
-            Workload { namespace, container, .. } if !namespace.is_empty() && !container.is_empty() => {
-                format!("{namespace}/{container}")
-            }
-            Workload { container, .. } if !container.is_empty() => container.clone(),
-            Workload { unit, .. } if unit.ends_with(".service") => unit.trim_end_matches(".service").into(),
-            _ if task.is_kernel => "kernel".into(),
-            _ => name(&task.process_comm),
-        };
-        Labels::from([
-            ("comm", if task.context == Context::Task { name(&task.comm) } else { context.into() }),
-            ("context", context.into()),
-            ("service_name", service),
-            ("unit", workload.unit.clone()),
-            ("namespace", workload.namespace.clone()),
-            ("pod", workload.pod.clone()),
-            ("container", workload.container.clone()),
-            ("pid", if task.pid == 0 { String::new() } else { task.pid.to_string() }),
-        ])
+        let labels =
+            workload.labels(&if self.is_kernel { "kernel".into() } else { name(&self.process_comm) });
+        labels
+            .with("comm", if self.context == Context::Task { name(&self.comm) } else { context.into() })
+            .with("context", context)
+            .with("pid", if self.pid == 0 { String::new() } else { self.pid.to_string() })
     }
 }

@@ -16,7 +16,7 @@ use crate::{
         table::{Strings, Table},
         time::unix_nanos,
     },
-    model::{Frame, Labels, Line, Module, ModuleKind, ProfileKind, Sample, Stack},
+    model::{Frame, Labels, Line, Measure, Module, ModuleKind, Sample, Stack},
 };
 
 /// An `ExportProfilesServiceRequest`. Each service is a resource, with the attributes in `common`.
@@ -79,8 +79,8 @@ impl<'a> Dictionary<'a> {
     fn profile(&mut self, series: &Series<'a>, common: &Labels) -> otlp::Profile {
         let (profile, types) = (series.profile, ProfileType::from(series.profile.kind));
         // Receivers know a CPU profile by the type samples/count, and multiply by the period.
-        let (sample_type, per_value) = match profile.kind {
-            ProfileKind::Cpu => (("samples", "count"), profile.period.max(1)),
+        let (sample_type, per_value) = match profile.kind.measure {
+            Measure::SampledTime => ((profile.kind.counted, "count"), profile.period.max(1)),
             _ => (types.sample, 1),
         };
         otlp::Profile {

@@ -20,24 +20,29 @@ pub struct Hierarchy {
     mount_point: PathBuf,
     /// On a hybrid node runtimes may ignore the unified hierarchy, so a v1 controller is used.
     controller: Option<&'static str>,
+    /// A file that changes when a cgroup comes or goes.
+    census: PathBuf,
 }
 
 impl Hierarchy {
     /// Prefers the node's own mount: in a private cgroup namespace ours shows only ourselves.
-    pub fn discover(host: &NodeFiles) -> Self {
-        let found = host.candidates(MOUNT_POINT).find_map(|mount_point| {
+    pub fn discover(files: &NodeFiles) -> Self {
+        let found = files.candidates(MOUNT_POINT).find_map(|mount_point| {
             let has = |name: &str| mount_point.join(name).exists();
             let controller = V1_CONTROLLERS.into_iter().find(|name| has(name));
             let controller = match has("cgroup.controllers") {
                 true => None,
                 false => Some(controller?),
             };
-            Some(Self { mount_point, controller })
+            Some((mount_point, controller))
         });
-        found.unwrap_or_else(|| {
+        let (mount_point, controller) = found.unwrap_or_else(|| {
             tracing::warn!("{MOUNT_POINT} is not mounted, so units, containers and pods go unnamed");
-            Self { mount_point: MOUNT_POINT.into(), controller: None }
-        })
+            (MOUNT_POINT.into(), None)
+        });
+        let census =
+            controller.map_or_else(|| mount_point.join("cgroup.stat"), |_| files.host.proc("cgroups"));
+        Self { mount_point, controller, census }
     }
 
     /// The v1 controller in use; `None` for cgroup v2.
@@ -70,11 +75,7 @@ impl Hierarchy {
 
     /// The kernel's count of cgroups, which is far cheaper to read than they are to walk.
     pub fn census(&self) -> Vec<u8> {
-        let file = match self.controller {
-            None => self.mount_point.join("cgroup.stat"),
-            Some(_) => "/proc/cgroups".into(),
-        };
-        fs::read(file).unwrap_or_default()
+        fs::read(&self.census).unwrap_or_default()
     }
 
     /// The cgroups that a user's path names. A hybrid node may have one in either hierarchy.

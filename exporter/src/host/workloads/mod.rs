@@ -21,36 +21,8 @@ use self::index::Index;
 use self::naming::{Resolver, SHORT_ID};
 use self::node_files::NodeFiles;
 use self::path::CgroupPath;
-pub use self::runtime::Runtime;
-use crate::config::targets::Targets;
-
-/// Where a task runs. What does not apply is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Workload {
-    pub unit: String,
-    pub namespace: String,
-    pub pod: String,
-    pub container: String,
-}
-
-impl Workload {
-    /// The longest name that Kubernetes allows. A rootless runtime's files are any user's to write.
-    const MAX_NAME_CHARS: usize = 253;
-
-    fn in_pod(namespace: &str, pod: &str, container: &str) -> Self {
-        let bounded = |name: &str| name.chars().take(Self::MAX_NAME_CHARS).collect();
-        Self {
-            unit: String::new(),
-            namespace: bounded(namespace),
-            pod: bounded(pod),
-            container: bounded(container),
-        }
-    }
-
-    fn in_container(name: &str) -> Self {
-        Self::in_pod("", "", name)
-    }
-}
+use super::Host;
+use crate::{config::targets::Targets, model::Workload};
 
 /// A cgroup, by the id that the kernel gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,26 +34,30 @@ pub struct Cgroup {
 
 /// The node's cgroups and their names. Look-ups are cached, and rescan when they must.
 pub struct Workloads {
+    files: NodeFiles,
     hierarchy: Arc<Hierarchy>,
     index: Mutex<Index>,
     nowhere: Arc<Workload>,
 }
 
 impl Workloads {
-    /// Finds the cgroup hierarchy. `runtimes` narrows the search; empty means all.
-    pub fn discover(runtimes: &[String]) -> Arc<Self> {
-        Arc::new(Self::on(NodeFiles::discover(), runtimes))
+    /// Finds the cgroup hierarchy.
+    pub fn discover(host: &Host) -> Self {
+        let files = NodeFiles::discover(host);
+        let hierarchy = Arc::new(Hierarchy::discover(&files));
+        let index = Index::new(hierarchy.clone(), Resolver::new(files.clone(), &[]), Instant::now());
+        Self { files, hierarchy, index: Mutex::new(index), nowhere: Arc::default() }
     }
 
-    fn on(host: NodeFiles, runtimes: &[String]) -> Self {
-        let hierarchy = Arc::new(Hierarchy::discover(&host));
-        let index = Index::new(hierarchy.clone(), Resolver::new(host, runtimes), Instant::now());
-        Self { hierarchy, index: Mutex::new(index), nowhere: Arc::default() }
+    /// Names every cgroup again, searching these runtimes; with none, all.
+    pub fn set_runtimes(&self, runtimes: &[String]) {
+        let resolver = Resolver::new(self.files.clone(), runtimes);
+        *self.index.lock() = Index::new(self.hierarchy.clone(), resolver, Instant::now());
     }
 
     /// The v1 controller, such as `pids`, whose ids the BPF programs report; `None` for v2.
-    pub fn controller(&self) -> Option<String> {
-        self.hierarchy.controller().map(str::to_owned)
+    pub fn controller(&self) -> Option<&'static str> {
+        self.hierarchy.controller()
     }
 
     /// The workload of a cgroup id from `task_cgroup_id`. Called for every stack, so a hit is cheap.
@@ -92,7 +68,8 @@ impl Workloads {
 
     /// The workload of a running process.
     pub fn of_process(&self, pid: u32) -> Arc<Workload> {
-        let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        let memberships =
+            fs::read_to_string(self.files.host.proc(format_args!("{pid}/cgroup"))).unwrap_or_default();
         let path = self.hierarchy.path_in(&memberships);
         let id = path.and_then(|path| self.index.lock().find_process(pid, path, Instant::now()));
         id.map_or_else(|| self.nowhere.clone(), |id| self.of_cgroup(id))

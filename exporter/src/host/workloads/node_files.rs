@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::binary::Root;
+use crate::{binary::Root, host::Host};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_DIRECTORY_ENTRIES: usize = 1 << 16;
@@ -14,23 +14,18 @@ const MAX_DIRECTORY_ENTRIES: usize = 1 << 16;
 /// The root directories under which the node's files may lie, best first.
 #[derive(Clone, Debug)]
 pub struct NodeFiles {
+    pub host: Host,
     roots: Vec<PathBuf>,
 }
 
 impl NodeFiles {
     /// The root of process 1 if its mounts are not ours and we may look, then our own, where a
     /// container may have the node's directories mounted.
-    pub fn discover() -> Self {
-        let mounts = |process| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
-        match mounts("1") {
-            Some(init) if Some(&init) != mounts("self").as_ref() => Self::under(["/proc/1/root", "/"]),
-            _ => Self::under(["/"]),
-        }
-    }
-
-    /// A node whose files lie under these directories.
-    pub fn under(roots: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { roots: roots.into_iter().map(Into::into).collect() }
+    pub fn discover(host: &Host) -> Self {
+        let mounts = |process| fs::read_link(host.proc(format_args!("{process}/ns/mnt"))).ok();
+        let is_apart = mounts("1").is_some_and(|init| Some(init) != mounts("self"));
+        let roots = is_apart.then(|| host.proc("1/root")).into_iter().chain([host.path("")]).collect();
+        Self { host: host.clone(), roots }
     }
 
     /// Each place where an absolute path of the node may be.

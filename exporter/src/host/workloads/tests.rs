@@ -62,7 +62,7 @@ impl Node {
     }
 
     fn workloads(&self) -> Workloads {
-        Workloads::on(NodeFiles::under([self.root.path()]), &[])
+        Workloads::discover(&Host::at(self.root.path()))
     }
 
     fn names(&self, id: u64) -> String {
@@ -93,7 +93,7 @@ fn the_kubelets_logs_name_a_container_on_either_layout() {
         let id = node.pod_container(ID);
         node.write(&format!("var/log/containers/web-0_shop_side-car-{ID}.log"), "");
         assert_eq!(node.names(id), "shop/web-0/side-car");
-        assert_eq!(node.workloads().controller().as_deref(), controller);
+        assert_eq!(node.workloads().controller(), controller);
     }
 }
 
@@ -214,7 +214,8 @@ fn runtimes_narrow_the_search() {
     node.docker_container("var/lib/docker", ID, "app");
     node.pod_container(OTHER_ID);
     node.write(&format!("var/log/containers/web-0_shop_app-{OTHER_ID}.log"), "");
-    let only_docker = Workloads::on(NodeFiles::under([node.root.path()]), &["docker".to_owned()]);
+    let only_docker = node.workloads();
+    only_docker.set_runtimes(&["docker".to_owned()]);
     assert_eq!(matching(&node.workloads(), json!({"containers": ["app"]})).len(), 2);
     assert_eq!(matching(&only_docker, json!({"containers": ["app"]})), [in_docker]);
 }
@@ -239,7 +240,14 @@ fn a_private_cgroup_namespace_still_gives_each_process_its_cgroup() {
     let (node, container) = (Node::unified(), Node::unified());
     let (own, neighbour) = (node.pod_container(ID), node.pod_container(OTHER_ID));
     node.write(&format!("sys/fs/cgroup/kubepods/burstable/pod{UID}/{ID}/cgroup.procs"), "7\n");
-    let workloads = Workloads::on(NodeFiles::under([node.root.path(), container.root.path()]), &[]);
+    for (link, to) in
+        [("1/root", node.root.path()), ("1/ns/mnt", "mnt:[1]".as_ref()), ("self/ns/mnt", "mnt:[2]".as_ref())]
+    {
+        let link = container.path("proc").join(link);
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(to, link).unwrap();
+    }
+    let workloads = container.workloads();
     let mut index = workloads.index.lock();
     assert_eq!(index.find_process(7, "/", after(0)), Some(own));
     assert_eq!(index.find_process(8, &format!("/../{OTHER_ID}"), after(0)), Some(neighbour));

@@ -33,6 +33,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Report {
     node: Arc<dyn Node>,
+    pub name: String,
     sinks: Vec<Arc<Sink>>,
 }
 
@@ -42,7 +43,7 @@ impl Report {
         let mut metrics = self.node.metrics();
         process::metrics(&mut metrics);
         let help = "Always 1; nodename is the node label of this exporter's profiles.";
-        metrics.gauge("pilotlight_node_info", help, Labels::from([("nodename", self.node.name())]), 1.0);
+        metrics.gauge("pilotlight_node_info", help, Labels::from([("nodename", &self.name)]), 1.0);
         self.sinks.iter().for_each(|sink| sink.metrics(&mut metrics));
         metrics
     }
@@ -63,8 +64,8 @@ pub struct Sinks {
 
 impl Sinks {
     /// Starts those that the config and the environment ask for.
-    pub fn start(node: &Arc<dyn Node>, config: &Config) -> Result<Self> {
-        let report = Report { node: node.clone(), sinks: Vec::new() };
+    pub fn start(node: &Arc<dyn Node>, name: String, config: &Config) -> Result<Self> {
+        let report = Report { node: node.clone(), name: name.clone(), sinks: Vec::new() };
         let mut sinks = Self { report, tasks: JoinSet::new(), stop: watch::Sender::new(false) };
         let (section, environment) = (config.export.otlp.as_ref(), |name: &str| std::env::var(name).ok());
         let (labels, window) = (config.labels.iter().collect::<Labels>(), config.window.0);
@@ -90,7 +91,7 @@ impl Sinks {
         // Last, so that it reports on every sink.
         if let Some(backend) = settings::otlp(section, &settings::METRICS, &environment)? {
             let interval = settings::metrics_interval(section, &environment)?;
-            let resource = own_resource(node.name(), &attributes, environment("OTEL_SERVICE_NAME"));
+            let resource = own_resource(&name, &attributes, environment("OTEL_SERVICE_NAME"));
             let sink = sinks.add("otlp_metrics", backend, None)?;
             let report = sinks.report.clone();
             let max_series = (config.limits.series.0 + config.drops.max_series.0) as usize;

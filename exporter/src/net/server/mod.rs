@@ -127,7 +127,9 @@ impl Server {
         }
         allow(&request, &[Method::GET, Method::HEAD], "GET, HEAD")?;
         let query = Query::parse(request.uri().query());
-        if let Some(kind) = path.strip_prefix("/debug/pprof/").and_then(profiles::kind_named) {
+        if let Some(kind) =
+            path.strip_prefix("/debug/pprof/").and_then(|name| profiles::kind_named(&self.view, name))
+        {
             return profiles::answer(self, kind, query, gzip).await;
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {

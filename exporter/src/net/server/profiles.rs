@@ -28,17 +28,10 @@ enum Format {
 }
 
 /// The kind of stacks at `/debug/pprof/NAME`.
-pub fn kind_named(name: &str) -> Option<ProfileKind> {
-    match name {
-        "profile" => Some(ProfileKind::Cpu),
-        "slow" => Some(ProfileKind::Slow),
-        "drops" => Some(ProfileKind::Drops),
-        "events" => Some(ProfileKind::Events),
-        _ => None,
-    }
+pub fn kind_named(view: &super::View, name: &str) -> Option<ProfileKind> {
+    view.history.kinds().into_iter().find(|kind| kind.route == name)
 }
 
-/// Answers from the history, or waits for the next seconds' stacks.
 pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, gzip: bool) -> Outcome {
     let format = match query.take("format")?.as_deref() {
         None | Some("pprof") => Format::Pprof,
@@ -112,7 +105,7 @@ impl Server {
             Format::Svg => {
                 let name = pprof::ProfileType::from(profile.kind).name;
                 let title =
-                    format!("{name} on {}, {:.0} s", self.node.name(), profile.duration().as_secs_f64());
+                    format!("{name} on {}, {:.0} s", self.report.name, profile.duration().as_secs_f64());
                 let svg = flamegraph::svg(profile, &title)
                     .map_err(|error| Refusal::internal(format!("{error:#}")))?;
                 Reply::new("image/svg+xml", svg).compressed(gzip)

@@ -34,7 +34,7 @@ const MAX_TERMS: usize = 16;
 /// The encoded response to one call.
 pub fn call(view: &View, method: &str, request: &[u8]) -> Result<Vec<u8>, Refusal> {
     Ok(match method {
-        "ProfileTypes" => profile_types().encode_to_vec(),
+        "ProfileTypes" => profile_types(view).encode_to_vec(),
         "LabelNames" => label_names(view, decode(request)?)?.encode_to_vec(),
         "LabelValues" => label_values(view, decode(request)?)?.encode_to_vec(),
         "SelectSeries" => select_series(view, decode(request)?)?.encode_to_vec(),
@@ -53,10 +53,10 @@ fn decode<M: Message + Default>(request: &[u8]) -> Result<M, Refusal> {
     M::decode(request).map_err(|error| Refusal::bad_request(error.to_string()))
 }
 
-fn kind(type_id: &str) -> Result<ProfileKind, Refusal> {
+fn kind(view: &View, type_id: &str) -> Result<ProfileKind, Refusal> {
     let wanted = type_id.strip_suffix(":delta").unwrap_or(type_id);
-    ProfileKind::ALL.into_iter().find(|kind| kind.type_id() == wanted).ok_or_else(|| {
-        let known = ProfileKind::ALL.map(ProfileKind::type_id).join(", ");
+    view.history.kinds().into_iter().find(|kind| kind.type_id == wanted).ok_or_else(|| {
+        let known = view.history.kinds().iter().map(|kind| kind.type_id).collect::<Vec<_>>().join(", ");
         Refusal::bad_request(format!("no profile type {type_id:?}; there are {known}"))
     })
 }
@@ -81,11 +81,11 @@ fn range(start: i64, end: i64) -> Result<Range, Refusal> {
     }
 }
 
-fn profile_types() -> wire::ProfileTypesResponse {
-    let types = ProfileKind::ALL.map(|kind| {
+fn profile_types(view: &View) -> wire::ProfileTypesResponse {
+    let types = view.history.kinds().into_iter().map(|kind| {
         let ProfileType { name, sample, period } = kind.into();
         wire::ProfileType {
-            id: kind.type_id().into(),
+            id: kind.type_id.into(),
             name: name.into(),
             sample_type: sample.0.into(),
             sample_unit: sample.1.into(),
@@ -93,7 +93,7 @@ fn profile_types() -> wire::ProfileTypesResponse {
             period_unit: period.1.into(),
         }
     });
-    wire::ProfileTypesResponse { types: types.into() }
+    wire::ProfileTypesResponse { types: types.collect() }
 }
 
 /// What `pick` finds in the label sets that any of the matchers selects.
@@ -105,7 +105,7 @@ fn gather(
 ) -> Result<wire::Names, Refusal> {
     let selectors = few(matchers)?.iter().map(|text| selector(text)).collect::<Result<Vec<_>, _>>()?;
     let mut found = BTreeSet::new();
-    for kind in ProfileKind::ALL {
+    for kind in view.history.kinds() {
         for labels in view.label_sets(kind, range) {
             let selects = |selector: &Selector| selector.matches(|name| view.label(kind, &labels, name));
             if selectors.is_empty() || selectors.iter().any(selects) {
@@ -137,7 +137,7 @@ fn select_series(
         return Err(Refusal::bad_request("step must be a positive number of seconds"));
     }
     let query = SeriesQuery {
-        kind: kind(&request.type_id)?,
+        kind: kind(view, &request.type_id)?,
         range: range(request.start, request.end)?,
         selector: &selector(&request.selector)?,
         group_by: few(&request.group_by)?,
@@ -156,7 +156,7 @@ fn select_series(
 
 fn merge_stacks(view: &View, request: wire::MergeRequest) -> Result<wire::MergeResponse, Refusal> {
     let range = range(request.start, request.end)?;
-    let profile = view.profile(kind(&request.type_id)?, range, &selector(&request.selector)?);
+    let profile = view.profile(kind(view, &request.type_id)?, range, &selector(&request.selector)?);
     let most = match request.max_nodes {
         0 => DEFAULT_NODES,
         asked => usize::try_from(asked).map_or(MAX_NODES, |asked| asked.min(MAX_NODES)),

@@ -28,7 +28,7 @@ impl View {
     /// A label's value for a sample, the names that Pyroscope derives from the type included.
     pub fn label<'a>(&'a self, kind: ProfileKind, labels: &'a Labels, name: &str) -> &'a str {
         match name {
-            "__profile_type__" => kind.type_id(),
+            "__profile_type__" => kind.type_id,
             "__name__" => ProfileType::from(kind).name,
             _ => Some(self.common.get(name))
                 .filter(|common| !common.is_empty())

@@ -1,7 +1,9 @@
 use std::time::UNIX_EPOCH;
 
 use super::*;
-use crate::model::{Sample, Stack};
+use crate::model::{Increase, Latency, Measure, Sample, Stack};
+
+const KIND: ProfileKind = ProfileKind { route: "", type_id: "", counted: "", measure: Measure::SampledTime };
 
 fn at(second: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(second)
@@ -14,13 +16,13 @@ fn window(start: u64) -> Window {
         Sample { stack: Stack([].into()), labels, count: 1, value: 7 }
     };
     let (start, end) = (at(start), at(start + 10));
-    let profile =
-        Profile { kind: ProfileKind::Cpu, start, end, period: 7, samples: (0..50).map(sample).collect() };
+    let profile = Profile { kind: KIND, start, end, period: 7, samples: (0..50).map(sample).collect() };
     Window {
         start,
         end,
         profiles: vec![profile],
         latencies: vec![Latency { probe: "p".into(), buckets: vec![(-10, 3)] }],
+        increases: vec![Increase { metric: "m_total", labels: Arc::default(), amount: 5.0 }],
     }
 }
 
@@ -29,12 +31,7 @@ fn fill(history: &History, windows: std::ops::Range<u64>) {
 }
 
 fn samples(history: &History, from: u64, until: u64) -> u64 {
-    history
-        .profile(ProfileKind::Cpu, at(from), at(until), |_| true)
-        .samples
-        .iter()
-        .map(|sample| sample.count)
-        .sum()
+    history.profile(KIND, at(from), at(until), |_| true).samples.iter().map(|sample| sample.count).sum()
 }
 
 #[test]
@@ -58,6 +55,7 @@ fn merging_keeps_totals_and_leaves_unread_windows_alone() {
     let windows = history.windows(at(0), at(200));
     assert_eq!((windows.len(), windows[0].end, windows[0].latencies[0].buckets[0]), (17, at(40), (-10, 12)));
     assert_eq!(samples(&history, 0, 200), 20 * 50);
+    assert_eq!(windows[0].increases.iter().map(|increase| increase.amount).collect::<Vec<_>>(), [20.0]);
     assert_eq!((cursor.peek().unwrap().start, cursor.missed()), (at(40), 0));
 
     history.shrink(true);

@@ -53,7 +53,7 @@ pub fn file(path: &str) -> Option<Reply> {
 pub fn data(server: &Server, name: &str, mut query: Query) -> Outcome {
     let (view, now) = (&server.view, SystemTime::now());
     let range = query.range(now)?.unwrap_or((SystemTime::UNIX_EPOCH, now));
-    let kind = query.take("type")?.map_or(Some(ProfileKind::Cpu), |name| profiles::kind_named(&name));
+    let kind = profiles::kind_named(view, query.take("type")?.as_deref().unwrap_or("profile"));
     let kind = kind.ok_or_else(|| Refusal::bad_request("type is one of profile, slow, drops and events"))?;
     let selector = query.into_selector(|name| view.is_common_label(name))?;
     Ok(match name {

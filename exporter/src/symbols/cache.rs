@@ -4,13 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustc_hash::FxHashMap;
 
-use super::SECOND;
+use crate::model::SECOND;
 
 /// What has not been used for this long is dropped, whatever room there is.
 const IDLE: u64 = 600 * SECOND;
 
 /// Values by serial number, of which the least recently used go first.
-pub(super) struct Cache<V> {
+pub struct Cache<V> {
     entries: FxHashMap<u64, (u64, V)>,
 }
 
@@ -50,6 +50,6 @@ impl<V> Cache<V> {
 }
 
 /// Runs a parser on a stranger's file: should it panic, only that file's result is lost.
-pub(super) fn guarded<T>(parse: impl FnOnce() -> T) -> Option<T> {
+pub fn guarded<T>(parse: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(parse)).ok()
 }

@@ -7,10 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{
-    host::{Root, filter::status_field},
-    model::text::printable,
-};
+use crate::{binary::Root, host::Host, model::text::printable};
 
 /// No more of a file is read, and no more at a time.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -21,7 +18,7 @@ const ENTRY_BYTES: usize = 96;
 
 /// One process's map, as far as it has been read.
 pub(super) struct PerfMap {
-    pid: u32,
+    root: Root,
     /// The file is named by the PID that the process has in its own namespace.
     path: PathBuf,
     inode: u64,
@@ -32,14 +29,14 @@ pub(super) struct PerfMap {
 }
 
 impl PerfMap {
-    pub fn of_process(pid: u32) -> Self {
-        let path = format!("/tmp/perf-{}.map", status_field(pid, "NSpid:").unwrap_or(pid)).into();
-        Self { pid, path, inode: 0, read_to: 0, functions: BTreeMap::new(), bytes: 0 }
+    pub fn of_process(host: &Host, pid: u32) -> Self {
+        let path = format!("/tmp/perf-{}.map", host.status_field(pid, "NSpid:").unwrap_or(pid)).into();
+        Self { root: host.root_of(pid), path, inode: 0, read_to: 0, functions: BTreeMap::new(), bytes: 0 }
     }
 
     /// Reads what the file has gained, keeping to `most_bytes`. Returns how many names were given up.
     pub fn follow(&mut self, most_bytes: usize) -> u64 {
-        let Ok(file) = Root::of_process(self.pid).open(&self.path) else { return 0 };
+        let Ok(file) = self.root.open(&self.path) else { return 0 };
         let Ok(metadata) = file.metadata() else { return 0 };
         if metadata.ino() != self.inode || metadata.len() < self.read_to {
             (self.inode, self.read_to, self.bytes) = (metadata.ino(), 0, 0);
@@ -115,7 +112,7 @@ mod tests {
 
     #[test]
     fn both_spellings_are_read_and_new_code_replaces_old() {
-        let mut map = PerfMap::of_process(1);
+        let mut map = PerfMap::of_process(&Host::own(), 1);
         map.add_lines(
             b"1000 100 JS:*old a.js:1\n0x2000 0x10 void Shop.pay()\r\nnonsense\n1080 10 new\n",
             1 << 20,
@@ -132,7 +129,7 @@ mod tests {
             lines in vec(prop_oneof!["(0x)?[0-9a-f]{1,3} [0-9a-f]{1,2} .{0,20}", "f{15,17} [0-9a-f]{1,17} a", ".{0,30}"], 0..40),
             noise in vec(any::<u8>(), 0..20),
         ) {
-            let mut map = PerfMap::of_process(u32::MAX);
+            let mut map = PerfMap::of_process(&Host::own(), u32::MAX);
             map.add_lines(&[lines.join("\n").as_bytes(), &noise].concat(), 2000);
             prop_assert!(map.bytes <= 2000);
             let mut last_end = 0;

@@ -1,13 +1,17 @@
 //! Asks debuginfod for debug files, without holding up the naming of stacks.
 
-use std::{sync::mpsc, thread};
+use std::{fs::File, sync::mpsc, thread, time::Duration};
 
+use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-use crate::{binary::debug, net};
+use crate::binary::debug;
 
 const MAX_WAITING: usize = 64;
 const MAX_REMEMBERED: usize = 4096;
+
+/// Saves a URL to a file, within a size and a time; false if the server has no such file.
+pub type Fetch = fn(&str, &mut File, u64, Duration) -> Result<bool>;
 
 /// Debug files being fetched by a thread of their own, by build ID.
 pub(super) struct Downloads {
@@ -17,12 +21,12 @@ pub(super) struct Downloads {
 }
 
 impl Downloads {
-    pub fn start(servers: Vec<String>) -> Self {
+    pub fn start(servers: Vec<String>, fetch: Fetch) -> Self {
         let (wanted, requests) = mpsc::sync_channel::<String>(MAX_WAITING);
         let (done, arrived) = mpsc::sync_channel(MAX_WAITING);
         thread::spawn(move || {
             for build_id in requests {
-                match debug::download(&build_id, &servers, net::download) {
+                match debug::download(&build_id, &servers, fetch) {
                     Ok(Some(_)) => drop(done.send(build_id)),
                     Ok(None) => {}
                     Err(error) => tracing::warn!("debuginfod: build {build_id}: {error:#}"),

@@ -1,25 +1,59 @@
 //! Turns addresses into frames.
 
-use std::sync::Arc;
+use std::{mem, path::PathBuf, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
 use super::{
-    Loss, SECOND, Settings, State,
+    Fetch,
     cache::{Cache, guarded},
     downloads::Downloads,
-    intern::{Interner, pseudo_module},
+    file::Symbols,
     jit::PerfMap,
-    raw::{RawFrame, RawStack},
-    symbols::Symbols,
+    kernel::KernelSymbols,
 };
 use crate::{
-    config::cpu::Cpu,
-    host::{files::Binary, kernel::KernelSymbols},
-    model::{Frame, Line, Module, ModuleKind},
+    host::{Host, files::Binary},
+    model::{Frame, Frames, Line, Module, ModuleKind, SECOND},
 };
 
 const MAX_CACHED_ADDRESSES: usize = 1 << 16;
+/// A module that was unloaded, or replaced at the same address, is noticed within this time.
+const MODULES_INTERVAL: u64 = 10 * SECOND;
+
+/// An address within the instruction that is running: for a caller, the call.
+pub enum Address {
+    Kernel(u64),
+    File { binary: Arc<Binary>, address: u64, into_function: u32 },
+    Unreadable { module: Arc<Module>, offset: u64 },
+    Jit(u64),
+    Unmapped,
+}
+
+/// A BPF program or trampoline that came or, without a name, went.
+pub struct KernelCode {
+    pub address: u64,
+    pub size: u64,
+    pub name: Option<String>,
+}
+
+/// Where names come from, besides a file's own symbols.
+#[derive(Default, PartialEq)]
+pub struct Sources {
+    /// Whether DWARF is read for files, lines and inlined functions.
+    pub source_lines: bool,
+    pub debug_dirs: Vec<PathBuf>,
+    /// debuginfod servers.
+    pub servers: Vec<String>,
+}
+
+/// What could not be named.
+#[derive(Default)]
+pub struct Failures {
+    pub damaged_files: u64,
+    /// Names in perf maps for which there was no memory.
+    pub perf_map_names: u64,
+}
 
 struct Named {
     binary: Arc<Binary>,
@@ -33,10 +67,13 @@ struct Jit {
     frames: FxHashMap<Arc<str>, Arc<Frame>>,
 }
 
-pub(super) struct Namer {
-    pub interner: Interner,
-    state: Arc<State>,
-    cpu: Cpu,
+/// Names addresses, with caches that keep to a share of the memory.
+pub struct Symbolizer {
+    host: Host,
+    frames: Arc<Frames>,
+    fetch: Fetch,
+    sources: Sources,
+    failures: Failures,
     share: usize,
     /// Of the share, what symbols take.
     used: usize,
@@ -51,57 +88,79 @@ pub(super) struct Namer {
     downloads: Option<Downloads>,
 }
 
-impl Namer {
-    pub fn new(state: Arc<State>, settings: &Settings) -> Self {
-        let mut namer = Self {
-            interner: Interner::default(),
-            state,
-            cpu: settings.cpu.clone(),
-            share: settings.names_share(),
+impl Symbolizer {
+    /// A symbolizer that takes its frames from `frames`. It is to be configured before its first use.
+    pub fn new(host: Host, frames: Arc<Frames>, fetch: Fetch) -> Self {
+        Self {
+            host,
+            frames,
+            fetch,
+            sources: Sources::default(),
+            failures: Failures::default(),
+            share: 0,
             used: 0,
             now: 0,
             files: Cache::default(),
             jits: Cache::default(),
-            jit_module: pseudo_module("[jit]", ModuleKind::Jit),
+            jit_module: Module::without_file("[jit]", ModuleKind::Jit),
             kernel: None,
             kernel_frames: FxHashMap::default(),
             modules_seen_at: 0,
-            downloads: (!settings.cpu.debuginfod.is_empty())
-                .then(|| Downloads::start(settings.cpu.debuginfod.clone())),
-        };
-        if settings.cpu.enabled {
-            namer.kernel();
+            downloads: None,
         }
-        namer
     }
 
-    /// Begins a batch.
-    pub fn begin(&mut self, now: u64, kernel_code: &[(u64, u64, Option<String>)]) {
+    /// Sets the memory of the caches, and where names come from. Other sources name every file anew.
+    pub fn configure(&mut self, sources: Sources, share: usize) {
+        self.share = share;
+        if sources != self.sources {
+            let servers = Some(sources.servers.clone()).filter(|servers| !servers.is_empty());
+            self.downloads = servers.map(|servers| Downloads::start(servers, self.fetch));
+            (self.sources, self.files, self.used) = (sources, Cache::default(), 0);
+        }
+    }
+
+    /// Reads the kernel's symbols now, and not at the first kernel frame.
+    pub fn load_kernel(&mut self) {
+        self.kernel();
+    }
+
+    /// Begins a batch of addresses that were taken up to `now`.
+    pub fn begin(&mut self, now: u64, kernel_code: &[KernelCode]) {
         self.now = now;
         if let Some(kernel) = &mut self.kernel {
-            for (address, size, name) in kernel_code {
+            for KernelCode { address, size, name } in kernel_code {
                 kernel.follow_program(*address, *size, name.as_deref());
                 self.kernel_frames.retain(|cached, _| cached.wrapping_sub(*address) >= *size);
             }
         }
     }
 
-    pub fn frame(&mut self, raw: &RawFrame, stack: &RawStack) -> Arc<Frame> {
-        match raw {
-            RawFrame::Kernel(address) => self.kernel_frame(*address),
-            RawFrame::File { binary, address, into_function } => {
+    /// The frame at an address of process `pid`, whose serial number is `process`.
+    pub fn frame(&mut self, address: &Address, process: u64, pid: u32) -> Arc<Frame> {
+        match address {
+            Address::Kernel(address) => self.kernel_frame(*address),
+            Address::File { binary, address, into_function } => {
                 self.file_frame(binary, *address, *into_function)
             }
-            RawFrame::Jit(address) => self.jit_frame(stack, *address),
-            RawFrame::Unreadable { module, offset } => {
-                self.interner.unnamed(module, *offset, &placeholder(module, *offset))
+            Address::Jit(address) => self.jit_frame(process, pid, *address),
+            Address::Unreadable { module, offset } => {
+                self.frames.unnamed(module, *offset, &placeholder(module, *offset))
             }
-            RawFrame::Unmapped => self.interner.marker("[unknown]"),
+            Address::Unmapped => self.frames.marker("[unknown]"),
         }
+    }
+
+    /// The failures since the last call.
+    pub fn take_failures(&mut self) -> Failures {
+        mem::take(&mut self.failures)
     }
 
     /// Closes files, takes up downloads, and keeps the caches within their share. Returns their size.
     pub fn upkeep(&mut self) -> usize {
+        if self.now - self.modules_seen_at >= MODULES_INTERVAL {
+            self.follow_modules();
+        }
         let arrived: Vec<_> = self.downloads.iter().flat_map(Downloads::arrived).collect();
         for named in self.files.values_mut() {
             named.symbols.iter_mut().for_each(Symbols::close);
@@ -114,14 +173,14 @@ impl Namer {
         let bytes = |named: &Named| {
             named.symbols.as_ref().map_or(0, Symbols::bytes) + named.frames.capacity() * 20 + 4096
         };
-        self.used = jits + self.files.trim(self.now, self.share - jits, bytes);
+        self.used = jits + self.files.trim(self.now, self.share.saturating_sub(jits), bytes);
         self.used
     }
 
     /// Forgets the kernel's frames if a module was loaded or unloaded.
-    pub fn follow_modules(&mut self) {
+    fn follow_modules(&mut self) {
         self.modules_seen_at = self.now;
-        if self.kernel.as_mut().is_some_and(KernelSymbols::follow_modules) {
+        if self.kernel.as_mut().is_some_and(|kernel| kernel.follow_modules(&self.host)) {
             self.kernel_frames.clear();
         }
     }
@@ -134,7 +193,7 @@ impl Namer {
     }
 
     fn kernel(&mut self) -> &KernelSymbols {
-        self.kernel.get_or_insert_with(KernelSymbols::read)
+        self.kernel.get_or_insert_with(|| KernelSymbols::read(&self.host))
     }
 
     /// Kernel addresses never leave the process: they would give away the kernel's random base.
@@ -150,11 +209,13 @@ impl Namer {
             .core_function(address)
             .map(|name| (name, "kernel"))
             .or_else(|| kernel.loaded_function(address));
-        let module =
-            pseudo_module(&format!("[{}]", found.map_or("kernel", |(_, module)| module)), ModuleKind::Kernel);
+        let module = Module::without_file(
+            &format!("[{}]", found.map_or("kernel", |(_, module)| module)),
+            ModuleKind::Kernel,
+        );
         let frame = match found.map(|(name, _)| Line::of(name)) {
-            Some(line) => self.interner.named(&module, 0, vec![line]),
-            None => self.interner.unnamed(&module, 0, "[kernel]"),
+            Some(line) => self.frames.named(&module, 0, vec![line]),
+            None => self.frames.unnamed(&module, 0, "[kernel]"),
         };
         remember(&mut self.kernel_frames, address, frame)
     }
@@ -169,10 +230,11 @@ impl Namer {
             && let Some(elf) = binary.open()
         {
             // Line tables take only spare room, so that they never push out symbols.
-            let room = if self.cpu.source_lines { (self.share * 3 / 4).saturating_sub(self.used) } else { 0 };
-            let symbols = guarded(|| Symbols::load(binary, &elf, &self.cpu.debug_dirs, room));
-            self.state
-                .lose(Loss::FileUnreadable, symbols.as_ref().is_none_or(|symbols| symbols.is_damaged).into());
+            let room =
+                if self.sources.source_lines { (self.share * 3 / 4).saturating_sub(self.used) } else { 0 };
+            let symbols = guarded(|| Symbols::load(binary, &elf, &self.sources.debug_dirs, room));
+            self.failures.damaged_files +=
+                u64::from(symbols.as_ref().is_none_or(|symbols| symbols.is_damaged));
             let symbols = named.symbols.insert(symbols.unwrap_or_default());
             self.used += symbols.bytes();
             if let Some(downloads) = self.downloads.as_mut().filter(|_| symbols.is_stripped) {
@@ -191,15 +253,15 @@ impl Namer {
             })
         };
         let frame = match lines.filter(|lines| !lines.is_empty()) {
-            Some(lines) => self.interner.named(module, offset, lines),
+            Some(lines) => self.frames.named(module, offset, lines),
             None if address.wrapping_sub(into_function.into()) == layout.entry => {
-                self.interner.named(module, offset, vec![Line::of("_start")])
+                self.frames.named(module, offset, vec![Line::of("_start")])
             }
             None if in_plt() => {
-                self.interner.named(module, offset, vec![Line::of(format!("{}@plt", module.name()))])
+                self.frames.named(module, offset, vec![Line::of(format!("{}@plt", module.name()))])
             }
             // By its function's start, so that a flame graph of stripped code has one box for each.
-            None => self.interner.unnamed(
+            None => self.frames.unnamed(
                 module,
                 offset,
                 &placeholder(module, offset.saturating_sub(into_function.into())),
@@ -208,22 +270,22 @@ impl Namer {
         if settled { remember(&mut named.frames, address, frame) } else { frame }
     }
 
-    fn jit_frame(&mut self, stack: &RawStack, address: u64) -> Arc<Frame> {
+    fn jit_frame(&mut self, process: u64, pid: u32, address: u64) -> Arc<Frame> {
         let fresh =
-            || Jit { map: PerfMap::of_process(stack.origin.pid), read_at: 0, frames: FxHashMap::default() };
-        let jit = self.jits.entry(stack.process, self.now, fresh);
+            || Jit { map: PerfMap::of_process(&self.host, pid), read_at: 0, frames: FxHashMap::default() };
+        let jit = self.jits.entry(process, self.now, fresh);
         let may_be_new = jit.read_at != self.now && jit.map.was_found() && jit.map.name(address).is_none();
         if self.now - jit.read_at > SECOND || may_be_new {
             jit.read_at = self.now;
-            self.state.lose(Loss::PerfMapTooLarge, jit.map.follow(self.share * 3 / 8));
+            self.failures.perf_map_names += jit.map.follow(self.share * 3 / 8);
         }
         let Some(name) = jit.map.name(address) else {
-            return self.interner.unnamed(&self.jit_module, 0, "[jit]");
+            return self.frames.unnamed(&self.jit_module, 0, "[jit]");
         };
         let frame = jit
             .frames
             .entry(name.clone())
-            .or_insert_with(|| self.interner.named(&self.jit_module, 0, vec![Line::of(name.clone())]));
+            .or_insert_with(|| self.frames.named(&self.jit_module, 0, vec![Line::of(name.clone())]));
         frame.clone()
     }
 }

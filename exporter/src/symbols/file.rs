@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 
 use crate::{
+    binary::Root,
     binary::{
         Elf, FileId, Source,
         debug::{self, DebugFile, LineTables},
@@ -13,7 +14,7 @@ use crate::{
         go::GoTable,
         symbols::SymbolIndex,
     },
-    host::{Root, files::Binary},
+    host::files::Binary,
     model::{Line, text::printable},
 };
 

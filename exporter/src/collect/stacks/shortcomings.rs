@@ -1,18 +1,26 @@
 //! What this kernel and these privileges take away from stacks.
 
-use std::fs;
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+};
 
 use pilotlight_bpf::{Shared, kernel};
 
-use crate::host::privilege::{Capability, kallsyms_advice};
+use crate::host::{
+    Host,
+    privilege::{Capability, kallsyms_advice},
+};
 
 /// Each thing that stacks will lack here, with its fix.
-pub fn shortcomings(bpf: &Shared) -> Vec<String> {
-    let lacks = |capability: Capability| !capability.is_held();
-    let hidden =
-        format!("kernel frames have no names, since the kernel hides its addresses; {}", kallsyms_advice());
+pub fn shortcomings(host: &Host, bpf: &Shared) -> Vec<String> {
+    let lacks = |capability: Capability| !capability.is_held(host);
+    let hidden = format!(
+        "kernel frames have no names, since the kernel hides its addresses; {}",
+        kallsyms_advice(host)
+    );
     let all = [
-        (addresses_are_hidden(), hidden.as_str()),
+        (addresses_are_hidden(host), hidden.as_str()),
         (
             lacks(Capability::SysPtrace),
             "other users' and containers' programs cannot be unwound or named; grant CAP_SYS_PTRACE",
@@ -36,16 +44,15 @@ pub fn shortcomings(bpf: &Shared) -> Vec<String> {
         ),
         (
             !bpf.knows_context(),
-            "interrupt work is told only by its frames, since the kernel lacks CONFIG_FAIR_GROUP_SCHED",
+            "interrupt work is recognised only by its frames, since the kernel lacks CONFIG_FAIR_GROUP_SCHED",
         ),
     ];
     all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect()
 }
 
 /// Of the first lines, those of per-CPU variables read as zero in any case.
-fn addresses_are_hidden() -> bool {
-    use std::io::{BufRead, BufReader};
-    let Ok(file) = fs::File::open("/proc/kallsyms") else { return true };
+fn addresses_are_hidden(host: &Host) -> bool {
+    let Ok(file) = File::open(host.proc("kallsyms")) else { return true };
     let mut lines = BufReader::new(file).lines().map_while(Result::ok);
     lines.find(|line| line.contains(" T ")).is_none_or(|line| line.starts_with("0000000000000000"))
 }

@@ -1,0 +1,96 @@
+//! A stack as the kernel hands it over: registers, return addresses and bytes, not yet unwound.
+
+use std::borrow::Cow;
+
+use crate::mapped::PAGE;
+
+/// In whose time a stack was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Context {
+    Task,
+    Softirq,
+    Irq,
+}
+
+/// Who was running when a stack was taken, and why it was.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    /// The number that user space gave the program that took it.
+    pub source: u32,
+    pub context: Context,
+    pub weight: u64,
+    /// For a call that has just ended, its nanoseconds.
+    pub duration: u64,
+    pub detail: [u64; 3],
+    /// Nanoseconds of `CLOCK_MONOTONIC`.
+    pub time: u64,
+    pub cgroup: u64,
+    /// In pilotlight's PID namespace; 0 for an idle CPU or a task outside it.
+    pub pid: u32,
+    pub tid: u32,
+    pub cpu: u32,
+    pub comm: [u8; 16],
+    pub process_comm: [u8; 16],
+}
+
+/// One stack. It borrows from the ring that it lies in, or owns its parts if it was recorded.
+#[derive(Clone, Debug)]
+pub struct RawSample<'a> {
+    pub origin: Origin,
+    /// The kernel's frames, the leaf first.
+    pub kernel: Cow<'a, [u64]>,
+    /// Whether there were more kernel frames than fit.
+    pub kernel_is_cut: bool,
+    /// Whether a timer took it, so that the first kernel frame is no return address.
+    pub was_interrupted: bool,
+    /// `None` for a kernel thread, an interrupt, or a program that sends the kernel's frames alone.
+    pub user: Option<UserStack<'a>>,
+}
+
+/// A task's registers in user mode, and a copy of the used part of its stack.
+#[derive(Clone, Debug)]
+pub struct UserStack<'a> {
+    /// Its `struct pt_regs`.
+    pub registers: Cow<'a, [u64]>,
+    /// The addresses that were copied.
+    pub start: u64,
+    pub end: u64,
+    /// Whether `end` is the top of the stack.
+    pub is_whole: bool,
+    /// Whether the task was in `execve`, where its registers may be the former program's.
+    pub in_exec: bool,
+    /// Whole pages, the first being the one that holds `start`. Bytes outside the copy mean nothing.
+    pub pages: Cow<'a, [u8]>,
+    /// A bit for each page that could not be read.
+    pub missing_pages: u64,
+    /// The frame-pointer chain beyond the copy, up to the first link of zero. A link is a frame's
+    /// address and the two words that lie there.
+    pub chain: Cow<'a, [[u64; 3]]>,
+}
+
+impl UserStack<'_> {
+    /// The word at `address`, if it was copied or lies on the frame-pointer chain.
+    pub fn word(&self, address: u64) -> Option<u64> {
+        if address >= self.start && address.saturating_add(8) <= self.end {
+            let offset = (address - (self.start & !(PAGE as u64 - 1))) as usize;
+            let word = self.pages.get(offset..offset + 8)?;
+            return (self.missing_pages >> (offset / PAGE) & 1 == 0)
+                .then(|| bytemuck::pod_read_unaligned(word));
+        }
+        let mut links = self.chain.iter().take_while(|[frame, ..]| *frame != 0);
+        links.find_map(|&[frame, first, second]| match address.wrapping_sub(frame) {
+            0 => Some(first),
+            8 => Some(second),
+            _ => None,
+        })
+    }
+}
+
+/// Samples in the order in which they were written.
+pub trait SampleQueue {
+    /// The oldest sample, if there is one and it is complete.
+    fn peek(&self) -> Option<RawSample<'_>>;
+
+    /// Gives up the oldest sample.
+    fn advance(&mut self);
+}

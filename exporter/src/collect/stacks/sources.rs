@@ -1,0 +1,86 @@
+//! The programs that send stacks, and what each one's stacks stand for.
+
+use std::{
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::model::{Labels, ProfileKind};
+
+/// What makes a program take a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    /// A timer with this period. The stack stands for that much CPU time.
+    Timer(Duration),
+    /// The return of a call. The stack stands for the call's duration.
+    Return,
+    /// Any other hook. The stack stands for a number of occurrences.
+    Event,
+}
+
+/// What a BPF program said of one stack, in its `struct stack_cause`.
+#[derive(Clone, Copy, Debug)]
+pub struct Occurrence {
+    pub time: SystemTime,
+    pub duration: Duration,
+    pub detail: [u64; 3],
+}
+
+/// Adds a source's labels to those of the running task (`comm`, `context`, `service_name`, `pod`...).
+/// It may also replace them, as for a drop, which belongs to its victim.
+pub type Describe = Box<dyn Fn(&Occurrence, &mut Labels) + Send + Sync>;
+
+/// A registered source of stacks. Once it is dropped, only those that it has sent already are kept.
+pub struct Source {
+    id: u32,
+    _wanted: Arc<()>,
+}
+
+impl Source {
+    /// The number for `stack_cause.source`. It is never 0.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+}
+
+pub(super) struct Registered {
+    pub kind: ProfileKind,
+    pub trigger: Trigger,
+    pub describe: Option<Describe>,
+    wanted: Weak<()>,
+    /// When its [`Source`] was found to be dropped.
+    dropped: OnceLock<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Sources {
+    last_id: AtomicU32,
+    by_id: Mutex<FxHashMap<u32, Arc<Registered>>>,
+}
+
+impl Sources {
+    pub fn register(&self, kind: ProfileKind, trigger: Trigger, describe: Option<Describe>) -> Source {
+        let (id, wanted) = (self.last_id.fetch_add(1, Relaxed) + 1, Arc::new(()));
+        let registered =
+            Registered { kind, trigger, describe, wanted: Arc::downgrade(&wanted), dropped: OnceLock::new() };
+        self.by_id.lock().insert(id, Arc::new(registered));
+        Source { id, _wanted: wanted }
+    }
+
+    pub fn get(&self, id: u32) -> Option<Arc<Registered>> {
+        self.by_id.lock().get(&id).cloned()
+    }
+
+    /// Forgets the sources that were dropped before `recorded`, up to when all stacks are through.
+    pub fn sweep(&self, recorded: u64, now: u64) {
+        self.by_id.lock().retain(|_, source| {
+            source.wanted.strong_count() > 0 || *source.dropped.get_or_init(|| now) >= recorded
+        });
+    }
+}

@@ -1,0 +1,188 @@
+//! Keeps the kernel's target filters in step with the config and with the node.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use pilotlight_bpf::{
+    shared::Adoption,
+    targets::{Filter, Target, TargetSet},
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde_json::json;
+
+use super::{Collector, Context, Settings, Status};
+use crate::{
+    config,
+    host::Host,
+    model::{Health, Metrics},
+};
+
+/// How soon a new pod or cgroup becomes a target.
+const CGROUP_REFRESH: Duration = Duration::from_millis(200);
+/// How soon a process that has ended frees its place in the filter.
+const PID_REFRESH: Duration = Duration::from_secs(2);
+
+/// The collector of the `targets` section. It measures nothing, and tells the others whom to.
+pub struct Targets {
+    context: Arc<Context>,
+    wanted: config::targets::Targets,
+    /// `None` while every task is a target.
+    filters: Option<Filters>,
+}
+
+/// The values of the filters.
+pub struct Filters {
+    set: TargetSet,
+    _adoption: Option<Adoption>,
+    cgroups: FxHashSet<Target>,
+    /// Listed processes that had ended at the last look.
+    ended: Vec<u32>,
+    has_found_cgroups: bool,
+    /// Cgroups and descendants for which the set had no room, each time that they were tried.
+    refused: u64,
+}
+
+impl Collector for Targets {
+    const NAME: &str = "targets";
+    /// `None` if nothing changes.
+    type Change = Option<(config::targets::Targets, Option<Filters>)>;
+
+    fn new(context: Arc<Context>) -> Self {
+        Self { context, wanted: config::targets::Targets::default(), filters: None }
+    }
+
+    fn prepare(&self, settings: &Arc<Settings>) -> Result<Self::Change> {
+        let wanted = &settings.config.targets;
+        if *wanted == self.wanted {
+            return Ok(None);
+        }
+        let filters = (!wanted.is_empty()).then(|| self.list(wanted)).transpose()?;
+        Ok(Some((wanted.clone(), filters)))
+    }
+
+    fn commit(&mut self, change: Self::Change) {
+        let Some((wanted, mut filters)) = change else { return };
+        if wanted.runtimes != self.wanted.runtimes {
+            self.context.workloads.set_runtimes(&wanted.runtimes);
+        }
+        if let Some(filters) = &mut filters {
+            filters.refused = self.filters.as_ref().map_or(0, |former| former.refused);
+            filters.follow_cgroups(&self.context, &wanted);
+        }
+        if let Err(error) = self.context.bpf.use_targets(filters.as_ref().map(|filters| &filters.set)) {
+            tracing::error!("cannot apply the targets: {error:#}");
+        }
+        // The kernel lists new children from here on, so no fork falls in between.
+        filters.iter_mut().for_each(|filters| filters.add_descendants(&self.context.host));
+        (self.wanted, self.filters) = (wanted, filters);
+    }
+
+    fn tick(&mut self) -> Option<Duration> {
+        let filters = self.filters.as_mut()?;
+        filters.follow_cgroups(&self.context, &self.wanted);
+        if !self.wanted.pids.is_empty() {
+            filters.forget_ended(&self.context.host);
+        }
+        let by_pid = (!self.wanted.pids.is_empty()).then_some(PID_REFRESH);
+        names_cgroups(&self.wanted).then_some(CGROUP_REFRESH).or(by_pid)
+    }
+
+    fn metrics(&self, out: &mut Metrics) {
+        let refused = self.filters.as_ref().map_or(0, |filters| filters.refused);
+        out.lost("targets", "map_full", self.context.bpf.targets_lost() + refused);
+    }
+
+    fn status(&self, out: &mut Status) {
+        let has_found = self.filters.as_ref().is_some_and(|filters| filters.has_found_cgroups);
+        let matched = has_found || !names_cgroups(&self.wanted);
+        out.insert("targets".into(), json!({"filtered": self.filters.is_some(), "matched": matched}));
+    }
+
+    fn check(_: &Arc<Context>, _: &Arc<Settings>) -> Vec<Health> {
+        Vec::new()
+    }
+}
+
+impl Targets {
+    /// A new set with the names and the processes.
+    fn list(&self, wanted: &config::targets::Targets) -> Result<Filters> {
+        let kinds = [
+            (Filter::Pid, !wanted.pids.is_empty()),
+            (Filter::Comm, !wanted.comms.is_empty()),
+            (Filter::Cgroup, !wanted.cgroups.is_empty()),
+            (Filter::Workload, wanted.names_places()),
+        ];
+        let kinds: Vec<_> =
+            kinds.into_iter().filter_map(|(kind, is_wanted)| is_wanted.then_some(kind)).collect();
+        let set = TargetSet::new(&kinds)?;
+        for comm in &wanted.comms {
+            // The kernel keeps 15 bytes of a name.
+            let mut name = [0; 16];
+            name.iter_mut().zip(comm.bytes().take(15)).for_each(|(slot, byte)| *slot = byte);
+            set.add(Target::Comm(name))?;
+        }
+        match &self.filters {
+            // Only the former set knows the descendants whose parents have ended.
+            Some(former) if wanted.pids == self.wanted.pids => {
+                former.set.pids().into_iter().try_for_each(|pid| set.add(Target::Pid(pid)))?;
+            }
+            _ => {
+                for pid in &wanted.pids {
+                    let process = self.context.host.status_field(pid.0, "Tgid:");
+                    set.add(Target::Pid(
+                        process.with_context(|| format!("no process has the PID {}", pid.0))?,
+                    ))?;
+                }
+            }
+        }
+        Ok(Filters {
+            set,
+            _adoption: (!wanted.pids.is_empty()).then(|| self.context.bpf.adopt_children()).transpose()?,
+            cgroups: FxHashSet::default(),
+            ended: Vec::new(),
+            has_found_cgroups: false,
+            refused: 0,
+        })
+    }
+}
+
+impl Filters {
+    fn add_descendants(&mut self, host: &Host) {
+        let (mut pids, mut children) = (self.set.pids(), FxHashMap::<u32, Vec<u32>>::default());
+        for pid in host.pids().take_while(|_| !pids.is_empty()) {
+            children.entry(host.status_field(pid, "PPid:").unwrap_or(0)).or_default().push(pid);
+        }
+        while let Some(pid) = pids.pop() {
+            self.refused += u64::from(self.set.add(Target::Pid(pid)).is_err());
+            pids.extend(children.remove(&pid).unwrap_or_default());
+        }
+    }
+
+    /// Picks up cgroups and pods that have appeared, and forgets those that are gone.
+    fn follow_cgroups(&mut self, context: &Context, wanted: &config::targets::Targets) {
+        let by_path = wanted.cgroups.iter().flat_map(|path| context.workloads.resolve(path));
+        let mut now: FxHashSet<_> =
+            by_path.map(|cgroup| Target::Cgroup { id: cgroup.id, v1: cgroup.v1 }).collect();
+        if wanted.names_places() {
+            let by_name = context.workloads.matching(wanted).into_iter();
+            now.extend(by_name.map(|cgroup| Target::Workload { id: cgroup.id, v1: cgroup.v1 }));
+        }
+        self.cgroups.difference(&now).for_each(|&gone| self.set.remove(gone));
+        let found = now.len();
+        now.retain(|target| self.cgroups.contains(target) || self.set.add(*target).is_ok());
+        self.refused += (found - now.len()) as u64;
+        self.has_found_cgroups |= found > 0;
+        self.cgroups = now;
+    }
+
+    /// A child is listed a moment before /proc shows it, so it has to be missing twice.
+    fn forget_ended(&mut self, host: &Host) {
+        let is_missing = |pid: &u32| !fs::exists(host.proc(pid)).unwrap_or(true);
+        self.ended.drain(..).filter(is_missing).for_each(|pid| self.set.remove(Target::Pid(pid)));
+        self.ended = self.set.pids().into_iter().filter(is_missing).collect();
+    }
+}
+
+fn names_cgroups(targets: &config::targets::Targets) -> bool {
+    !targets.cgroups.is_empty() || targets.names_places()
+}

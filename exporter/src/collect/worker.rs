@@ -1,0 +1,202 @@
+//! Runs a collector on a thread of its own, and lets others see its results without waiting on it.
+
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, anyhow};
+
+use super::{Collector, Context, Settings, Status, published::Published};
+use crate::{
+    model::{Clock, Health, Metrics, WindowPart},
+    record::Contributor,
+};
+
+/// How long a reader waits for fresh values before it makes do with the last ones.
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_WAITING_REQUESTS: usize = 32;
+
+/// A type of collector.
+pub struct Registration {
+    /// Starts one, with nothing attached yet.
+    pub start: fn(&Arc<Context>) -> Result<Arc<Running>>,
+    /// Its [`Collector::check`].
+    pub check: fn(&Arc<Context>, &Arc<Settings>) -> Vec<Health>,
+}
+
+/// The entry of `C` in a list of collectors.
+pub const fn register<C: Collector>() -> Registration {
+    Registration { start: start::<C>, check: C::check }
+}
+
+enum Request {
+    Prepare(Arc<Settings>, SyncSender<Result<()>>),
+    Commit(SyncSender<()>),
+    Abandon,
+    Metrics,
+    Status,
+    CloseWindow,
+}
+
+#[derive(Default)]
+struct Results {
+    metrics: Published<Arc<Metrics>>,
+    status: Published<Arc<Status>>,
+    /// What no window has taken yet.
+    part: Published<WindowPart>,
+}
+
+/// A collector at work.
+pub struct Running {
+    name: &'static str,
+    requests: SyncSender<Request>,
+    results: Arc<Results>,
+    clock: Arc<dyn Clock>,
+    thread: thread::JoinHandle<()>,
+}
+
+/// A change that a collector has prepared. Dropping it abandons the change.
+pub struct Prepared(Arc<Running>);
+
+fn start<C: Collector>(context: &Arc<Context>) -> Result<Arc<Running>> {
+    C::PROFILES.iter().for_each(|&kind| context.recorder.history.register(kind));
+    let own = context.clone();
+    let running = Arc::new(Running::spawn(context.host.clock.clone(), move || C::new(own))?);
+    context.recorder.add_contributor(running.clone());
+    Ok(running)
+}
+
+impl Running {
+    fn spawn<C: Collector>(clock: Arc<dyn Clock>, new: impl FnOnce() -> C + Send + 'static) -> Result<Self> {
+        let (requests, received) = mpsc::sync_channel(MAX_WAITING_REQUESTS);
+        let results = Arc::<Results>::default();
+        let (shared, own_clock) = (results.clone(), clock.clone());
+        let work = move || work(new(), &received, &shared, &*own_clock);
+        let thread = thread::Builder::new().name(C::NAME.into()).spawn(work);
+        Ok(Self { name: C::NAME, requests, results, clock, thread: thread.context("cannot start a thread")? })
+    }
+
+    /// Has the collector prepare for new settings.
+    pub fn prepare(self: &Arc<Self>, settings: &Arc<Settings>) -> Result<Prepared> {
+        let prepared = self.call(|reply| Request::Prepare(settings.clone(), reply));
+        prepared.ok_or_else(|| anyhow!("the {} collector has failed; restart pilotlight", self.name))??;
+        Ok(Prepared(self.clone()))
+    }
+
+    /// The metrics of all `collectors`.
+    pub fn metrics(collectors: &[Arc<Self>], out: &mut Metrics) {
+        let asked: Vec<_> = collectors.iter().map(|running| running.request(Request::Metrics)).collect();
+        for (running, asked) in collectors.iter().zip(asked) {
+            out.absorb(&running.results.metrics.read(asked, PATIENCE, |metrics| metrics.clone()));
+        }
+    }
+
+    /// The keys that all `collectors` add to `/status`.
+    pub fn status(collectors: &[Arc<Self>], out: &mut Status) {
+        let asked: Vec<_> = collectors.iter().map(|running| running.request(Request::Status)).collect();
+        for (running, asked) in collectors.iter().zip(asked) {
+            out.extend(Status::clone(&running.results.status.read(asked, PATIENCE, |status| status.clone())));
+        }
+    }
+
+    /// Whether its thread is at work.
+    pub fn is_alive(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
+    /// Says when the request was made. A queue that is full already holds others like it.
+    fn request(&self, request: Request) -> u64 {
+        let now = self.clock.now();
+        let _ = self.requests.try_send(request);
+        now
+    }
+
+    /// Waits for the reply; `None` if the thread has ended.
+    fn call<T>(&self, request: impl FnOnce(SyncSender<T>) -> Request) -> Option<T> {
+        let (reply, replied) = mpsc::sync_channel(1);
+        self.requests.send(request(reply)).ok()?;
+        replied.recv().ok()
+    }
+}
+
+impl Prepared {
+    /// Returns once the change is applied.
+    pub fn commit(self) {
+        self.0.call(Request::Commit);
+    }
+}
+
+impl Drop for Prepared {
+    fn drop(&mut self) {
+        let _ = self.0.requests.send(Request::Abandon);
+    }
+}
+
+impl Contributor for Running {
+    fn announce_end(&self) {
+        self.request(Request::CloseWindow);
+    }
+
+    fn contribute(&self, end: u64) -> WindowPart {
+        self.results.part.read(end, PATIENCE, std::mem::take)
+    }
+}
+
+fn work<C: Collector>(mut collector: C, requests: &Receiver<Request>, results: &Results, clock: &dyn Clock) {
+    let (mut change, mut tick_at) = (None, None);
+    let tick = |collector: &mut C| collector.tick().map(|every| next_multiple(clock.now(), every));
+    loop {
+        if tick_at.is_some_and(|due| due <= clock.now()) {
+            tick_at = tick(&mut collector);
+        }
+        let wait = tick_at.map_or(Duration::MAX, |due| Duration::from_nanos(due.saturating_sub(clock.now())));
+        let request = match requests.recv_timeout(wait) {
+            Ok(request) => request,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        let now = clock.now();
+        match request {
+            Request::Prepare(settings, reply) => {
+                let _ = reply.send(collector.prepare(&settings).map(|prepared| change = Some(prepared)));
+            }
+            Request::Commit(reply) => {
+                change.take().into_iter().for_each(|change| collector.commit(change));
+                tick_at = tick(&mut collector);
+                let _ = reply.send(());
+            }
+            Request::Abandon => change = None,
+            Request::Metrics => {
+                let mut metrics = Metrics::default();
+                collector.refresh();
+                collector.metrics(&mut metrics);
+                results.metrics.publish(now, |published| *published = Arc::new(metrics));
+            }
+            Request::Status => {
+                let mut status = Status::new();
+                collector.refresh();
+                collector.status(&mut status);
+                results.status.publish(now, |published| *published = Arc::new(status));
+            }
+            Request::CloseWindow => {
+                let mut part = WindowPart::default();
+                collector.refresh();
+                collector.close_window(&mut part);
+                results.part.publish(now, |published| published.absorb(part));
+            }
+        }
+    }
+}
+
+/// Ticks fall on multiples of their interval, so that all collectors wake the machine together.
+fn next_multiple(now: u64, interval: Duration) -> u64 {
+    (now + 1).next_multiple_of(interval.as_nanos().max(1) as u64)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+//! The one place where `limits.memory` and `limits.series` are divided.
+
+use super::Config;
+
+/// The program itself, the kernel's symbols, and room to answer queries.
+const FIXED_BYTES: usize = 26 << 20;
+/// With less than this for the caches and the history, stacks would have no names and no past.
+const LEAST_FLEXIBLE_BYTES: usize = 8 << 20;
+
+/// Each part's share of the limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    memory: usize,
+    /// The most for the probes' BPF maps, in bytes.
+    pub probe_maps: usize,
+    /// The most for the CPU sampler's rings, in bytes.
+    pub sample_rings: usize,
+    /// The most for the answers that one class of HTTP clients has yet to read, in bytes.
+    pub unsent_answers: usize,
+    /// The most for one uncompressed answer, in bytes.
+    pub largest_answer: usize,
+    /// The scraped series of all probes together.
+    pub probe_series: usize,
+    /// The series of each entry of `events`.
+    pub event_series: usize,
+    /// The series of dropped packets, which have a limit of their own.
+    pub drop_series: usize,
+    /// The interfaces, uplinks aside, whose offered packets have a series.
+    pub interface_series: usize,
+    /// The distinct sets of labels on stacks.
+    pub label_sets: usize,
+    /// No one metric has more series than this.
+    pub series_of_a_metric: usize,
+}
+
+/// How the memory that the BPF maps leave is divided, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shares {
+    pub mappings: usize,
+    pub unwind_rules: usize,
+    /// For stacks that are unwound and not yet named.
+    pub queue: usize,
+    /// For symbols, line tables and perf maps.
+    pub symbols: usize,
+    /// The history also gets what the symbols do not use.
+    pub history: usize,
+}
+
+impl Plan {
+    /// Divides a config's limits.
+    pub fn of(config: &Config) -> Self {
+        let (memory, series) = (config.limits.memory.0 as usize, config.limits.series.0 as usize);
+        let drop_series = config.drops.max_series.0 as usize;
+        Self {
+            memory,
+            probe_maps: memory / 8 * 3,
+            sample_rings: memory / 8,
+            unsent_answers: memory / 16,
+            largest_answer: memory / 4,
+            probe_series: series * 3 / 4,
+            event_series: series / 5 / config.events.len().max(1),
+            drop_series,
+            interface_series: 1000,
+            label_sets: series,
+            series_of_a_metric: series + drop_series,
+        }
+    }
+
+    /// Divides what is left once the BPF maps, which cannot shrink, have taken `map_bytes`.
+    pub fn shares(&self, map_bytes: usize) -> Shares {
+        let flexible = self.memory.saturating_sub(FIXED_BYTES + map_bytes).max(LEAST_FLEXIBLE_BYTES);
+        let (small, symbols) = (flexible / 14, flexible / 16 * 7);
+        let history = flexible - 3 * small - symbols;
+        Shares { mappings: small, unwind_rules: small, queue: small, symbols, history }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::value::Size;
+
+    #[test]
+    fn the_shares_add_up_to_the_limit_whatever_the_probes_take() {
+        for mebibytes in [64, 100, 176, 1024] {
+            let mut config = Config::default();
+            config.limits.memory = Size(mebibytes << 20);
+            let plan = Plan::of(&config);
+            for maps in [0, 3 << 20, plan.probe_maps + (4 << 20)] {
+                let Shares { mappings, unwind_rules, queue, symbols, history } = plan.shares(maps);
+                let sum = FIXED_BYTES + maps + mappings + unwind_rules + queue + symbols + history;
+                assert_eq!(sum as u64, mebibytes << 20, "{mebibytes} MiB, {maps} bytes of maps");
+            }
+        }
+    }
+
+    #[test]
+    fn the_smallest_limit_still_leaves_a_history() {
+        let mut config = Config::default();
+        config.limits.memory = Size(16 << 20);
+        assert!(Plan::of(&config).shares(8 << 20).history >= 2 << 20);
+    }
+}

@@ -1,0 +1,100 @@
+use std::{
+    fmt::{self, Display},
+    fs,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use nix::time::ClockId;
+
+use crate::{binary::Root, model::Clock};
+
+/// A machine's `/proc`, `/sys` and clocks. Cloning it is cheap.
+#[derive(Clone)]
+pub struct Host {
+    root: Arc<PathBuf>,
+    pub clock: Arc<dyn Clock>,
+}
+
+struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> u64 {
+        let now = ClockId::CLOCK_MONOTONIC.now().expect("every Linux has the monotonic clock");
+        Duration::from(now).as_nanos() as u64
+    }
+
+    fn wall(&self) -> SystemTime {
+        SystemTime::now()
+    }
+}
+
+impl Host {
+    /// The machine that this process runs on.
+    pub fn own() -> Self {
+        Self::at("/")
+    }
+
+    /// A machine whose `proc` and `sys` lie in `root`, with this machine's clocks.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: Arc::new(root.into()), clock: Arc::new(SystemClock) }
+    }
+
+    /// A path that is given from the root, such as `run/netns`.
+    pub fn path(&self, path: impl Display) -> PathBuf {
+        self.root.join(path.to_string())
+    }
+
+    /// A path in `/proc`.
+    pub fn proc(&self, path: impl Display) -> PathBuf {
+        self.path(format_args!("proc/{path}"))
+    }
+
+    /// A path in `/sys`.
+    pub fn sys(&self, path: impl Display) -> PathBuf {
+        self.path(format_args!("sys/{path}"))
+    }
+
+    /// A process's root. That of process 1 is the node's, if the PID namespace is.
+    pub fn root_of(&self, pid: u32) -> Root {
+        Root::at(self.proc(format_args!("{pid}/root")))
+    }
+
+    /// The processes that run now.
+    pub fn pids(&self) -> impl Iterator<Item = u32> + use<> {
+        let entries = fs::read_dir(self.proc("")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    }
+
+    /// The last number on a line of a task's `status`; `None` if the task has ended. The file is not
+    /// given to `procfs`, which refuses it whole if the task's name is not UTF-8.
+    pub fn status_field(&self, pid: u32, name: &str) -> Option<u32> {
+        let status = fs::read(self.proc(format_args!("{pid}/status"))).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next_back()?.parse().ok())
+    }
+
+    /// A kernel setting such as `kernel/osrelease`.
+    pub fn sysctl(&self, name: &str) -> Option<String> {
+        Some(fs::read_to_string(self.proc(format_args!("sys/{name}"))).ok()?.trim().to_owned())
+    }
+
+    /// The CPUs that are online; without sysfs, all that may be.
+    pub fn online_cpus(&self) -> Vec<u32> {
+        let Ok(list) = fs::read_to_string(self.sys("devices/system/cpu/online")) else {
+            return (0..pilotlight_bpf::kernel::possible_cpus() as u32).collect();
+        };
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+        };
+        list.trim().split(',').filter_map(range).flatten().collect()
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.root.fmt(out)
+    }
+}

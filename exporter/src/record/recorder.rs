@@ -1,0 +1,178 @@
+//! Puts windows together: stacks as they come, and each collector's part as a window ends.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
+
+use super::{History, capture::Capture, memory::Memory, schedule::Schedule, tally::Entry};
+use crate::model::{Clock, Frames, Labels, Metrics, Profile, ProfileKind, Stack, WindowPart};
+
+/// What has something to add to each window.
+pub trait Contributor: Send + Sync {
+    /// Says that a window has just ended. It does not wait.
+    fn announce_end(&self);
+
+    /// What was measured up to `end` and has not been given yet. It waits only briefly: what comes
+    /// too late belongs in the next window.
+    fn contribute(&self, end: u64) -> WindowPart;
+}
+
+/// How windows are made and kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub window: Duration,
+    pub history: Duration,
+    /// The memory of the history and the symbols together.
+    pub bytes: usize,
+    /// The most distinct sets of labels on stacks.
+    pub label_sets: usize,
+}
+
+/// The one owner of the windows.
+pub struct Recorder {
+    pub history: Arc<History>,
+    /// The frames that stacks are to be made of.
+    pub frames: Arc<Frames>,
+    pub(super) clock: Arc<dyn Clock>,
+    pub(super) schedule: Mutex<Schedule>,
+    /// Tells the timer that the next window ends at another time.
+    pub(super) rescheduled: Condvar,
+    /// Taken before `schedule` and `captures`, where both are.
+    memory: Mutex<Memory>,
+    captures: Mutex<Vec<Capture>>,
+    contributors: Mutex<Vec<Arc<dyn Contributor>>>,
+}
+
+impl Recorder {
+    /// Opens the first window.
+    pub fn new(settings: Settings, clock: Arc<dyn Clock>) -> Arc<Self> {
+        let (history, frames) = (History::new(settings.history), Arc::<Frames>::default());
+        Arc::new(Self {
+            memory: Mutex::new(Memory::new(
+                history.clone(),
+                frames.clone(),
+                settings.bytes,
+                settings.label_sets,
+            )),
+            schedule: Mutex::new(Schedule::new(settings.window, &*clock)),
+            rescheduled: Condvar::new(),
+            captures: Mutex::default(),
+            contributors: Mutex::default(),
+            history,
+            frames,
+            clock,
+        })
+    }
+
+    /// Applies new settings. Another length of window ends the current one.
+    pub fn configure(&self, settings: Settings) {
+        self.history.set_span(settings.history);
+        let mut memory = self.memory.lock();
+        memory.share = settings.bytes;
+        memory.stack_labels.set_limit(settings.label_sets);
+        if self.schedule.lock().length() != settings.window {
+            self.restart(self.clock.now(), Some(settings.window));
+        }
+    }
+
+    /// Ends the current window now, because what follows is measured differently.
+    pub fn end_window(&self) {
+        self.restart(self.clock.now(), None);
+    }
+
+    /// Asks `contributor` for its part of every window from now on.
+    pub fn add_contributor(&self, contributor: Arc<dyn Contributor>) {
+        self.contributors.lock().push(contributor);
+    }
+
+    /// Says how much of their common share the symbols take.
+    pub fn set_symbol_bytes(&self, bytes: usize) {
+        self.memory.lock().symbol_bytes = bytes;
+    }
+
+    /// The shared copy of a stack's labels, or past the limit those of an overflow set.
+    pub fn share_labels(&self, labels: Labels) -> Arc<Labels> {
+        self.memory.lock().share_stack_labels(labels)
+    }
+
+    /// The shared copy of a stack, for which old windows may be evicted. If that is not enough,
+    /// `release_frames` is asked to let go of cached frames; if nothing is, a remark stands in.
+    pub fn share_stack(&self, stack: Stack, release_frames: impl FnOnce()) -> Stack {
+        self.memory.lock().share_stack(stack, || self.open_bytes(), release_frames)
+    }
+
+    /// Records a stack whose frames and labels are shared.
+    pub fn add(&self, entry: &Entry) {
+        self.schedule.lock().add(entry);
+        self.captures.lock().iter_mut().for_each(|capture| capture.offer(entry));
+    }
+
+    /// Says that every stack up to `time` has been added.
+    pub fn stacks_complete(&self, time: u64) {
+        let over: Vec<_> = self.captures.lock().extract_if(.., |capture| capture.is_over(time)).collect();
+        over.into_iter().for_each(|capture| capture.finish(time, &*self.clock));
+    }
+
+    /// The stacks of exactly the next `duration`. Dropping the receiver cancels it.
+    pub fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile> {
+        let mut captures = self.captures.lock();
+        let (capture, receiver) = Capture::new(kind, self.clock.now(), duration);
+        captures.push(capture);
+        receiver
+    }
+
+    /// Closes each window that has ended by `time`.
+    pub fn close_until(&self, time: u64) {
+        while let end = self.next_end()
+            && end <= time
+        {
+            self.close(end);
+        }
+    }
+
+    /// Ends the last window and all captures at `time`, and lets go of the contributors.
+    pub fn finish(&self, time: u64) {
+        self.restart(time, None);
+        self.close_until(time);
+        self.contributors.lock().clear();
+        self.captures.lock().drain(..).for_each(|capture| capture.finish(time, &*self.clock));
+    }
+
+    /// Reports the history's reach, and what the limits have cost.
+    pub fn metrics(&self, out: &mut Metrics) {
+        self.history.metrics(out);
+        self.memory.lock().metrics(out);
+    }
+
+    fn next_end(&self) -> u64 {
+        self.schedule.lock().next_end()
+    }
+
+    fn restart(&self, at: u64, length: Option<Duration>) {
+        let mut schedule = self.schedule.lock();
+        let length = length.unwrap_or(schedule.length());
+        schedule.restart(at, length);
+        self.rescheduled.notify_all();
+    }
+
+    fn close(&self, end: u64) {
+        let (contributors, mut parts) = (self.contributors.lock().clone(), WindowPart::default());
+        contributors.iter().for_each(|contributor| contributor.announce_end());
+        contributors.iter().for_each(|contributor| parts.absorb(contributor.contribute(end)));
+
+        let mut memory = self.memory.lock();
+        let mut window = self.schedule.lock().close(&*self.clock);
+        (window.latencies, window.increases) = parts.into_sums();
+        for increase in &mut window.increases {
+            increase.labels = memory.share_series_labels(&increase.labels);
+        }
+        self.history.push(window);
+        memory.window_closed(self.open_bytes());
+    }
+
+    fn open_bytes(&self) -> usize {
+        let windows = self.schedule.lock().bytes();
+        windows + self.captures.lock().iter().map(Capture::bytes).sum::<usize>()
+    }
+}
