@@ -39,7 +39,7 @@ enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE };
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_core_read.h>
 
-#include "arch_x86.h"
+#include "arch.h"
 
 /* The helpers that read kernel memory are open to GPL-compatible programs only. */
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -1,7 +1,6 @@
 /* Follows each call of one function from probe to probe, and times the lines that it passes. */
 #include "task.h"
 
-#define KERNEL_STACK_BYTES 16384
 #define MAX_UNWOUND_AT_ONCE 256
 #define NO_NODE 0xffff
 #define ALWAYS 0xff
@@ -97,17 +96,6 @@ MAP(edges, BPF_MAP_TYPE_PERCPU_HASH, u32, u64);
 
 /* A uprobe's program can be preempted by another run of itself. */
 #define add(counter, amount) __sync_fetch_and_add(&(counter), amount)
-
-/* Whether a `Jcc` with these low four bits of its opcode is taken. */
-static __always_inline bool branch_is_taken(u8 condition, u64 flags)
-{
-	u64 carry = flags & 1, parity = flags >> 2 & 1, zero = flags >> 6 & 1;
-	u64 sign = flags >> 7 & 1, overflow = flags >> 11 & 1, less = sign ^ overflow;
-	u64 holds = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 |
-		    parity << 5 | less << 6 | (less | zero) << 7;
-
-	return ((holds >> (condition >> 1 & 7)) ^ condition) & 1;
-}
 
 /* Names the running thread's stack, and returns the stack pointer within it. */
 static __always_inline u64 locate(struct pt_regs *regs, struct frame_key *key)
@@ -287,7 +275,7 @@ static __always_inline int on_site(struct pt_regs *regs)
 	frame->last_hit = now;
 	frame->last_site = site;
 	if ((site.flags & SITE_EXIT) && sp == frame->entry_sp &&
-	    (site.condition == ALWAYS || branch_is_taken(site.condition, regs->flags))) {
+	    (site.condition == ALWAYS || regs_jump_is_taken(regs_flags(regs), site.condition))) {
 		change_node(frame, sums, NO_NODE, now);
 		add(sums->returns, 1);
 		pop_frame(&key, frame);
