@@ -12,6 +12,7 @@ macro_rules! skeleton {
 }
 
 pub mod allocator;
+pub mod arch;
 pub mod drops;
 pub mod events;
 mod instance;

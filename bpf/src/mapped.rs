@@ -8,8 +8,7 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-/// The size of a page.
-pub const PAGE: usize = 4096;
+pub use crate::arch::PAGE_BYTES as PAGE;
 
 /// A mapping of a BPF array, a ring or a perf buffer. None of them can shrink under it.
 pub struct Mapped {

@@ -1,19 +1,14 @@
 //! The names of drop reasons, from the running kernel's BTF. Their numbers differ between kernels.
 
-use std::{
-    collections::BTreeMap,
-    ffi::{CStr, CString},
-    ptr::{self, NonNull},
-    slice,
-};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use libbpf_rs::{
+    Btf,
     btf::{
         ReferencesType,
         types::{Enum, FuncProto, Ptr, Typedef},
     },
-    libbpf_sys as sys,
 };
 
 use crate::kernel;
@@ -41,78 +36,33 @@ impl Tracepoint {
         });
         let kinds = ["skb_drop_reason"].into_iter().chain(SUBSYSTEMS.map(|(kind, _)| kind));
         let mut reasons = BTreeMap::new();
-        for kind in kinds.filter_map(|kind| btf.type_by_name::<Enum<'_>>(kind)) {
-            for member in kind.iter() {
-                let name = member.name.unwrap_or_default().to_string_lossy();
-                add_reason(&mut reasons, member.value as u32, &name);
-            }
-        }
+        kinds.for_each(|kind| add_reasons(&mut reasons, &btf, kind));
         let arguments = arguments.filter(|&count| count >= 3 && !reasons.is_empty());
         Ok(arguments.map(|count| Self { reasons, names_socket: count >= 4 }))
-    }
-}
-
-/// Names that start with `_` mark where a subsystem's numbers begin; the first name of a number wins.
-fn add_reason(reasons: &mut BTreeMap<u32, String>, number: u32, name: &str) {
-    if !name.starts_with('_') {
-        reasons.entry(number).or_insert_with(|| name.trim_start_matches("SKB_DROP_REASON_").to_owned());
     }
 }
 
 /// The reasons of the subsystems that are loaded as modules now.
 pub fn module_reasons() -> BTreeMap<u32, String> {
     let mut reasons = BTreeMap::new();
-    let Some(kernel) = RawBtf::parse("vmlinux", None) else { return reasons };
     for (kind, module) in SUBSYSTEMS.into_iter().filter(|(_, module)| !module.is_empty()) {
-        if let Some(btf) = RawBtf::parse(module, Some(&kernel)) {
-            btf.for_each_member(kind, |number, name| add_reason(&mut reasons, number, name));
+        match kernel::module_btf(module) {
+            Ok(Some(btf)) => add_reasons(&mut reasons, &btf, kind),
+            Ok(None) => {}
+            Err(error) => tracing::warn!("the drop reasons of {module} have no names: {error:#}"),
         }
     }
     reasons
 }
 
-/// libbpf-rs cannot open a module's BTF, which builds on the kernel's.
-struct RawBtf<'base> {
-    pointer: NonNull<sys::btf>,
-    _base: Option<&'base RawBtf<'base>>,
-}
-
-impl<'base> RawBtf<'base> {
-    fn parse(name: &str, base: Option<&'base Self>) -> Option<Self> {
-        let path = CString::new(format!("/sys/kernel/btf/{name}")).ok()?;
-        let base_pointer = base.map_or(ptr::null_mut(), |base| base.pointer.as_ptr());
-        // SAFETY: the path is a C string, and the base is null or outlives the result.
-        let pointer = NonNull::new(unsafe { sys::btf__parse_split(path.as_ptr(), base_pointer) })?;
-        Some(Self { pointer, _base: base })
-    }
-
-    fn for_each_member(&self, kind: &str, mut visit: impl FnMut(u32, &str)) {
-        let (btf, Ok(kind)) = (self.pointer.as_ptr(), CString::new(kind)) else { return };
-        // SAFETY: libbpf has checked the data. An enum's record is followed by as many members as
-        // the low 16 bits of `info` say, and each member's name lies in the string table.
-        unsafe {
-            let Ok(id) = u32::try_from(sys::btf__find_by_name_kind(btf, kind.as_ptr(), sys::BTF_KIND_ENUM))
-            else {
-                return;
-            };
-            let record = sys::btf__type_by_id(btf, id);
-            let members = slice::from_raw_parts(
-                record.add(1).cast::<sys::btf_enum>(),
-                ((*record).info & 0xffff) as usize,
-            );
-            for member in members {
-                visit(
-                    member.val as u32,
-                    &CStr::from_ptr(sys::btf__name_by_offset(btf, member.name_off)).to_string_lossy(),
-                );
-            }
+/// Names that start with `_` mark where a subsystem's numbers begin; the first name of a number wins.
+fn add_reasons(reasons: &mut BTreeMap<u32, String>, btf: &Btf<'_>, kind: &str) {
+    let Some(kind) = btf.type_by_name::<Enum<'_>>(kind) else { return };
+    for member in kind.iter() {
+        let name = member.name.unwrap_or_default().to_string_lossy();
+        if !name.starts_with('_') {
+            let name = name.trim_start_matches("SKB_DROP_REASON_");
+            reasons.entry(member.value as u32).or_insert_with(|| name.to_owned());
         }
-    }
-}
-
-impl Drop for RawBtf<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the pointer is ours, and whatever builds on it has been dropped.
-        unsafe { sys::btf__free(self.pointer.as_ptr()) };
     }
 }

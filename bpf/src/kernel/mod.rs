@@ -1,25 +1,16 @@
 //! Facts about the running kernel that the programs are given.
 
+mod btf;
+
 use std::{fs, os::unix::fs::MetadataExt};
 
-use anyhow::{Context, Result};
-use libbpf_rs::{
-    Btf,
-    btf::{
-        HasSize, ReferencesType,
-        types::{DataSec, Enum, Int, MemberAttr, Struct, Var},
-    },
-};
+use libbpf_rs::{Btf, btf::types::Enum};
+
+pub(crate) use self::btf::member_offset;
+pub use self::btf::{btf, module_btf};
 
 /// The inode that the kernel reserves for the initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-
-/// Parses the running kernel's BTF. It takes several MiB: use it and drop it.
-pub fn btf() -> Result<Btf<'static>> {
-    Btf::from_path("/sys/kernel/btf/vmlinux").context(
-        "cannot read /sys/kernel/btf/vmlinux; pilotlight needs a kernel built with CONFIG_DEBUG_INFO_BTF=y, and sysfs mounted",
-    )
-}
 
 /// The number of CPUs that may ever be online; CPU numbers lie below it.
 pub fn possible_cpus() -> usize {
@@ -34,43 +25,8 @@ pub(crate) struct PreemptCount {
 
 impl PreemptCount {
     pub(crate) fn locate(btf: &Btf<'_>) -> Option<Self> {
-        // A task points to its run queue only with CONFIG_FAIR_GROUP_SCHED.
-        member_offset(btf, "cfs_rq", "rq")?;
-        let section: DataSec<'_> = btf.type_by_name(".data..percpu")?;
-        let variable = |name: &str| {
-            section.iter().find_map(|entry| {
-                let variable: Var<'_> = btf.type_by_id(entry.ty)?;
-                (variable.name()? == name).then(|| (i64::from(entry.offset), variable.referenced_type()))
-            })
-        };
-        let (offset, wide) = match variable("__preempt_count") {
-            Some((offset, kind)) => {
-                (offset, Int::try_from(kind.skip_mods_and_typedefs()).is_ok_and(|int| int.size() == 8))
-            }
-            // From 6.2 to 6.14 it is a field of `pcpu_hot`.
-            None => (variable("pcpu_hot")?.0 + member_offset(btf, "pcpu_hot", "preempt_count")?, false),
-        };
-        Some(Self {
-            from_run_queue: offset - variable("runqueues")?.0,
-            // The 64-bit count has eight more bits, for disabled interrupts, below these.
-            hardirq_shift: if wide { 24 } else { 16 },
-        })
+        crate::arch::preempt_count(btf)
     }
-}
-
-fn member_offset(btf: &Btf<'_>, structure: &str, name: &str) -> Option<i64> {
-    fn search(btf: &Btf<'_>, within: libbpf_rs::btf::types::Composite<'_>, name: &str) -> Option<i64> {
-        within.iter().find_map(|member| {
-            let MemberAttr::Normal { offset } = member.attr else { return None };
-            let inner = match member.name.filter(|own| !own.is_empty()) {
-                Some(own) => (own == name).then_some(0)?,
-                None => search(btf, btf.type_by_id(member.ty)?, name)?,
-            };
-            Some(i64::from(offset / 8) + inner)
-        })
-    }
-    let structure: Struct<'_> = btf.type_by_name(structure)?;
-    search(btf, btf.type_by_id(structure.type_id())?, name)
 }
 
 /// The index of a cgroup controller, such as `pids`, in a task's `css_set`.
@@ -88,7 +44,7 @@ pub fn nested_pid_namespace() -> Option<u32> {
 }
 
 /// Whether reading user memory from an interrupt can lock this kernel up. There is no way to ask
-/// but the version: the fault came with 5.19, and commit d319f344561d mends it.
+/// but the version: the fault came with 5.19, and commit d319f344561d fixes it.
 pub fn user_reads_can_lock_up() -> bool {
     let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     let signature = fs::read_to_string("/proc/version_signature").unwrap_or_default();
