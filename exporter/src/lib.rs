@@ -3,6 +3,7 @@
 //! Data flows one way: kernel → `collect` → `record` → `export` → `net`. The modules are internal; the
 //! stable interface is the command line, the config and HTTP.
 
+mod arch;
 mod binary;
 mod collect;
 mod command;

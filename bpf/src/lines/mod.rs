@@ -1,6 +1,6 @@
 //! Times the source lines or basic blocks, here called nodes, of one function.
 
-mod witness;
+mod unused_mapping;
 
 use std::{collections::BTreeMap, fs::File, thread, time::Duration};
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use libbpf_rs::{Link, MapCore};
 
-use self::witness::Witness;
+use self::unused_mapping::UnusedMapping;
 use crate::{
     Instance, Shared,
     events::{per_cpu, total},
@@ -26,7 +26,7 @@ const ALWAYS: u8 = 0xff;
 const DRAIN_MILLISECONDS: u32 = 20;
 
 /// Where a function is.
-pub enum Home {
+pub enum Location {
     Kernel,
     /// A program or library; `goroutines` if it is Go code.
     File {
@@ -39,7 +39,7 @@ pub enum Home {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Site {
     /// The address in the kernel, or the offset in the file.
-    pub location: u64,
+    pub address: u64,
     /// The number of its instruction.
     pub index: u16,
     /// The node that runs from here on; `None` if the current one goes on.
@@ -48,7 +48,7 @@ pub struct Site {
     pub is_entry: bool,
     /// Whether the instruction can leave the function.
     pub is_exit: bool,
-    /// For an exit that is a `Jcc`, the low four bits of its opcode.
+    /// For an exit that is a conditional branch, what `regs_jump_is_taken` in `arch.h` takes.
     pub condition: Option<u8>,
     /// Whether a new visit starts even if the node is the current one.
     pub revisits: bool,
@@ -73,7 +73,7 @@ pub struct Totals {
     pub hits: u64,
     pub calls: u64,
     pub returns: u64,
-    /// Calls and edges for which there was no room.
+    /// Calls and edges that did not fit in their tables.
     pub lost: u64,
 }
 
@@ -103,17 +103,17 @@ pub struct Tracer {
     batch: Option<Link>,
     links: BTreeMap<Site, Link>,
     instance: Instance<skel::LinesSkel<'static>>,
-    home: Home,
-    _witness: Option<Witness>,
+    location: Location,
+    _mapping: Option<UnusedMapping>,
 }
 
 impl Tracer {
     /// Loads the program for a function of so many instructions and nodes.
-    pub fn load(shared: &Shared, home: Home, instructions: u16, nodes: u16) -> Result<Self> {
+    pub fn load(shared: &Shared, location: Location, instructions: u16, nodes: u16) -> Result<Self> {
         let instance = Instance::load(skel::LinesSkelBuilder::default(), shared, |open| {
             let constants = open.maps.rodata_data.as_deref_mut().context("the program has no constants")?;
-            constants.in_kernel = matches!(home, Home::Kernel);
-            constants.in_goroutines = matches!(home, Home::File { goroutines: true, .. });
+            constants.in_kernel = matches!(location, Location::Kernel);
+            constants.in_goroutines = matches!(location, Location::File { goroutines: true, .. });
             open.progs.on_probes.set_autoload(!constants.in_kernel);
             open.maps.frames.set_max_entries(MAX_FRAMES)?;
             open.maps.site_gaps.set_max_entries(instructions.into())?;
@@ -121,32 +121,41 @@ impl Tracer {
             Ok(open.maps.edges.set_max_entries(u32::from(nodes) * EDGES_PER_NODE)?)
         })
         .context("cannot load the program that times lines")?;
-        let witness = match &home {
-            Home::File { file, .. } => Witness::map(file).ok(),
-            Home::Kernel => None,
+        let mapping = match &location {
+            Location::File { file, .. } => UnusedMapping::map(file)
+                .inspect_err(|error| {
+                    tracing::warn!(
+                        "cannot map the file, so a probe that the kernel refuses may go unnoticed: {error}"
+                    )
+                })
+                .ok(),
+            Location::Kernel => None,
         };
-        Ok(Self { batch: None, links: BTreeMap::new(), instance, home, _witness: witness })
+        Ok(Self { batch: None, links: BTreeMap::new(), instance, location, _mapping: mapping })
     }
 
-    /// Makes these the probes. Returns those that the kernel refuses, each with the cause.
-    pub fn place(&mut self, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
+    /// Attaches these probes, in place of any before. Returns those that the kernel refuses, each with the cause.
+    pub fn attach(&mut self, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
         let programs = &self.instance.progs;
         self.batch = None;
-        if let Home::File { file, .. } = &self.home {
-            let all: Vec<_> = sites.iter().map(|site| (site.location, site.cookie())).collect();
-            self.batch = attach::uprobes(&programs.on_probes, file, &all).ok();
+        if let Location::File { file, .. } = &self.location {
+            let all: Vec<_> = sites.iter().map(|site| (site.address, site.cookie())).collect();
+            // One by one they are slower to attach, but work before Linux 6.6, and show which one is refused.
+            self.batch = attach::uprobes(&programs.on_probes, file, &all)
+                .inspect_err(|error| tracing::debug!("attaching the uprobes one by one: {error:#}"))
+                .ok();
         }
         let singly = if self.batch.is_some() { &[] } else { sites };
         self.links.retain(|site, _| singly.contains(site));
         let mut refused = Vec::new();
         for &site in singly {
-            let link = match &self.home {
+            let link = match &self.location {
                 _ if self.links.contains_key(&site) => continue,
-                Home::Kernel => {
-                    attach::kprobe(&programs.on_probe, &KernelSite::Address(site.location), site.cookie())
+                Location::Kernel => {
+                    attach::kprobe(&programs.on_probe, &KernelSite::Address(site.address), site.cookie())
                 }
-                Home::File { file, .. } => {
-                    attach::uprobe(&programs.on_probe, file, site.location, site.cookie())
+                Location::File { file, .. } => {
+                    attach::uprobe(&programs.on_probe, file, site.address, site.cookie())
                 }
             };
             match link {
@@ -157,7 +166,7 @@ impl Tracer {
         refused
     }
 
-    /// Follows the calls that start from now on. All probes must be in place.
+    /// Follows the calls that start from now on. All probes must be attached.
     pub fn start(&mut self) {
         if let Some(state) = self.instance.maps.bss_data.as_deref_mut() {
             state.admitting = true;
@@ -182,7 +191,7 @@ impl Tracer {
     }
 
     /// Removes all probes, and keeps the counts.
-    pub fn remove(&mut self) {
+    pub fn detach(&mut self) {
         self.batch = None;
         self.links.clear();
     }

@@ -8,13 +8,14 @@ use object::{
 };
 
 use super::source::{Source, until_nul};
+use crate::arch;
 
 const MAX_HEADERS: u64 = 4096;
 const MAX_NOTE_BYTES: u64 = 64 << 10;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
 const MAX_SECTION_BYTES: u64 = 4 << 30;
 
-/// An open 64-bit little-endian ELF file. Clones share it.
+/// An open ELF file for this processor. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Elf {
     pub source: Source,
@@ -159,6 +160,7 @@ impl Layout {
             ident.class == elf::ELFCLASS64 && ident.data == elf::ELFDATA2LSB,
             "not a 64-bit little-endian ELF file"
         );
+        ensure!(header.e_machine.get(LE) == arch::ELF_MACHINE, "the file is for another processor");
         let mut layout = Self {
             entry: header.e_entry.get(LE),
             relocatable: header.e_type.get(LE) == elf::ET_REL,
@@ -182,9 +184,9 @@ impl Layout {
             }
         }
         let section = layout.section(".note.gnu.build-id").map(|note| (note.offset, note.size));
-        let mut places = section.into_iter().chain(notes);
-        layout.build_id =
-            places.find_map(|(offset, size)| build_id(source, offset, size)).unwrap_or_default();
+        let read = |(offset, size): (u64, u64)| source.read(offset, size.min(MAX_NOTE_BYTES)).ok();
+        let mut notes = section.into_iter().chain(notes).filter_map(read);
+        layout.build_id = notes.find_map(|notes| build_id_in(&notes)).unwrap_or_default();
         Ok(layout)
     }
 }
@@ -208,9 +210,9 @@ fn read_sections(source: &Source, header: &elf::FileHeader64<LE>) -> Result<Vec<
     Ok(headers.iter().map(section).collect())
 }
 
-fn build_id(source: &Source, offset: u64, size: u64) -> Option<String> {
-    let bytes = source.read(offset, size.min(MAX_NOTE_BYTES)).ok()?;
-    let mut notes = NoteIterator::<elf::FileHeader64<LE>>::new(LE, 4, &bytes).ok()?;
+/// The GNU build ID among ELF notes, in hexadecimal.
+pub fn build_id_in(notes: &[u8]) -> Option<String> {
+    let mut notes = NoteIterator::<elf::FileHeader64<LE>>::new(LE, 4, notes).ok()?;
     while let Some(note) = notes.next().ok()? {
         if note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID {
             return Some(note.desc().iter().take(64).map(|byte| format!("{byte:02x}")).collect());

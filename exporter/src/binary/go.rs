@@ -8,6 +8,7 @@ use super::{
     Elf, Function, Source,
     source::{number, until_nul},
 };
+use crate::arch::INSTRUCTION_ALIGNMENT;
 
 const MAGIC_1_18: u64 = 0xffff_fff0;
 const MAGIC_1_20: u64 = 0xffff_fff1;
@@ -87,14 +88,15 @@ impl GoTable {
         source.read_name(self.names.saturating_add(function.name))
     }
 
-    /// The bytes between the stack pointer and the return address, at `address`.
+    /// How far the function has moved the stack pointer since its entry, at `address`.
     pub fn frame_size(&self, source: &Source, function: &GoFunction, address: u64) -> Result<Option<u32>> {
         if function.frame_sizes == 0 {
             return Ok(None);
         }
         for length in [256, MAX_PC_TABLE_BYTES] {
             let table = source.read_up_to(self.pc_tables.saturating_add(function.frame_sizes), length)?;
-            if let Some(size) = value_at(&table, address.wrapping_sub(function.address)) {
+            let steps = address.wrapping_sub(function.address) / u64::from(INSTRUCTION_ALIGNMENT);
+            if let Some(size) = value_at(&table, steps) {
                 return Ok(u32::try_from(size).ok());
             }
         }
@@ -112,7 +114,7 @@ impl GoTable {
             let function = self.record(source, pair[0])?;
             let name = until_nul(names.get(function.name as usize..).unwrap_or_default());
             let size = (pair[1][0] - pair[0][0]).into();
-            visit(Function { name, address: function.address, size, section: 0, indirect: false });
+            visit(Function { name, address: function.address, size, indirect: false });
         }
         Ok(())
     }
@@ -130,9 +132,10 @@ impl GoTable {
     }
 }
 
-/// The magic number, two zeros, the instruction size of x86 and the pointer size.
+/// The magic number, two zeros, the alignment of instructions and the pointer size.
 fn is_header(bytes: &[u8]) -> bool {
-    matches!(number::<4>(bytes, 0), Some(MAGIC_1_18 | MAGIC_1_20)) && bytes.get(4..8) == Some(&[0, 0, 1, 8])
+    matches!(number::<4>(bytes, 0), Some(MAGIC_1_18 | MAGIC_1_20))
+        && bytes.get(4..8) == Some(&[0, 0, INSTRUCTION_ALIGNMENT, 8])
 }
 
 /// An external linker folds the table of a position-independent program into `.data.rel.ro`.
@@ -150,7 +153,8 @@ fn search(elf: &Elf) -> Option<u64> {
     None
 }
 
-/// A PC-value table is pairs of varints: a zigzag change of the value, and the bytes it holds for.
+/// A PC-value table is pairs of varints: a zigzag change of the value, and for how many steps of
+/// the instructions' alignment it holds.
 fn value_at(mut table: &[u8], offset: u64) -> Option<i64> {
     let mut varint = || gimli::leb128::read::unsigned(&mut table_reader(&mut table)?).ok();
     let (mut value, mut end) = (-1i64, 0u64);
@@ -194,7 +198,7 @@ mod tests {
             body in vec(prop_oneof![3 => Just(0u8), 1 => any::<u8>()], 0..400),
             address in 0..70_000u64,
         ) {
-            let header = [0x0801_0000_ffff_fff1, count].into_iter().chain(words).flat_map(u64::to_le_bytes);
+            let header = [0x0800_0000_ffff_fff1 | u64::from(INSTRUCTION_ALIGNMENT) << 48, count].into_iter().chain(words).flat_map(u64::to_le_bytes);
             let source = Source::Memory(header.chain(body).collect());
             if let Some(table) = GoTable::parse(&source, 0, 0) {
                 let _ = table.functions(&source, &mut |_| {});

@@ -26,11 +26,6 @@ impl Root {
         Self::at("/")
     }
 
-    /// A process's root. That of process 1 is the host's, if the PID namespace is.
-    pub fn of_process(pid: u32) -> Self {
-        Self::at(format!("/proc/{pid}/root"))
-    }
-
     /// Resolves a path without opening what it names.
     pub fn locate(&self, path: &Path) -> io::Result<OwnedFd> {
         let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;

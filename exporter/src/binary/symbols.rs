@@ -19,8 +19,6 @@ pub struct Function<'a> {
     pub name: &'a [u8],
     pub address: u64,
     pub size: u64,
-    /// The index of its section, which in a relocatable file `address` is relative to.
-    pub section: usize,
     /// An `STT_GNU_IFUNC`: the code picks the implementation, and is not itself called.
     pub indirect: bool,
 }
@@ -35,7 +33,6 @@ impl Elf {
                     name: until_nul(names.get(symbol.st_name.get(LE) as usize..).unwrap_or_default()),
                     address: symbol.st_value.get(LE),
                     size: symbol.st_size.get(LE),
-                    section: symbol.st_shndx.get(LE).0.into(),
                     indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
                 });
             })?;

@@ -6,8 +6,11 @@ use anyhow::Result;
 
 use super::oneshot::{Run, RunArgs, print};
 use crate::{
-    collect::lines::{DebugSearch, Graph, Session, Subject, Target, add_source_text},
+    collect::lines::{Graph, Search, Session, Target, TimedFunction, add_source_text},
     export::lines,
+    host::Host,
+    net,
+    symbols::debuginfod,
 };
 
 #[derive(clap::Args)]
@@ -50,8 +53,17 @@ pub fn run(args: Args) -> Result<()> {
     if servers.is_empty() {
         servers.extend(env::var("DEBUGINFOD_URLS").unwrap_or_default().split_whitespace().map(String::from));
     }
-    let search = DebugSearch { given: args.debuginfo, servers, blocks_only: args.blocks };
-    let graph = Graph::of(Subject::find(&args.target, &args.function, &search)?)?;
+    let download = |build_id: &str| {
+        debuginfod::download(build_id, &servers, net::download).unwrap_or_else(|error| {
+            eprintln!("pilotlight: no debug file from debuginfod: {error:#}");
+            None
+        })
+    };
+    let search =
+        Search { host: &Host::own(), given: args.debuginfo, download: &download, blocks_only: args.blocks };
+    let function = TimedFunction::find(&args.target, &args.function, &search)?;
+    function.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
+    let graph = Graph::of(function)?;
     if !graph.has_lines() && !args.blocks {
         eprintln!(
             "pilotlight: no line tables, so the report is by basic block; --debuginfo names a debug file"

@@ -5,6 +5,7 @@
 
 pub mod files;
 mod machine;
+pub mod modules;
 pub mod privilege;
 pub mod processes;
 pub mod workloads;

@@ -5,7 +5,7 @@ use std::{fs::File, sync::mpsc, thread, time::Duration};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-use crate::binary::debug;
+use super::debuginfod;
 
 const MAX_WAITING: usize = 64;
 const MAX_REMEMBERED: usize = 4096;
@@ -26,7 +26,7 @@ impl Downloads {
         let (done, arrived) = mpsc::sync_channel(MAX_WAITING);
         thread::spawn(move || {
             for build_id in requests {
-                match debug::download(&build_id, &servers, fetch) {
+                match debuginfod::download(&build_id, &servers, fetch) {
                     Ok(Some(_)) => drop(done.send(build_id)),
                     Ok(None) => {}
                     Err(error) => tracing::warn!("debuginfod: build {build_id}: {error:#}"),

@@ -5,12 +5,11 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 
+use super::debug_file::{self, DebugFile};
 use crate::{
-    binary::Root,
     binary::{
-        Elf, FileId, Source,
-        debug::{self, DebugFile, LineTables},
-        demangle,
+        Elf, FileId, Root, Source, demangle,
+        dwarf::{LineTables, dwarf_bytes, has_dwarf},
         go::GoTable,
         symbols::SymbolIndex,
     },
@@ -49,10 +48,10 @@ impl Symbols {
         let mut symbols = Self { go: GoTable::read(elf), ..Self::default() };
         let has_symtab = elf.section(".symtab").is_some();
         let (path, roots) = binary.whereabouts();
-        let separate = if has_symtab && debug::has_dwarf(elf) {
+        let separate = if has_symtab && has_dwarf(elf) {
             None
         } else {
-            debug::find(elf, &path, &roots, debug_dirs)
+            debug_file::find(elf, &path, &roots, debug_dirs)
         };
         if let Some(DebugFile { elf: found, root, path }) = separate.as_ref().filter(|_| !has_symtab)
             && let Some(id) = identity(&found.source)
@@ -64,14 +63,10 @@ impl Symbols {
         if !has_symtab && let Some(mini) = elf.mini_debug_info() {
             symbols.index(&mini, Names::Memory(mini.source.clone()));
         }
-        let dwarf = separate
-            .as_ref()
-            .map(|file| &file.elf)
-            .into_iter()
-            .chain([elf])
-            .find(|elf| debug::has_dwarf(elf));
+        let dwarf =
+            separate.as_ref().map(|file| &file.elf).into_iter().chain([elf]).find(|elf| has_dwarf(elf));
         if let Some(dwarf) = dwarf
-            && let bytes = debug::dwarf_bytes(dwarf).saturating_mul(DWARF_GROWTH) as usize
+            && let bytes = dwarf_bytes(dwarf).saturating_mul(DWARF_GROWTH) as usize
             && bytes <= room
         {
             symbols.lines = LineTables::read(dwarf).ok().map(|lines| (lines, bytes));

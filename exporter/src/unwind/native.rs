@@ -6,10 +6,8 @@ use pilotlight_bpf::raw_sample::UserStack;
 
 use super::Truncation;
 use crate::{
-    binary::unwind::{
-        Memory, Registers, Rule, Site, Step, UnwindTable,
-        x86::{IP, SP},
-    },
+    arch::{IP, SP},
+    binary::unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
     host::{
         Host,
         files::{Binary, Files, MappedFile, Owner},

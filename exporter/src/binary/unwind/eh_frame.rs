@@ -3,15 +3,14 @@
 use anyhow::{Context, Result, ensure};
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DW_EH_PE_datarel, DW_EH_PE_sdata4, DW_EH_PE_udata4, EhFrameOffset,
-    LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+    LittleEndian, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 
-use super::{
-    Found,
-    rule::{Rule, Value},
-    x86,
+use super::{Found, rule::Rule};
+use crate::{
+    arch::{self, FrameLayout, Value},
+    binary::{Elf, Source, source::number},
 };
-use crate::binary::{Elf, Source, source::number};
 
 /// One row in this many of the search table is kept in memory.
 const BLOCK_ROWS: usize = 64;
@@ -122,10 +121,10 @@ impl EhFrame {
         };
         let addresses = row.start_address()..row.end_address();
         let found = |rule| Ok(Some(Found { rule, function: function.initial_address(), addresses }));
-        if matches!(row.register(Register(x86::IP.into())), None | Some(RegisterRule::Undefined)) {
+        if arch::is_outermost(|register| row.register(register)) {
             return found(Rule::Root);
         }
-        let followed = row.registers().filter(|(register, _)| usize::from(register.0) < x86::COUNT);
+        let followed = row.registers().filter(|(register, _)| usize::from(register.0) < arch::REGISTER_COUNT);
         let restores = followed.map(|(register, rule)| {
             let value = match rule {
                 RegisterRule::SameValue => Value::Register(register.0 as u8, 0),
@@ -142,7 +141,8 @@ impl EhFrame {
             CfaRule::RegisterAndOffset { register, offset } => Value::Register(register.0 as u8, *offset),
             CfaRule::Expression(expression) => Value::Computed(program(expression)),
         };
-        found(Rule::Exact { frame, restores: restores.collect(), is_signal: function.is_signal_trampoline() })
+        let layout = FrameLayout { frame, restores: restores.collect() };
+        found(Rule::Exact { layout, is_signal: function.is_signal_trampoline() })
     }
 
     /// The address of the entry for the last function that starts at or before `address`.

@@ -4,9 +4,7 @@
 //! to load before a process's first sample.
 
 mod eh_frame;
-mod epilogue;
 mod rule;
-pub mod x86;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -14,12 +12,10 @@ use anyhow::Result;
 use rustc_hash::FxHashSet;
 
 use self::eh_frame::EhFrame;
-use self::rule::Value;
 pub use self::rule::{Memory, Registers, Rule, Step};
 use super::{Elf, go::GoTable};
+use crate::arch;
 
-/// The dynamic loader's `_start` has no unwind data; its calls lie this close to the entry point.
-const ENTRY_BYTES: u64 = 0x40;
 const MAX_CACHED_RANGES: usize = 1 << 16;
 
 /// What is known of one address.
@@ -106,7 +102,7 @@ impl UnwindTable {
                 (true, _) => Rule::Root,
                 (false, true) if leaves_goroutine() => Rule::Root,
                 (false, true) => Rule::FramePointer,
-                (false, false) => go_rule(size),
+                (false, false) => Rule::Exact { layout: arch::go_frame(size), is_signal: false },
             };
             return Ok(Found::at(address, rule, function.address));
         }
@@ -115,22 +111,14 @@ impl UnwindTable {
         {
             return Ok(found);
         }
+        let from_code =
+            |start| arch::frame_from_code(start, |address, length| elf.read_at(address, length).ok());
         if elf.entry != 0
-            && address.wrapping_sub(elf.entry) < ENTRY_BYTES
-            && epilogue::rule(elf, elf.entry).is_none()
+            && address.wrapping_sub(elf.entry) < arch::LOADER_ENTRY_BYTES
+            && from_code(elf.entry).is_none()
         {
             return Ok(Found::at(address, Rule::Root, elf.entry));
         }
-        Ok(Found::at(address, epilogue::rule(elf, resumes_at).unwrap_or(Rule::FramePointer), address))
-    }
-}
-
-/// A Go function with a frame keeps its caller's frame pointer just below the return address.
-fn go_rule(frame_size: u32) -> Rule {
-    let saved = [(x86::IP, Value::AtFrame(-8)), (x86::FP, Value::AtFrame(-16))];
-    Rule::Exact {
-        frame: Value::Register(x86::SP, i64::from(frame_size) + 8),
-        restores: saved[..if frame_size == 0 { 1 } else { 2 }].into(),
-        is_signal: false,
+        Ok(Found::at(address, from_code(resumes_at).map_or(Rule::FramePointer, Rule::Guess), address))
     }
 }

@@ -1,6 +1,6 @@
 use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleEndian, Location};
 
-use super::x86::{self, FP, IP, SP};
+use crate::arch::{self, FrameLayout, IP, SP, Value};
 
 const MAX_EXPRESSION_STEPS: u32 = 64;
 
@@ -12,12 +12,12 @@ pub trait Memory {
 
 /// The registers in one frame; `None` where a value is lost.
 #[derive(Clone, Copy, Debug)]
-pub struct Registers(pub [Option<u64>; x86::COUNT]);
+pub struct Registers(pub [Option<u64>; arch::REGISTER_COUNT]);
 
 impl Registers {
     /// The registers in a `struct pt_regs`.
     pub fn from_pt_regs(saved: &[u64]) -> Self {
-        Self(x86::IN_PT_REGS.map(|index| saved.get(index).copied()))
+        Self(arch::IN_PT_REGS.map(|index| saved.get(index).copied()))
     }
 
     /// One register.
@@ -31,28 +31,12 @@ impl Registers {
 pub enum Rule {
     /// The thread started here.
     Root,
-    /// From the file's own unwind data. `frame` is the caller's stack pointer, DWARF's CFA.
-    Exact { frame: Value, restores: Box<[(u8, Value)]>, is_signal: bool },
+    /// From the file's own unwind data.
+    Exact { layout: FrameLayout, is_signal: bool },
     /// Read from the code that follows, so the result has to be checked.
-    Guess { frame: Value, restores: Box<[(u8, Value)]> },
+    Guess(FrameLayout),
     /// Nothing is known but the frame-pointer convention.
     FramePointer,
-}
-
-/// Where a value comes from.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Value {
-    Lost,
-    /// A register plus an offset.
-    Register(u8, i64),
-    /// The frame address plus an offset.
-    Frame(i64),
-    /// The word at the frame address plus an offset.
-    AtFrame(i64),
-    /// The result of a DWARF expression.
-    Computed(Box<[u8]>),
-    /// The word at the result of a DWARF expression.
-    AtComputed(Box<[u8]>),
 }
 
 /// The outcome of applying a rule.
@@ -77,8 +61,8 @@ impl Rule {
         let plausible = |caller: &Registers| caller.get(IP).is_some_and(&is_code);
         let caller = match self {
             Self::Root => return Step::Root,
-            Self::Exact { frame, restores, .. } => restore(frame, restores, registers, memory),
-            Self::Guess { frame, restores } => restore(frame, restores, registers, memory)
+            Self::Exact { layout, .. } => restore(layout, registers, memory),
+            Self::Guess(layout) => restore(layout, registers, memory)
                 .filter(plausible)
                 .or_else(|| follow_frame_pointer(registers, memory).filter(plausible)),
             Self::FramePointer => follow_frame_pointer(registers, memory).filter(plausible),
@@ -98,35 +82,32 @@ impl Rule {
 }
 
 fn follow_frame_pointer(registers: &Registers, memory: &impl Memory) -> Option<Registers> {
-    let restores = [(IP, Value::AtFrame(-8)), (FP, Value::AtFrame(-16))];
-    restore(&Value::Register(FP, 16), &restores, registers, memory)
+    restore(&arch::FRAME_POINTER_FRAME, registers, memory)
 }
 
 fn restore(
-    frame: &Value,
-    restores: &[(u8, Value)],
+    layout: &FrameLayout<impl AsRef<[(u8, Value)]>>,
     registers: &Registers,
     memory: &impl Memory,
 ) -> Option<Registers> {
-    let frame = frame.evaluate(None, registers, memory)?;
+    let frame = evaluate(&layout.frame, None, registers, memory)?;
     let mut caller = *registers;
     caller.0[usize::from(SP)] = Some(frame);
-    for (register, value) in restores {
-        caller.0[usize::from(*register)] = value.evaluate(Some(frame), registers, memory);
+    for (register, value) in layout.restores.as_ref() {
+        caller.0[usize::from(*register)] = evaluate(value, Some(frame), registers, memory);
     }
-    caller.get(IP).map(|_| caller)
+    caller.0[usize::from(IP)] = Some(arch::caller_address(&caller.0)?);
+    Some(caller)
 }
 
-impl Value {
-    fn evaluate(&self, frame: Option<u64>, registers: &Registers, memory: &impl Memory) -> Option<u64> {
-        match self {
-            Self::Lost => None,
-            Self::Register(register, offset) => Some(registers.get(*register)?.wrapping_add_signed(*offset)),
-            Self::Frame(offset) => Some(frame?.wrapping_add_signed(*offset)),
-            Self::AtFrame(offset) => memory.word(frame?.wrapping_add_signed(*offset)),
-            Self::Computed(program) => compute(program, frame, registers, memory),
-            Self::AtComputed(program) => memory.word(compute(program, frame, registers, memory)?),
-        }
+fn evaluate(value: &Value, frame: Option<u64>, registers: &Registers, memory: &impl Memory) -> Option<u64> {
+    match value {
+        Value::Lost => None,
+        Value::Register(register, offset) => Some(registers.get(*register)?.wrapping_add_signed(*offset)),
+        Value::Frame(offset) => Some(frame?.wrapping_add_signed(*offset)),
+        Value::AtFrame(offset) => memory.word(frame?.wrapping_add_signed(*offset)),
+        Value::Computed(program) => compute(program, frame, registers, memory),
+        Value::AtComputed(program) => memory.word(compute(program, frame, registers, memory)?),
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Context, Result};
 use pilotlight_bpf::events::{Field, Origin, Storage, Tracefs};
 
-use super::syscalls;
+use crate::arch::syscall_number;
 use crate::{config::events::Patterns, model::text::did_you_mean};
 
 /// An event, a field or a comparison that this kernel does not have.
@@ -88,7 +88,7 @@ impl Catalog {
         let (category, name) = halves(event);
         let syscall = name.strip_prefix("sys_").and_then(|rest| rest.split_once('_'));
         if let Some((side, call)) = syscall.filter(|_| category == "syscalls")
-            && let Some(number) = syscalls::number(call)
+            && let Some(number) = syscall_number(call)
         {
             return Ok(Origin::Syscall { number, at_exit: side == "exit" });
         }

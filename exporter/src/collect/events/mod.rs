@@ -3,7 +3,6 @@
 mod catalog;
 mod compile;
 mod plan;
-mod syscalls;
 mod watch;
 
 use std::{

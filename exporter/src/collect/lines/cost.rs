@@ -8,19 +8,19 @@ use std::collections::BTreeMap;
 use pilotlight_bpf::lines::{Gap, Site};
 
 use super::Graph;
-use crate::binary::code::Flow;
+use crate::arch::Flow;
 
 /// So few instructions take next to no time.
 const MAX_PLAIN_INSTRUCTIONS: usize = 48;
 /// A gap that is this many times the usual one holds real work, such as a page fault.
 const MAX_SPREAD: u64 = 4;
 
-/// One probe's readings.
-struct Reading {
+/// What was measured at one probe.
+struct Measurement {
     node: Option<u16>,
     gap: Gap,
     is_plain: bool,
-    /// The kernel emulates jumps, calls and pushes, and steps over the rest at a higher price.
+    /// The kernel emulates some instructions, and steps over the rest at a higher price.
     is_emulated: bool,
 }
 
@@ -33,28 +33,26 @@ pub struct Costs {
 impl Costs {
     /// Works out the costs from each probe's gap.
     pub fn measure(graph: &Graph, sites: &BTreeMap<usize, Site>, gap: impl Fn(&Site) -> Gap) -> Self {
-        let reading = |(&index, site): (&usize, &Site)| {
-            let instruction = &graph.instructions()[index];
-            let is_push = matches!(graph.subject.bytes(instruction), [0x50..=0x57] | [0x41, 0x50..=0x57]);
-            let is_direct =
-                instruction.flow.target().is_some() || matches!(instruction.flow, Flow::Call(Some(_)));
-            let (is_plain, is_emulated) = (is_plain(graph, sites, index), is_push || is_direct);
-            Reading { node: graph.labels[index], gap: gap(site), is_plain, is_emulated }
+        let measurement = |(&index, site): (&usize, &Site)| {
+            let (is_plain, is_emulated) =
+                (is_plain(graph, sites, index), graph.instructions()[index].is_emulated);
+            Measurement { node: graph.labels[index], gap: gap(site), is_plain, is_emulated }
         };
-        let readings: Vec<_> = sites.iter().map(reading).filter(|reading| reading.gap.hits > 0).collect();
-        let median = |alike: &dyn Fn(&Reading) -> bool| {
-            let plain = readings.iter().filter(|reading| reading.is_plain && alike(reading));
-            let mut gaps: Vec<_> = plain.map(|reading| reading.gap.typical).collect();
+        let measurements: Vec<_> =
+            sites.iter().map(measurement).filter(|measurement| measurement.gap.hits > 0).collect();
+        let median = |alike: &dyn Fn(&Measurement) -> bool| {
+            let plain = measurements.iter().filter(|measurement| measurement.is_plain && alike(measurement));
+            let mut gaps: Vec<_> = plain.map(|measurement| measurement.gap.typical).collect();
             gaps.sort_unstable();
             gaps.get(gaps.len().saturating_sub(1) / 2).copied()
         };
         let usual = [false, true].map(|kind| median(&|one| one.is_emulated == kind).or(median(&|_| true)));
-        let cost = |reading: &Reading| {
-            let most =
-                usual[usize::from(reading.is_emulated)]? * if reading.is_plain { MAX_SPREAD } else { 1 };
-            Some((reading.node, reading.gap.hits, reading.gap.typical.min(most)))
+        let cost = |measurement: &Measurement| {
+            let most = usual[usize::from(measurement.is_emulated)]?
+                * if measurement.is_plain { MAX_SPREAD } else { 1 };
+            Some((measurement.node, measurement.gap.hits, measurement.gap.typical.min(most)))
         };
-        Self { sites: readings.iter().filter_map(cost).collect() }
+        Self { sites: measurements.iter().filter_map(cost).collect() }
     }
 
     /// The nanoseconds of an average hit; `None` until one has been measured.

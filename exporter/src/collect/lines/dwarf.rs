@@ -10,12 +10,12 @@ use std::{
 use anyhow::{Context, Result};
 use gimli::{AttributeValue, Dwarf, LittleEndian, Reader as _, SectionId, Unit};
 
-use super::module_file::Placed;
+use super::module_file::RelocatedModule;
 use crate::{
+    arch::Code,
     binary::{
         Elf,
-        code::Code,
-        debug::{self, Reader},
+        dwarf::{Reader, has_dwarf},
     },
     model::text::printable,
 };
@@ -27,21 +27,21 @@ pub enum DebugInfo {
         elf: Elf,
         shift: u64,
     },
-    Placed(Placed),
+    Module(RelocatedModule),
 }
 
 impl DebugInfo {
     pub fn linked(elf: Elf, shift: u64) -> Option<Self> {
-        debug::has_dwarf(&elf).then_some(Self::Linked { elf, shift })
+        has_dwarf(&elf).then_some(Self::Linked { elf, shift })
     }
 
-    pub fn placed(placed: Placed) -> Option<Self> {
-        debug::has_dwarf(&placed.elf).then_some(Self::Placed(placed))
+    pub fn module(module: RelocatedModule) -> Option<Self> {
+        has_dwarf(&module.elf).then_some(Self::Module(module))
     }
 
     pub fn elf(&self) -> &Elf {
         match self {
-            Self::Linked { elf, .. } | Self::Placed(Placed { elf, .. }) => elf,
+            Self::Linked { elf, .. } | Self::Module(RelocatedModule { elf, .. }) => elf,
         }
     }
 
@@ -53,7 +53,7 @@ impl DebugInfo {
     pub fn read_code(&self, address: u64, length: u64) -> Result<Vec<u8>> {
         match self {
             Self::Linked { elf, shift } => elf.read_at(address.wrapping_sub(*shift), length),
-            Self::Placed(placed) => placed.read_at(address, length),
+            Self::Module(module) => module.read_at(address, length),
         }
     }
 
@@ -61,7 +61,7 @@ impl DebugInfo {
         match (self.elf().section(id.name()), self) {
             (None, _) => Ok(Vec::new()),
             (Some(section), Self::Linked { elf, .. }) => elf.section_data(section),
-            (Some(section), Self::Placed(placed)) => placed.section_data(section),
+            (Some(section), Self::Module(module)) => module.section_data(section),
         }
     }
 
@@ -120,17 +120,7 @@ pub struct Positions {
 
 impl Positions {
     /// Reads the lines of `code`; `None` if the file has none for it.
-    pub fn read(debug: &DebugInfo, code: &Code) -> Option<Self> {
-        match Self::try_read(debug, code) {
-            Ok(found) => found.filter(|positions| positions.rows.values().any(Option::is_some)),
-            Err(error) => {
-                eprintln!("pilotlight: cannot read the line tables: {error:#}");
-                None
-            }
-        }
-    }
-
-    fn try_read(debug: &DebugInfo, code: &Code) -> Result<Option<Self>> {
+    pub fn read(debug: &DebugInfo, code: &Code) -> Result<Option<Self>> {
         let (shift, entry) = (debug.shift(), code.entry().wrapping_sub(debug.shift()));
         let dwarf =
             debug.load(debug.unit_at(entry).map_or_else(|| debug.section(SectionId::DebugInfo), Ok)?)?;
@@ -138,11 +128,12 @@ impl Positions {
         while let Some(header) = headers.next()? {
             let unit = dwarf.unit(header)?;
             if live_ranges(dwarf.unit_ranges(&unit)?)?.iter().any(|range| range.contains(&entry)) {
-                let mut reading = Reading { dwarf: &dwarf, unit: &unit, code, shift, files: HashMap::new() };
+                let mut reader =
+                    UnitReader { dwarf: &dwarf, unit: &unit, code, shift, files: HashMap::new() };
                 let mut positions = Self::default();
-                reading.inlined_calls(&mut positions)?;
-                reading.rows(&mut positions)?;
-                return Ok(Some(positions));
+                reader.inlined_calls(&mut positions)?;
+                reader.rows(&mut positions)?;
+                return Ok(positions.rows.values().any(Option::is_some).then_some(positions));
             }
         }
         Ok(None)
@@ -175,7 +166,7 @@ pub fn live_ranges(mut ranges: gimli::RangeIter<Reader>) -> Result<Vec<Range<u64
     Ok(live)
 }
 
-struct Reading<'a> {
+struct UnitReader<'a> {
     dwarf: &'a Dwarf<Reader>,
     unit: &'a Unit<Reader>,
     code: &'a Code,
@@ -183,7 +174,7 @@ struct Reading<'a> {
     files: HashMap<u64, Option<Arc<str>>>,
 }
 
-impl Reading<'_> {
+impl UnitReader<'_> {
     fn inlined_calls(&mut self, out: &mut Positions) -> Result<()> {
         let (mut entries, mut outermost) = (self.unit.entries(), None);
         while let Some(entry) = entries.next_dfs()? {

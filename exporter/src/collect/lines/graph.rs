@@ -8,17 +8,17 @@ use std::{
 use anyhow::{Result, ensure};
 
 use super::{
-    Subject,
+    TimedFunction,
     dwarf::{Position, Positions},
 };
 use crate::{
-    binary::code::{Flow, Instruction},
+    arch::{Flow, Instruction},
     model::lines::{Line, Report},
 };
 
 /// A function, divided.
 pub struct Graph {
-    pub(super) subject: Subject,
+    pub(super) function: TimedFunction,
     /// The basic blocks that can run during a call, as ranges of the code's instructions.
     pub(super) blocks: Vec<Range<usize>>,
     /// By instruction, the node that its time is billed to; `None` if that is whichever ran before.
@@ -29,20 +29,20 @@ pub struct Graph {
 
 impl Graph {
     /// Divides the function.
-    pub fn of(subject: Subject) -> Result<Self> {
-        let count = subject.code.instructions().len();
+    pub fn of(function: TimedFunction) -> Result<Self> {
+        let count = function.code.instructions().len();
         ensure!(
             count < usize::from(u16::MAX),
             "{} is too large: it has {count} instructions",
-            subject.name()
+            function.name()
         );
         let mut graph =
-            Self { blocks: blocks(&subject), labels: vec![None; count], nodes: Vec::new(), subject };
-        match graph.subject.positions.take() {
+            Self { blocks: blocks(&function), labels: vec![None; count], nodes: Vec::new(), function };
+        match graph.function.positions.take() {
             Some(positions) => graph.label_lines(&positions),
             None => graph.label_blocks(),
         }
-        ensure!(!graph.nodes.is_empty(), "{} has no instruction that can be probed", graph.subject.name());
+        ensure!(!graph.nodes.is_empty(), "{} has no instruction that can be probed", graph.function.name());
         Ok(graph)
     }
 
@@ -58,22 +58,22 @@ impl Graph {
             id,
             file: position.as_ref().map(|position| position.file.to_string()),
             line: position.as_ref().map(|position| position.line),
-            offset: instructions[*first].address.wrapping_sub(self.subject.code.entry()) as i64,
-            place: self.subject.place(instructions[*first].address),
+            offset: instructions[*first].address.wrapping_sub(self.function.code.entry()) as i64,
+            place: self.function.offset_text(instructions[*first].address),
             ..Line::default()
         };
         let mut lines: Vec<_> = (0..).zip(&self.nodes).map(line).collect();
         for (instruction, label) in instructions.iter().zip(&self.labels) {
-            if let (Some(callee), Some(node)) = (self.subject.callees.get(&instruction.address), label) {
+            if let (Some(callee), Some(node)) = (self.function.callees.get(&instruction.address), label) {
                 let callees = &mut lines[usize::from(*node)].callees;
                 callees.extend((!callees.contains(callee)).then(|| callee.clone()));
             }
         }
-        Report { function: self.subject.name(), lines, ..Report::default() }
+        Report { function: self.function.name(), lines, ..Report::default() }
     }
 
     pub(super) fn instructions(&self) -> &[Instruction] {
-        self.subject.code.instructions()
+        self.function.code.instructions()
     }
 
     pub(super) fn node_count(&self) -> u16 {
@@ -82,7 +82,7 @@ impl Graph {
 
     fn label_blocks(&mut self) {
         for block in self.blocks.clone() {
-            if self.instructions()[block.clone()].iter().any(|one| self.subject.takes_probe(one)) {
+            if self.instructions()[block.clone()].iter().any(|one| self.function.takes_probe(one)) {
                 self.labels[block.clone()].fill(Some(self.nodes.len() as u16));
                 self.nodes.push((None, block.start));
             }
@@ -92,9 +92,9 @@ impl Graph {
     fn label_lines(&mut self, positions: &Positions) {
         let mut spans = Vec::new();
         for block in &self.blocks {
-            let anchors = self.anchors(block.clone(), positions);
-            let ends = anchors.iter().skip(1).map(|(start, _)| *start).chain([block.end]);
-            for (index, (&(start, position), end)) in anchors.iter().zip(ends).enumerate() {
+            let line_starts = self.line_starts(block.clone(), positions);
+            let ends = line_starts.iter().skip(1).map(|(start, _)| *start).chain([block.end]);
+            for (index, (&(start, position), end)) in line_starts.iter().zip(ends).enumerate() {
                 spans.push((position, if index == 0 { block.start } else { start }..end));
             }
         }
@@ -112,41 +112,41 @@ impl Graph {
     /// Where each line of a block starts. An optimiser shuffles the pieces of neighbouring lines,
     /// and a line that ran once must count once. So a line is placed at its calls, else at its
     /// branch, else at the first piece of its statement; other pieces join the line before them.
-    fn anchors<'a>(&self, block: Range<usize>, positions: &'a Positions) -> Vec<(usize, &'a Position)> {
+    fn line_starts<'a>(&self, block: Range<usize>, positions: &'a Positions) -> Vec<(usize, &'a Position)> {
         let instructions = &self.instructions()[block.clone()];
         let (first, last) = (&instructions[0], &instructions[instructions.len() - 1]);
         let line_of = |instruction: &Instruction| positions.at(instruction.address);
-        let calls = |instruction: &Instruction| self.subject.callees.contains_key(&instruction.address);
+        let calls = |instruction: &Instruction| self.function.callees.contains_key(&instruction.address);
         let mut placed: BTreeSet<_> =
             instructions.iter().filter(|one| calls(one)).filter_map(line_of).collect();
         let by_branch = matches!(last.flow, Flow::Branch { .. } | Flow::Switch)
             && line_of(last).is_some_and(|line| placed.insert(line));
         let statements = positions.statements_in(first.address..last.end());
 
-        let (mut anchors, mut start) = (Vec::new(), block.start);
+        let (mut line_starts, mut start) = (Vec::new(), block.start);
         for piece in instructions.chunk_by(|one, next| line_of(one) == line_of(next)) {
-            let is_code = piece.iter().any(|one| self.subject.takes_probe(one));
+            let is_code = piece.iter().any(|one| self.function.takes_probe(one));
             if let Some(line) = line_of(&piece[0]).filter(|_| is_code)
                 && (piece.iter().any(calls)
                     || (by_branch && start + piece.len() == block.end)
                     || (statements.contains(line) && placed.insert(line)))
             {
-                anchors.push((start, line));
+                line_starts.push((start, line));
             }
             start += piece.len();
         }
-        if anchors.is_empty() && first.address == self.subject.entry() {
+        if line_starts.is_empty() && first.address == self.function.entry() {
             let mut from_entry = self.instructions()[block.start..].iter();
-            anchors.extend(from_entry.find_map(line_of).map(|line| (block.start, line)));
+            line_starts.extend(from_entry.find_map(line_of).map(|line| (block.start, line)));
         }
-        anchors
+        line_starts
     }
 }
 
-/// The basic blocks, the body's first. Padding is left out, and so is Go's check for room on the
-/// stack, which runs outside a call.
-fn blocks(subject: &Subject) -> Vec<Range<usize>> {
-    let (code, entry) = (&subject.code, subject.entry());
+/// The basic blocks, the body's first. Padding is left out, and so is Go's stack
+/// check, which runs outside a call.
+fn blocks(function: &TimedFunction) -> Vec<Range<usize>> {
+    let (code, entry) = (&function.code, function.entry());
     let mut targets = code.branch_targets();
     targets.insert(entry);
     let continues = |one: &Instruction, next: &Instruction| {

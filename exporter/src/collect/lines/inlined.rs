@@ -1,30 +1,25 @@
 //! Where a function that has no code of its own was inlined.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
 use gimli::{AttributeValue, SectionId};
 
-use super::{
-    dwarf::{DebugInfo, live_ranges},
-    symbols::last_segment,
-};
+use super::dwarf::{DebugInfo, live_ranges};
+use crate::symbols::last_segments;
 
 /// More DWARF than this is searched only for a name that its table of strings has.
 const QUICK_BYTES: u64 = 32 << 20;
 
 /// An address within each inlined copy of `function`.
-pub fn holders(debug: &DebugInfo, function: &str) -> Vec<u64> {
-    search(debug, last_segment(function)).unwrap_or_default()
-}
-
-fn search(debug: &DebugInfo, name: &str) -> Result<Vec<u64>> {
+pub fn copies(debug: &DebugInfo, function: &str) -> Result<BTreeSet<u64>> {
+    let name = last_segments(function, 1);
     let is_large =
         debug.elf().section(SectionId::DebugInfo.name()).is_some_and(|units| units.size > QUICK_BYTES);
     let has_name =
         |strings: Vec<u8>| strings.split(|&byte| byte == 0).any(|own| own.ends_with(name.as_bytes()));
     if is_large && !has_name(debug.section(SectionId::DebugStr)?) {
-        return Ok(Vec::new());
+        return Ok(BTreeSet::new());
     }
     let dwarf = debug.load(debug.section(SectionId::DebugInfo)?)?;
     // Entries go by their offsets. A method's name is on its declaration, which a definition points to.

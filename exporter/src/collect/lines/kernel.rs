@@ -1,145 +1,110 @@
 //! A function of the running kernel, or of a loaded module.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use object::{LittleEndian as LE, elf, read::elf::NoteIterator};
 use pilotlight_bpf::probe::attach::has_kprobes;
 
 use super::{
-    DebugSearch,
-    debug_file::open_anywhere,
-    dwarf::{DebugInfo, Positions},
-    inlined,
-    module_file::{self, Placed},
-    program::own_parts,
-    subject::{Part, Subject},
-    symbols::{Symbol, Symbols},
+    Search,
+    dwarf::DebugInfo,
+    function::{Part, TimedFunction},
+    module_file::{self, RelocatedModule},
+    resolve,
 };
 use crate::{
-    binary::{
-        Elf, Layout, Source,
-        code::{Code, Flow},
-    },
+    arch::{Code, Flow, MAX_INSTRUCTION_BYTES},
+    binary::{Elf, Layout, Source},
     model::text::did_you_mean,
-    symbols::kernel::each_symbol,
+    symbols::{Kallsyms, Symbol, Symbols, lookup},
 };
 
-/// The kernel's symbols have no size: a function reaches to the next symbol, or this far.
-const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 /// No code has this many zeros in a row; the gap after a module's last function has.
 const GAP: [u8; 24] = [0; 24];
-const INT3: u8 = 0xcc;
-const MAX_INSTRUCTION_BYTES: usize = 15;
 
 /// The running kernel or one of its modules.
-struct Running<'a> {
+struct KernelImage<'a> {
+    search: &'a Search<'a>,
     module: Option<&'a str>,
     release: String,
+    /// Empty if it has none.
     build_id: String,
     /// The address of the kernel's `.text`.
     text: u64,
-    own: Symbols,
-    all: Symbols,
-    /// The module that has the wanted function, if that is not this one.
-    elsewhere: Option<String>,
+    /// Those of the kernel and of every module.
+    symbols: Kallsyms,
 }
 
-pub fn find(module: Option<&str>, function: &str, search: &DebugSearch) -> Result<Subject> {
+pub fn find(module: Option<&str>, name: &str, search: &Search<'_>) -> Result<TimedFunction> {
     ensure!(
         has_kprobes(),
         "this kernel has no kprobes (CONFIG_KPROBE_EVENTS), so the lines of its functions cannot be timed; \
          those of programs and libraries can"
     );
-    let running = Running::read(module, function)?;
-    let parts = running.own.parts(function)?;
-    if let (None, Some(target)) = (parts.first(), &running.elsewhere) {
-        bail!("{} has no function {function}; the TARGET {target} has", running.name());
+    let image = KernelImage::read(module, search)?;
+    let own = image.symbols.of_module(module);
+    let Some(parts) = resolve::parts(&own, name)? else {
+        if let Some(other) = lookup(&image.symbols, name)?.in_full().last() {
+            let target = other.module.as_ref().map_or("kernel".into(), |other| format!("module:{other}"));
+            bail!("{} has no function {name}; the TARGET {target} has", image.name());
+        }
+        return Err(resolve::missing(&own, name, &image.name(), image.debug_info()?.as_ref())?);
+    };
+    let debug = image.debug_info()?;
+    let mut function = TimedFunction::decode(image.read_code(&parts, debug.as_ref())?)?;
+    let names = image.symbols.names_at(&function.targets())?;
+    function.name_callees(|_, _, target| names.get(&target?).cloned());
+    if let Some(debug) = debug.filter(|_| !search.blocks_only) {
+        function.read_lines(&debug);
     }
-    let debug = running.debug_info(search)?;
-    if parts.is_empty() {
-        let holders = debug.map(|debug| inlined::holders(&debug, function)).unwrap_or_default();
-        return Err(running.own.missing(function, &running.name(), &holders));
-    }
-    let mut subject = Subject::decode(own_parts(running.read_code(parts, debug.as_ref())?))?;
-    subject.name_callees(|_, _, target| running.all.name_at(target?));
-    subject.positions =
-        debug.filter(|_| !search.blocks_only).and_then(|debug| Positions::read(&debug, &subject.code));
-    Ok(subject)
+    Ok(function)
 }
 
-impl<'a> Running<'a> {
-    fn read(module: Option<&'a str>, function: &str) -> Result<Self> {
-        let notes = match module {
-            Some(module) => {
-                let loaded = fs::read_to_string("/proc/modules").unwrap_or_default();
-                let mut names = loaded.lines().filter_map(|line| line.split(' ').next());
-                let near = did_you_mean(module, names.clone());
-                ensure!(
-                    names.any(|name| name == module),
-                    "no module {module} is loaded (a built-in one is part of `kernel`){near}"
-                );
-                format!("/sys/module/{module}/notes/.note.gnu.build-id")
-            }
-            None => "/sys/kernel/notes".into(),
-        };
-        let (mut starts, mut functions, mut text, mut elsewhere) = (Vec::new(), Vec::new(), 0, None);
-        each_symbol(&crate::host::Host::own(), |symbol| {
-            starts.push(symbol.address);
-            if symbol.name == "_stext" {
-                text = symbol.address;
-            } else if symbol.is_function() {
-                if symbol.name == function && symbol.module != module {
-                    elsewhere =
-                        Some(symbol.module.map_or("kernel".into(), |other| format!("module:{other}")));
-                }
-                let named = Symbol { address: symbol.address, name: symbol.name.to_owned(), size: 0 };
-                functions.push((named, symbol.module == module));
-            }
-        })
-        .context("cannot read /proc/kallsyms")?;
+impl<'a> KernelImage<'a> {
+    fn read(module: Option<&'a str>, search: &'a Search<'a>) -> Result<Self> {
+        let host = search.host;
+        if let Some(module) = module {
+            let loaded: Vec<_> = host.modules().into_iter().map(|loaded| loaded.name).collect();
+            ensure!(
+                loaded.iter().any(|name| name == module),
+                "no module {module} is loaded (a built-in one is part of `kernel`){}",
+                did_you_mean(module, &loaded)
+            );
+        }
+        let symbols = Kallsyms::read(host, |_| true)?;
+        let text = symbols.select(|symbol| symbol.name == "_stext")?.first().map_or(0, |start| start.address);
         ensure!(
             text != 0,
             "the kernel hides its addresses; run as root with CAP_SYSLOG, and kernel.kptr_restrict below 2"
         );
-        starts.sort_unstable();
-        for (symbol, _) in &mut functions {
-            let next = starts.get(starts.partition_point(|&start| start <= symbol.address));
-            symbol.size = next.map_or(u64::MAX, |next| next - symbol.address).min(MAX_FUNCTION_BYTES);
-        }
-        Ok(Self {
-            module,
-            release: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
-            build_id: build_id(&fs::read(notes).unwrap_or_default()).unwrap_or_default(),
-            text,
-            own: Symbols::new(
-                functions.iter().filter(|(_, own)| *own).map(|(symbol, _)| symbol.clone()).collect(),
-            ),
-            all: Symbols::new(functions.into_iter().map(|(symbol, _)| symbol).collect()),
-            elsewhere,
-        })
+        let release = host.sysctl("kernel/osrelease").context("cannot read the sysctl kernel.osrelease")?;
+        let build_id = host.kernel_build_id(module).unwrap_or_default();
+        Ok(Self { search, module, release, build_id, text, symbols })
     }
 
     fn name(&self) -> String {
         self.module.map_or("the running kernel".into(), |module| format!("the loaded module {module}"))
     }
 
+    fn module_path(&self, module: &str) -> Result<String> {
+        self.search.in_any_root(|root| module_file::locate(root, &self.release, module))
+    }
+
     /// Where distributions and kernel builds put a debug file, other than under its build ID.
     fn usual_debug_paths(&self) -> Vec<PathBuf> {
         let release = &self.release;
-        let paths = match self.module.map(|module| module_file::locate(release, module)) {
+        let paths = match self.module.map(|module| self.module_path(module)) {
             None => vec![
                 format!("/usr/lib/debug/boot/vmlinux-{release}"),
                 format!("/usr/lib/debug/lib/modules/{release}/vmlinux"),
                 format!("/lib/modules/{release}/build/vmlinux"),
                 format!("/boot/vmlinux-{release}"),
             ],
-            Some(None) => Vec::new(),
-            Some(Some(path)) => {
+            Some(Err(_)) => Vec::new(),
+            Some(Ok(path)) => {
                 let stem = path.rsplit_once(".ko").map_or(path.as_str(), |(stem, _)| stem);
                 vec![
                     format!("/usr/lib/debug{stem}.ko"),
@@ -151,15 +116,21 @@ impl<'a> Running<'a> {
         paths.into_iter().map(PathBuf::from).collect()
     }
 
-    fn debug_info(&self, search: &DebugSearch) -> Result<Option<DebugInfo>> {
+    fn relocate(&self, module_file: Elf) -> Result<RelocatedModule> {
+        RelocatedModule::new(module_file, &self.symbols.of_module(self.module), &self.symbols)
+    }
+
+    fn debug_info(&self) -> Result<Option<DebugInfo>> {
         // All that is known of the running code's file is its build ID.
         let layout = Arc::new(Layout { build_id: self.build_id.clone(), ..Layout::default() });
         let stand_in = Elf { source: Source::Memory(Vec::new().into()), layout };
-        let Some(elf) = search.find(&stand_in, Path::new(&self.name()), &self.usual_debug_paths())? else {
+        let Some(elf) =
+            self.search.debug_file(&stand_in, Path::new(&self.name()), &self.usual_debug_paths())?
+        else {
             return Ok(None);
         };
         if elf.relocatable {
-            return Ok(DebugInfo::placed(Placed::new(elf, &self.own, &self.all)?));
+            return Ok(DebugInfo::module(self.relocate(elf)?));
         }
         let linked =
             elf.sections.iter().find(|section| section.name == ".text").map_or(0, |text| text.address);
@@ -167,42 +138,61 @@ impl<'a> Running<'a> {
     }
 
     /// Reads the code as it runs; or, failing that, as a file of the same build has it.
-    fn read_code(&self, symbols: Vec<Symbol>, debug: Option<&DebugInfo>) -> Result<Vec<Part>> {
-        let with = |read: &dyn Fn(u64, u64) -> Result<Vec<u8>>| {
-            let part = |symbol: &Symbol| {
-                let bytes = without_gap(read(symbol.address, symbol.size).ok()?);
-                (!bytes.is_empty()).then(|| Part { symbol: symbol.clone(), bytes })
-            };
-            symbols.iter().map(part).collect::<Option<Vec<_>>>()
-        };
-        let from_memory = || {
-            let memory = open_anywhere(Path::new("/proc/kcore"), |_| true)?;
-            with(&|address, size| memory.read_at(address, size))
-                .filter(|parts| !parts.iter().any(has_breakpoint))
-        };
-        let from_module_file = || {
-            let path = module_file::locate(&self.release, self.module?)?;
-            let placed = Placed::new(module_file::open(&path, &self.build_id)?, &self.own, &self.all).ok()?;
-            with(&|address, size| placed.read_at(address, size))
-        };
-        let from_debug_file =
-            || with(&|address, size| debug.context("no debug file")?.read_code(address, size));
-        from_memory().or_else(from_module_file).or_else(from_debug_file).with_context(|| {
-            format!(
-                "cannot read the code of {}: /proc/kcore needs CONFIG_PROC_KCORE and CAP_SYS_RAWIO, and no \
-                 other tool's kprobe inside the function; or name its file with --debuginfo",
-                self.name()
-            )
-        })
+    fn read_code(&self, symbols: &[Symbol], debug: Option<&DebugInfo>) -> Result<Vec<Part>> {
+        let attempts = std::iter::once_with(|| self.code_in_memory(symbols))
+            .chain(self.module.into_iter().map(|module| self.code_in_module_file(module, symbols)))
+            .chain(debug.into_iter().map(|debug| {
+                read_parts(symbols, |address, size| debug.read_code(address, size)).context("its debug file")
+            }));
+        let mut reasons = Vec::new();
+        for attempt in attempts {
+            match attempt {
+                Ok(parts) => return Ok(parts),
+                Err(reason) => reasons.push(format!("{reason:#}")),
+            }
+        }
+        bail!(
+            "cannot read the code of {} ({}); name its file with --debuginfo",
+            self.name(),
+            reasons.join("; ")
+        )
     }
+
+    fn code_in_memory(&self, symbols: &[Symbol]) -> Result<Vec<Part>> {
+        let path = self.search.host.proc("kcore");
+        // A container runtime masks the file, and then the node's root has the real one.
+        let memory = self.search.in_any_root(|root| Elf::from_file(root.open(&path)?));
+        let memory = memory
+            .with_context(|| format!("{} needs CONFIG_PROC_KCORE and CAP_SYS_RAWIO", path.display()))?;
+        let parts = read_parts(symbols, |address, size| memory.read_at(address, size));
+        let parts = parts.with_context(|| path.display().to_string())?;
+        ensure!(!parts.iter().any(has_breakpoint), "another tool seems to have a kprobe inside the function");
+        Ok(parts)
+    }
+
+    fn code_in_module_file(&self, module: &str, symbols: &[Symbol]) -> Result<Vec<Part>> {
+        let path = self.module_path(module)?;
+        let file = self.search.in_any_root(|root| module_file::open(root, path.as_ref(), &self.build_id))?;
+        let file = self.relocate(file).context(path.clone())?;
+        read_parts(symbols, |address, size| file.read_at(address, size)).context(path)
+    }
+}
+
+fn read_parts(symbols: &[Symbol], read: impl Fn(u64, u64) -> Result<Vec<u8>>) -> Result<Vec<Part>> {
+    let part = |symbol: &Symbol| {
+        let bytes = without_gap(read(symbol.address, symbol.size)?);
+        ensure!(!bytes.is_empty(), "it has no code for {}", symbol.name);
+        Ok(Part { symbol: symbol.clone(), bytes })
+    };
+    symbols.iter().map(part).collect()
 }
 
 /// Whether somebody's kprobe has replaced an instruction, which then cannot be decoded.
 fn has_breakpoint(part: &Part) -> bool {
     let Ok(code) = Code::decode(&[(0, &part.bytes)]) else { return true };
-    code.instructions().windows(2).any(|pair| {
-        pair[0].flow == Flow::Next && !pair[0].is_nop && part.bytes[pair[1].address as usize] == INT3
-    })
+    code.instructions()
+        .windows(2)
+        .any(|pair| pair[0].flow == Flow::Next && !pair[0].is_nop && pair[1].is_breakpoint)
 }
 
 /// Cuts off the zeros that follow the last function of a section. Its last instruction may end in some.
@@ -213,12 +203,4 @@ fn without_gap(mut bytes: Vec<u8>) -> Vec<u8> {
         bytes.truncate(whole.filter(|_| gap > 0).unwrap_or(gap));
     }
     bytes
-}
-
-fn build_id(notes: &[u8]) -> Option<String> {
-    let mut notes = NoteIterator::<elf::FileHeader64<LE>>::new(LE, 4, notes).ok()?;
-    let mut notes = std::iter::from_fn(|| notes.next().ok().flatten());
-    let note =
-        notes.find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)?;
-    Some(note.desc().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use pilotlight_bpf::lines::{Home, Site, Tracer};
+use pilotlight_bpf::lines::{Location, Site, Tracer};
 
 use super::{Graph, cost::Costs, sites};
 use crate::{
@@ -36,17 +36,19 @@ struct Probes {
 }
 
 impl Session {
-    /// Workloads the probes.
+    /// Attaches the probes.
     pub fn start(context: &Context, graph: Graph) -> Result<Self> {
-        let subject = &graph.subject;
-        let home = match &subject.file {
-            Some((file, _)) => {
-                Home::File { file: file.try_clone()?, goroutines: subject.entry() != subject.code.entry() }
-            }
-            None => Home::Kernel,
+        let function = &graph.function;
+        let location = match &function.file {
+            Some((file, _)) => Location::File {
+                file: file.try_clone()?,
+                goroutines: function.entry() != function.code.entry(),
+            },
+            None => Location::Kernel,
         };
-        let tracer = Tracer::load(&context.bpf, home, graph.instructions().len() as u16, graph.node_count())?;
-        let (name, started) = (subject.name(), Instant::now());
+        let tracer =
+            Tracer::load(&context.bpf, location, graph.instructions().len() as u16, graph.node_count())?;
+        let (name, started) = (function.name(), Instant::now());
         let probes = Probes {
             tracer,
             graph,
@@ -122,7 +124,7 @@ impl Probes {
 
     fn refusal(&self, index: usize, cause: &str) -> Refusal {
         let graph = &self.graph;
-        let place = |index: usize| graph.subject.place(graph.instructions()[index].address);
+        let place = |index: usize| graph.function.offset_text(graph.instructions()[index].address);
         let block = graph.blocks.iter().find(|block| block.contains(&index)).cloned().unwrap_or_default();
         let stands_in = |(other, site): &(&usize, &Site)| {
             site.node.is_some() && site.node == graph.labels[index] && (**other > index || site.is_entry)
@@ -134,7 +136,7 @@ impl Probes {
 
 impl Hook for Probes {
     fn traps(&self) -> (Trap, u32) {
-        (if self.graph.subject.file.is_some() { Trap::Uprobe } else { Trap::KprobeInside }, 1)
+        (if self.graph.function.file.is_some() { Trap::Uprobe } else { Trap::KprobeInside }, 1)
     }
 
     fn measured_cost(&self) -> Option<Duration> {
@@ -153,7 +155,7 @@ impl Hook for Probes {
                 Some(cause) => anyhow::anyhow!("{error}: {cause}"),
                 None => error,
             })?;
-            let refused = self.tracer.place(&self.sites.values().copied().collect::<Vec<_>>());
+            let refused = self.tracer.attach(&self.sites.values().copied().collect::<Vec<_>>());
             if refused.is_empty() {
                 self.tracer.start();
                 break;
@@ -165,7 +167,7 @@ impl Hook for Probes {
 
     fn detach(&mut self) {
         self.tracer.stop();
-        self.tracer.remove();
+        self.tracer.detach();
     }
 
     /// The counts are reported as they were seen, so that they balance.

@@ -9,14 +9,14 @@ use anyhow::{Context, Result, ensure};
 use pilotlight_bpf::lines::Site;
 
 use super::Graph;
-use crate::binary::code::Flow;
+use crate::arch::Flow;
 
 const MAX_SITES: usize = 2000;
 
 /// The probes, by the number of their instruction, given the instructions that the kernel refused.
 pub fn choose(graph: &Graph, refused: &BTreeSet<usize>) -> Result<BTreeMap<usize, Site>> {
-    let (subject, instructions) = (&graph.subject, graph.instructions());
-    let is_open = |index: &usize| subject.takes_probe(&instructions[*index]) && !refused.contains(index);
+    let (function, instructions) = (&graph.function, graph.instructions());
+    let is_open = |index: &usize| function.takes_probe(&instructions[*index]) && !refused.contains(index);
     let (entry, entry_block) = entry_site(graph, refused)?;
     let mut sites = BTreeMap::from([(entry, Site { is_entry: true, ..Site::default() })]);
 
@@ -31,15 +31,14 @@ pub fn choose(graph: &Graph, refused: &BTreeSet<usize>) -> Result<BTreeMap<usize
             }
         }
     }
-    let exits: BTreeSet<_> = subject.code.exits().map(|exit| exit.address).collect();
+    let exits: BTreeSet<_> = function.code.exits().map(|exit| exit.address).collect();
     for index in graph.blocks.iter().map(|block| block.end - 1).filter(is_open) {
         let instruction = &instructions[index];
         if exits.contains(&instruction.address) {
             let site = sites.entry(index).or_default();
             site.is_exit = true;
-            site.condition =
-                if let Flow::Branch { condition, .. } = instruction.flow { condition } else { None };
-        } else if instruction.flow.target() == Some(subject.entry()) {
+            site.condition = instruction.flow.condition();
+        } else if instruction.flow.target() == Some(function.entry()) {
             sites.entry(index).or_default().loops_to_entry = true;
         }
     }
@@ -50,13 +49,13 @@ pub fn choose(graph: &Graph, refused: &BTreeSet<usize>) -> Result<BTreeMap<usize
     ensure!(
         sites.len() <= MAX_SITES,
         "{} needs {} probes, and the most is {MAX_SITES}",
-        subject.name(),
+        function.name(),
         sites.len()
     );
     for (&index, site) in &mut sites {
         let address = instructions[index].address;
-        let location = subject.file.as_ref().map_or(Some(address), |(_, elf)| elf.offset_of(address));
-        (site.index, site.location) = (index as u16, location.context("the code is not in the file")?);
+        let location = function.file.as_ref().map_or(Some(address), |(_, elf)| elf.offset_of(address));
+        (site.index, site.address) = (index as u16, location.context("the code is not in the file")?);
     }
     Ok(sites)
 }
@@ -64,15 +63,15 @@ pub fn choose(graph: &Graph, refused: &BTreeSet<usize>) -> Result<BTreeMap<usize
 /// The instruction at which calls are seen to start, and its block. Nothing before it may move the
 /// stack pointer.
 fn entry_site(graph: &Graph, refused: &BTreeSet<usize>) -> Result<(usize, Range<usize>)> {
-    let (subject, instructions) = (&graph.subject, graph.instructions());
-    let block = graph.blocks.iter().find(|block| instructions[block.start].address == subject.entry());
+    let (function, instructions) = (&graph.function, graph.instructions());
+    let block = graph.blocks.iter().find(|block| instructions[block.start].address == function.entry());
     let block = block.context("the function has no entry")?.clone();
-    let first_real = block.clone().find(|&index| subject.takes_probe(&instructions[index]));
+    let first_real = block.clone().find(|&index| function.takes_probe(&instructions[index]));
     let very_first =
-        Some(block.start).filter(|&index| subject.file.is_none() || instructions[index].probeable);
+        Some(block.start).filter(|&index| function.file.is_none() || instructions[index].probeable);
     let usable = |index: &usize| !refused.contains(index) && graph.labels[*index].is_some();
     let entry = first_real.filter(usable).or(very_first.filter(usable));
-    Ok((entry.with_context(|| format!("the start of {} cannot be probed", subject.name()))?, block))
+    Ok((entry.with_context(|| format!("the start of {} cannot be probed", function.name()))?, block))
 }
 
 /// By address, the line that every known way into a block comes from, if there is one such line.

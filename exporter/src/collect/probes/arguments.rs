@@ -1,13 +1,6 @@
 //! Turns `file->f_mode` into offsets, with the running kernel's BTF.
 
-use std::{
-    fs::{self, File},
-    io::Write,
-    os::fd::AsRawFd,
-};
-
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use pilotlight_bpf::{
     kernel,
     libbpf_rs::{
@@ -54,7 +47,11 @@ impl Format {
 
 /// Resolves each path of names against the arguments of `function`.
 pub fn resolve(function: &str, module: Option<&str>, paths: &[&[String]]) -> Result<Vec<(Argument, Format)>> {
-    let btf = module.map_or_else(kernel::btf, module_btf)?;
+    let btf = match module {
+        Some(module) => kernel::module_btf(module)?
+            .with_context(|| format!("the module {module} has no BTF (CONFIG_DEBUG_INFO_BTF_MODULES)"))?,
+        None => kernel::btf()?,
+    };
     // A module's types come after the kernel's, which may have a function of the same name.
     let named =
         btf.type_by_kind::<Func<'_>>().filter(|func| func.name().is_some_and(|name| name == function));
@@ -172,30 +169,4 @@ fn number_format(kind: BtfType<'_>, bits: u32) -> Option<Format> {
         Ok(_) => Some(Format::Unsigned),
         Err(_) => (kind.kind() == BtfKind::Enum64).then_some(Format::Unsigned),
     }
-}
-
-/// The kernel's BTF with a module's. The module's numbers its types and strings from where the
-/// kernel's end, so joining the two sections of each makes one whole.
-fn module_btf(module: &str) -> Result<Btf<'static>> {
-    const HEADER_BYTES: u32 = 24;
-    let base = fs::read("/sys/kernel/btf/vmlinux")?;
-    let own = fs::read(format!("/sys/kernel/btf/{module}"))
-        .with_context(|| format!("the module {module} has no BTF (CONFIG_DEBUG_INFO_BTF_MODULES)"))?;
-    let (base_types, base_strings) = sections(&base).context("the kernel's BTF is damaged")?;
-    let (own_types, own_strings) = sections(&own).context("the module's BTF is damaged")?;
-    let types = (base_types.len() + own_types.len()) as u32;
-    let strings = (base_strings.len() + own_strings.len()) as u32;
-    let header = [HEADER_BYTES, 0, types, types, strings].map(u32::to_ne_bytes);
-    let mut joined = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
-    for part in [&base[..4], header.as_flattened(), base_types, own_types, base_strings, own_strings] {
-        joined.write_all(part)?;
-    }
-    Ok(Btf::from_path(format!("/proc/self/fd/{}", joined.as_raw_fd()))?)
-}
-
-/// The types and the strings of raw BTF.
-fn sections(raw: &[u8]) -> Option<(&[u8], &[u8])> {
-    let word = |index: usize| Some(u32::from_ne_bytes(*raw.get(index * 4..)?.first_chunk()?) as usize);
-    let section = |index: usize| raw.get(word(1)? + word(index)?..)?.get(..word(index + 1)?);
-    Some((section(2)?, section(4)?))
 }

@@ -7,7 +7,6 @@ use std::{
     io::ErrorKind,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
@@ -16,14 +15,17 @@ use pilotlight_bpf::probe::{UserSite, lease::Lease};
 
 use super::{Down, sites};
 use crate::{
-    binary::Root,
-    binary::{Elf, debug},
+    arch,
+    binary::{Elf, Root},
+    host::Host,
+    model::SECOND,
+    symbols::debug_file,
 };
 
 /// The most files that one probe is placed in.
 const MAX_FILES: usize = 64;
 /// How often containers are searched. pilotlight's own root is looked at every second.
-const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
+const SEARCH_INTERVAL: u64 = 5 * SECOND;
 /// Where a name without a directory is looked for.
 const DIRECTORIES: [&str; 10] = [
     "/usr/local/sbin",
@@ -32,31 +34,34 @@ const DIRECTORIES: [&str; 10] = [
     "/usr/bin",
     "/sbin",
     "/bin",
-    "/usr/lib/x86_64-linux-gnu",
+    arch::LIBRARY_DIRECTORY,
     "/usr/lib64",
     "/usr/lib",
     "/lib",
 ];
 
 /// The root of each other mount namespace, found at most once for a batch of probes.
-#[derive(Default)]
-pub struct Roots(OnceCell<Vec<Root>>);
+pub struct Roots {
+    host: Host,
+    found: OnceCell<Vec<Root>>,
+}
 
 impl Roots {
+    /// Looks for nothing yet.
+    pub fn new(host: &Host) -> Self {
+        Self { host: host.clone(), found: OnceCell::new() }
+    }
+
     fn all(&self) -> &[Root] {
-        self.0.get_or_init(|| {
-            let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+        self.found.get_or_init(|| {
+            let namespace =
+                |process: &str| fs::read_link(self.host.proc(format_args!("{process}/ns/mnt"))).ok();
             let mut seen: BTreeSet<_> = namespace("self").into_iter().collect();
             let is_first =
                 |pid: &u32| namespace(&pid.to_string()).is_some_and(|namespace| seen.insert(namespace));
-            processes().filter(is_first).map(Root::of_process).collect()
+            self.host.pids().filter(is_first).map(|pid| self.host.root_of(pid)).collect()
         })
     }
-}
-
-fn processes() -> impl Iterator<Item = u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Tells files apart without their device, which differs for each overlay mount of one file.
@@ -90,13 +95,13 @@ struct Probed {
 
 impl Probed {
     /// Whether any process has a file with its inode number mapped.
-    fn is_mapped(&self) -> bool {
+    fn is_mapped(&self, host: &Host) -> bool {
         let inode = self.planned_for.content[0].to_string();
         let has_it = |pid: &u32| {
-            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+            let maps = fs::read(host.proc(format_args!("{pid}/maps"))).unwrap_or_default();
             String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode))
         };
-        self.user.set(self.user.get().filter(has_it).or_else(|| processes().find(has_it)));
+        self.user.set(self.user.get().filter(has_it).or_else(|| host.pids().find(has_it)));
         self.user.get().is_some()
     }
 
@@ -123,7 +128,8 @@ pub struct Binaries {
     refused: BTreeMap<Identity, String>,
     next_id: u64,
     own_file: Option<Identity>,
-    searched: Option<Instant>,
+    /// When the containers were last searched, by the host's clock.
+    searched: Option<u64>,
 }
 
 impl Binaries {
@@ -146,10 +152,11 @@ impl Binaries {
         self.release(placer, Probed::is_being_rewritten);
         let own = self.locate(None);
         let own_file = own.as_ref().and_then(|(file, _)| Identity::of(file));
-        if own_file == self.own_file && self.searched.is_some_and(|time| time.elapsed() < SEARCH_INTERVAL) {
+        let now = roots.host.clock.now();
+        if own_file == self.own_file && self.searched.is_some_and(|time| now - time < SEARCH_INTERVAL) {
             return;
         }
-        (self.own_file, self.searched) = (own_file, Some(Instant::now()));
+        (self.own_file, self.searched) = (own_file, Some(now));
 
         let own = own.map(|found| (found, Root::own()));
         let others = roots.all().iter().filter_map(|root| Some((self.locate(Some(root))?, root.clone())));
@@ -163,7 +170,7 @@ impl Binaries {
         // A file that was replaced stays probed for as long as a process runs it.
         let is_named =
             |probed: &Probed| Identity::of(&probed.file).is_some_and(|now| found.contains_key(&now));
-        self.release(placer, |probed| !is_named(probed) && !probed.is_mapped());
+        self.release(placer, |probed| !is_named(probed) && !probed.is_mapped(&roots.host));
         for (identity, (located, path, root)) in found {
             let is_known = self.refused.contains_key(&identity)
                 || self.probed.values().any(|probed| Identity::of(&probed.file) == Some(identity));
@@ -237,7 +244,7 @@ impl Binaries {
         };
         let elf = Elf::from_file(file.try_clone()?)?;
         let plan = sites::plan(&elf, &elf, &self.function).or_else(|error| {
-            let Some(debug) = debug::find(&elf, path, &[root], &[]) else { return Err(error) };
+            let Some(debug) = debug_file::find(&elf, path, &[root], &[]) else { return Err(error) };
             sites::plan(&elf, &debug.elf, &self.function)
         })?;
         placer.add(self.next_id, file.try_clone()?, plan.sites)?;

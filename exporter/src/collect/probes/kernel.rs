@@ -1,162 +1,143 @@
-//! Finds a kernel function, and the ways to attach to it, best first.
+//! Finds a kernel function, and the methods of attaching to it.
 
-use std::{cell::OnceCell, fs, os::unix::fs::MetadataExt};
+use std::cell::OnceCell;
 
 use pilotlight_bpf::probe::{
     Attachment,
     attach::{KernelSite, has_kprobes},
 };
 
-use super::{Down, variant};
+use super::Down;
+pub use crate::symbols::Symbol;
 use crate::{
     config::probes::{Mechanism, Probe},
-    model::text::did_you_mean,
-    symbols::kernel::each_symbol,
+    host::Host,
+    symbols::{Kallsyms, Symbols, did_you_mean, lookup},
 };
 
 /// What a return address is replaced by while a kretprobe tracks the call, in any kernel version.
 const RETURN_TRAMPOLINES: [&str; 3] =
     ["arch_rethook_trampoline", "__kretprobe_trampoline", "kretprobe_trampoline"];
 
-/// One function symbol of the running kernel.
-#[derive(Clone, Debug)]
-pub struct Symbol {
-    pub name: String,
-    pub module: Option<String>,
-    address: u64,
-    /// Whether its name is enough to tell it from all others.
-    unique: bool,
-}
-
-impl Symbol {
-    /// As the kernel takes it, and as `/status` shows it.
-    pub fn qualified(&self) -> String {
-        self.module.as_ref().map_or_else(|| self.name.clone(), |module| format!("{module}:{}", self.name))
-    }
-
-    fn site(&self) -> Result<KernelSite, String> {
-        match self.address {
-            _ if self.unique => Ok(KernelSite::Symbol { symbol: self.qualified(), offset: 0 }),
-            0 => {
-                Err("several functions have this name, and kernel.kptr_restrict hides their addresses".into())
-            }
-            address => Ok(KernelSite::Address(address)),
-        }
-    }
-}
-
 /// The kernel's functions, read at most once for a batch of probes and then dropped.
-#[derive(Default)]
-pub struct KernelFunctions(OnceCell<String>);
+pub struct KernelFunctions {
+    host: Host,
+    table: OnceCell<Result<Kallsyms, String>>,
+}
 
 impl KernelFunctions {
-    /// The name, module and address of each.
-    fn all(&self) -> impl Iterator<Item = (&str, &str)> {
-        let text = self.0.get_or_init(|| {
-            let mut text = String::new();
-            let read = each_symbol(&crate::host::Host::own(), |symbol| {
-                if symbol.is_function() && symbol.module != Some("bpf") {
-                    let address = format!("{:x}", symbol.address);
-                    text.extend([symbol.name, " ", symbol.module.unwrap_or_default(), " ", &address, "\n"]);
-                }
-            });
-            read.inspect_err(|error| tracing::warn!("cannot read /proc/kallsyms: {error}")).ok();
-            text
-        });
-        text.lines().filter_map(|line| line.split_once(' '))
-    }
-
-    fn named(&self, accept: impl Fn(&str) -> bool) -> Vec<Symbol> {
-        let symbol = |(name, rest): (&str, &str)| {
-            let (module, address) = rest.split_once(' ')?;
-            let module = (!module.is_empty()).then(|| module.to_owned());
-            Some(Symbol {
-                name: name.to_owned(),
-                module,
-                address: u64::from_str_radix(address, 16).ok()?,
-                unique: true,
-            })
-        };
-        self.all().filter(|(name, _)| accept(name)).filter_map(symbol).collect()
+    /// Reads nothing yet.
+    pub fn new(host: &Host) -> Self {
+        Self { host: host.clone(), table: OnceCell::new() }
     }
 
     /// The symbols that a probe's function goes by.
     pub fn find(&self, probe: &Probe) -> Result<Vec<Symbol>, Down> {
-        let function = probe.function.as_str();
+        // The default config has such a probe, and so need not read kallsyms.
         if probe.softirq().is_some() {
-            return Ok(vec![Symbol { name: function.to_owned(), module: None, address: 0, unique: true }]);
+            return Ok(vec![Symbol { name: probe.function.clone(), ..Symbol::default() }]);
         }
-        let everywhere = self.named(|name| {
-            name.starts_with(function) && (name == function || variant::split(name).0 == function)
-        });
-        let mut symbols = everywhere.clone();
-        for symbol in &mut symbols {
-            let rivals = everywhere.iter().filter(|other| other.name == symbol.name);
-            symbol.unique =
-                rivals.filter(|other| symbol.module.is_none() || other.module == symbol.module).count() == 1;
-        }
-        if let Some(module) = module_of(probe) {
+        let everywhere = self.ask(|table| lookup(table, &probe.function)).map_err(Down::failed)?;
+        let mut modules = everywhere.in_full().filter_map(|symbol| symbol.module.as_deref());
+        let module = probe.module.as_ref().map(|module| module.replace('-', "_"));
+        let found = match module.as_deref() {
+            Some(module) if modules.clone().any(|own| own == module) => {
+                everywhere.in_module(Some(module)).all()
+            }
             // What is a module on one kernel is built into another.
-            let home = symbols.iter().any(|symbol| symbol.module.as_ref() == Some(&module)).then_some(module);
-            symbols.retain(|symbol| symbol.module == home);
-        }
-        variant::keep_callable(&mut symbols, |symbol| &symbol.name);
-        if symbols.is_empty() { Err(self.missing(probe, &everywhere)) } else { Ok(symbols) }
+            Some(_) => everywhere.in_module(None).all(),
+            None => everywhere.all(),
+        };
+        found.map_err(|_| self.missing(&probe.function, module.as_deref(), modules.next()))
     }
 
-    fn missing(&self, probe: &Probe, elsewhere: &[Symbol]) -> Down {
-        let near = || did_you_mean(&probe.function, self.all().map(|(name, _)| variant::split(name).0));
-        match (module_of(probe), elsewhere.iter().find_map(|symbol| symbol.module.as_ref())) {
-            (Some(module), Some(other)) if module != *other => {
-                Down::failed(format!("the function is in the module {other}, not {module}"))
-            }
-            (Some(module), _) if module_identity(&module).is_none() => {
-                Down::waiting(format!("the module {module} is not loaded; the probe attaches when it is"))
-            }
-            _ => match near() {
-                hint if hint.is_empty() => Down::failed(
-                    "no such kernel function; it may be inlined, or in a module that is not loaded",
-                ),
-                hint => Down::failed(format!("no such kernel function{hint}")),
-            },
-        }
-    }
-
-    /// The attachment for one rung, or why there is none.
+    /// The attachment for one method, or why there is none.
     pub fn attachment(
         &self,
-        rung: Mechanism,
+        method: Mechanism,
         probe: &Probe,
         symbols: &[Symbol],
     ) -> Result<Attachment, String> {
-        match (rung, symbols) {
+        if method == Mechanism::Kprobe && !has_kprobes() {
+            return Err("this kernel has no kprobes (CONFIG_KPROBE_EVENTS)".into());
+        }
+        self.attachment_by(method, probe, symbols)
+    }
+
+    fn attachment_by(
+        &self,
+        method: Mechanism,
+        probe: &Probe,
+        symbols: &[Symbol],
+    ) -> Result<Attachment, String> {
+        // A softirq's handler has a name of its own. It runs once on a CPU at a time, and a kretprobe
+        // tracks that many calls, so none needs checking against the trampoline.
+        let named = |accept: &dyn Fn(&str) -> bool| match probe.softirq() {
+            Some(_) => Ok(Vec::new()),
+            None => self.ask(|table| table.select(|symbol| accept(symbol.name))),
+        };
+        let is_probed = |name: &str| symbols.iter().any(|symbol| symbol.name == name);
+        match (method, symbols) {
             (Mechanism::Fentry, [only]) if only.name.contains('.') => {
                 Err(format!("the compiler renamed the function to {}", only.name))
             }
-            (Mechanism::Fentry, [only]) if only.unique => Ok(Attachment::Fentry(only.qualified())),
-            (Mechanism::Fentry, _) => Err("several functions have this name".into()),
-            (Mechanism::Kprobe, _) if !has_kprobes() => {
-                Err("this kernel has no kprobes (CONFIG_KPROBE_EVENTS)".into())
+            (Mechanism::Fentry, [only]) if is_unique(only, &named(&is_probed)?) => {
+                Ok(Attachment::Fentry(only.qualified()))
             }
+            (Mechanism::Fentry, _) => Err("several functions have this name".into()),
             (Mechanism::Kprobe, _) => {
-                // A softirq runs once on a CPU at a time, and a kretprobe tracks that many.
-                let trampolines =
-                    probe.softirq().is_none().then(|| self.named(|name| RETURN_TRAMPOLINES.contains(&name)));
+                let known = named(&|name| is_probed(name) || RETURN_TRAMPOLINES.contains(&name))?;
+                let trampoline = known.iter().find(|symbol| RETURN_TRAMPOLINES.contains(&&*symbol.name));
                 Ok(Attachment::Kprobe {
-                    sites: symbols.iter().map(Symbol::site).collect::<Result<_, _>>()?,
-                    return_trampoline: trampolines
-                        .unwrap_or_default()
-                        .first()
-                        .map_or(0, |symbol| symbol.address),
+                    sites: symbols.iter().map(|symbol| site(symbol, &known)).collect::<Result<_, _>>()?,
+                    return_trampoline: trampoline.map_or(0, |symbol| symbol.address),
                 })
             }
             _ => Ok(Attachment::Softirq),
         }
     }
+
+    fn missing(&self, function: &str, module: Option<&str>, found_in: Option<&str>) -> Down {
+        match (module, found_in) {
+            (Some(module), Some(other)) if module != other => {
+                Down::failed(format!("the function is in the module {other}, not {module}"))
+            }
+            (Some(module), _) if self.host.module_identity(module).is_none() => {
+                Down::waiting(format!("the module {module} is not loaded; the probe attaches when it is"))
+            }
+            _ => Down::failed(match self.ask(|table| did_you_mean(table, function)) {
+                Ok(hint) if hint.is_empty() => {
+                    "no such kernel function; it may be inlined, or in a module that is not loaded".into()
+                }
+                Ok(hint) => format!("no such kernel function{hint}"),
+                Err(cause) => cause,
+            }),
+        }
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&Kallsyms) -> anyhow::Result<T>) -> Result<T, String> {
+        let describe = |error| format!("{error:#}");
+        let read = || Kallsyms::read(&self.host, |line| line.is_function && line.module != Some("bpf"));
+        question(self.table.get_or_init(|| read().map_err(describe)).as_ref()?).map_err(describe)
+    }
 }
 
-/// The rungs to try, in order.
-pub fn rungs(probe: &Probe) -> Vec<Mechanism> {
+/// Whether the kernel can tell a symbol from all `known` ones by its qualified name.
+fn is_unique(symbol: &Symbol, known: &[Symbol]) -> bool {
+    let namesakes = known.iter().filter(|other| other.name == symbol.name);
+    namesakes.filter(|other| symbol.module.is_none() || other.module == symbol.module).count() <= 1
+}
+
+fn site(symbol: &Symbol, known: &[Symbol]) -> Result<KernelSite, String> {
+    match symbol.address {
+        _ if is_unique(symbol, known) => Ok(KernelSite::Symbol { symbol: symbol.qualified(), offset: 0 }),
+        0 => Err("several functions have this name, and kernel.kptr_restrict hides their addresses".into()),
+        address => Ok(KernelSite::Address(address)),
+    }
+}
+
+/// The attach methods to try, the best first.
+pub fn attach_methods(probe: &Probe) -> Vec<Mechanism> {
     match (probe.mechanism, probe.softirq()) {
         (Mechanism::Auto, Some(_)) => vec![Mechanism::Fentry, Mechanism::Kprobe, Mechanism::Tracepoint],
         (Mechanism::Auto, None) => vec![Mechanism::Fentry, Mechanism::Kprobe],
@@ -164,20 +145,79 @@ pub fn rungs(probe: &Probe) -> Vec<Mechanism> {
     }
 }
 
-fn module_of(probe: &Probe) -> Option<String> {
-    probe.module.as_ref().map(|module| module.replace('-', "_"))
-}
+#[cfg(test)]
+mod tests {
+    use std::fs;
 
-/// A number that changes each time a module is loaded; `None` while it is not.
-pub fn module_identity(module: &str) -> Option<u64> {
-    fs::metadata(format!("/sys/module/{module}")).ok().map(|directory| directory.ino())
-}
+    use tempfile::TempDir;
 
-/// The names of the modules that have finished loading.
-pub fn live_modules() -> String {
-    let list = fs::read_to_string("/proc/modules").unwrap_or_default();
-    list.lines()
-        .filter(|line| line.contains(" Live "))
-        .filter_map(|line| line.split_inclusive(' ').next())
-        .collect()
+    use super::*;
+
+    const KALLSYMS: &str = "ffffffff81000000 T vfs_read\nffffffff81000100 t show\n\
+        ffffffff81000200 t tcp_rearm.isra.0\nffffffff81000300 t tcp_rearm.isra.0.cold\n\
+        ffffffff81000400 T arch_rethook_trampoline\nffffffffc0000000 t show\t[nfsd]\n\
+        ffffffffc0000100 t nfsd4_open\t[nfsd]\nffffffffc0100000 t vfs_read\t[bpf]\n";
+
+    fn kernel() -> (TempDir, KernelFunctions) {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::at(root.path());
+        fs::create_dir(host.proc("")).unwrap();
+        fs::write(host.proc("kallsyms"), KALLSYMS).unwrap();
+        (root, KernelFunctions::new(&host))
+    }
+
+    fn probe(function: &str, module: Option<&str>) -> Probe {
+        Probe { module: module.map(str::to_owned), ..Probe::of(function) }
+    }
+
+    fn found(function: &str, module: Option<&str>) -> Result<Vec<String>, Down> {
+        Ok(kernel().1.find(&probe(function, module))?.iter().map(Symbol::qualified).collect())
+    }
+
+    #[test]
+    fn a_module_narrows_a_name_and_may_be_built_in() {
+        assert_eq!(found("show", None).unwrap(), ["show", "nfsd:show"]);
+        assert_eq!(found("show", Some("nfsd")).unwrap(), ["nfsd:show"]);
+        assert_eq!(found("tcp_rearm", Some("ipv4")).unwrap(), ["tcp_rearm.isra.0"]);
+        assert_eq!(found("vfs_read", None).unwrap(), ["vfs_read"]);
+    }
+
+    #[test]
+    fn a_function_that_is_not_found_says_why() {
+        let waiting = Down::waiting("the module xfs is not loaded; the probe attaches when it is".to_owned());
+        assert_eq!(found("xfs_log", Some("xfs")), Err(waiting));
+        let elsewhere = Down::failed("the function is in the module nfsd, not nfs");
+        assert_eq!(found("nfsd4_open", Some("nfs")), Err(elsewhere));
+        assert_eq!(
+            found("vfs_raed", None),
+            Err(Down::failed("no such kernel function; did you mean vfs_read?"))
+        );
+    }
+
+    #[test]
+    fn a_name_that_is_not_unique_is_probed_by_address() {
+        let ((_root, kernel), probe) = (kernel(), probe("show", None));
+        let symbols = kernel.find(&probe).unwrap();
+        assert!(kernel.attachment_by(Mechanism::Fentry, &probe, &symbols[..1]).is_err());
+        let Ok(Attachment::Kprobe { sites, return_trampoline }) =
+            kernel.attachment_by(Mechanism::Kprobe, &probe, &symbols)
+        else {
+            panic!("no kprobe");
+        };
+        assert!(matches!(
+            &sites[..],
+            [KernelSite::Address(0xffff_ffff_8100_0100), KernelSite::Symbol { symbol, .. }] if symbol == "nfsd:show"
+        ));
+        assert_eq!(return_trampoline, 0xffff_ffff_8100_0400);
+    }
+
+    #[test]
+    fn a_softirq_is_probed_without_reading_kallsyms() {
+        let ((_root, kernel), probe) = (kernel(), probe("net_rx_action", None));
+        let symbols = kernel.find(&probe).unwrap();
+        for method in attach_methods(&probe) {
+            assert!(kernel.attachment_by(method, &probe, &symbols).is_ok());
+        }
+        assert!(kernel.table.get().is_none());
+    }
 }

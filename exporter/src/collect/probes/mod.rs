@@ -9,7 +9,6 @@ mod room;
 mod series;
 mod sites;
 mod slow;
-mod variant;
 
 use std::{
     collections::BTreeMap,
@@ -109,10 +108,15 @@ pub struct Reading {
 }
 
 /// What is slow to find out about the machine, for one batch of probes.
-#[derive(Default)]
 pub struct Survey {
     kernel: kernel::KernelFunctions,
     roots: binaries::Roots,
+}
+
+impl Survey {
+    fn new(host: &crate::host::Host) -> Self {
+        Self { kernel: kernel::KernelFunctions::new(host), roots: binaries::Roots::new(host) }
+    }
 }
 
 /// The probes collector.
@@ -134,7 +138,7 @@ struct List {
 struct Upkeep {
     room: Option<Room>,
     /// The modules when the kernel probes that are down were last tried.
-    modules: Option<String>,
+    modules: Option<Vec<String>>,
     tidied: Instant,
 }
 
@@ -153,10 +157,10 @@ impl Probes {
 
     /// [`Collector::apply`], which tells `announce` of each probe that starts or changes.
     pub fn apply_with(&self, config: &Config, announce: impl Fn(&Probe)) {
-        let (wanted, survey) = (effective(config), Survey::default());
+        let (wanted, survey) = (effective(config), Survey::new(&self.context.host));
         let mut room = Room::within(&config.limits);
         let has_new_limits = self.upkeep.lock().room.replace(room) != Some(room);
-        self.upkeep.lock().modules = Some(kernel::live_modules());
+        self.upkeep.lock().modules = Some(self.context.host.live_modules());
         // Other limits may change how many series a probe gets, and its maps are sized by that.
         let fresh = room.divide(&wanted.iter().collect::<Vec<_>>());
         for probe in self.probes() {
@@ -184,11 +188,11 @@ impl Probes {
 
     /// Follows binaries and modules.
     pub fn follow(&self) {
-        let (probes, survey, now) = (self.probes(), Survey::default(), Instant::now());
+        let (probes, survey, now) = (self.probes(), Survey::new(&self.context.host), Instant::now());
         let mut upkeep = self.upkeep.lock();
         let is_waiting =
             |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
-        let modules = probes.iter().any(is_waiting).then(kernel::live_modules);
+        let modules = probes.iter().any(is_waiting).then(|| self.context.host.live_modules());
         let retry = modules != upkeep.modules;
         upkeep.modules = modules;
         probes.iter().filter(|probe| probe.follow(&survey, retry)).for_each(|probe| log(probe));
@@ -294,7 +298,7 @@ impl Collector for Probes {
 
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
         let config = &settings.config;
-        let (wanted, survey) = (effective(config), Survey::default());
+        let (wanted, survey) = (effective(config), Survey::new(&context.host));
         let allotted = Room::within(&config.limits).divide(&wanted.iter().collect::<Vec<_>>());
         let check = |(settings, series)| {
             let probe = Probe::start(context, settings, series, &survey);

@@ -106,8 +106,9 @@ impl Probe {
                 binaries.outcome().map_or_else(Condition::down, up)
             }
             Origin::Kernel(modules) => {
-                let is_stale =
-                    modules.iter().any(|(module, identity)| kernel::module_identity(module) != *identity);
+                let is_stale = modules
+                    .iter()
+                    .any(|(module, identity)| self.context.host.module_identity(module) != *identity);
                 if !is_stale && (!retry || self.running().is_some()) {
                     return false;
                 }
@@ -198,10 +199,10 @@ impl Probe {
     fn climb(&self, survey: &Survey, modules: &mut Vec<(String, Option<u64>)>) -> Result<Condition, Down> {
         let symbols = survey.kernel.find(&self.settings)?;
         let names = symbols.iter().filter_map(|symbol| symbol.module.clone());
-        modules.extend(names.map(|module| (module.clone(), kernel::module_identity(&module))));
+        modules.extend(names.map(|module| (module.clone(), self.context.host.module_identity(&module))));
         let arguments = self.arguments(&symbols).map_err(|error| Down::failed(format!("{error:#}")))?;
         let mut refusals = Vec::new();
-        for rung in kernel::rungs(&self.settings) {
+        for rung in kernel::attach_methods(&self.settings) {
             let attachment = survey.kernel.attachment(rung, &self.settings, &symbols);
             match attachment
                 .and_then(|attachment| self.run(attachment, &arguments).map_err(|error| explain(&error)))

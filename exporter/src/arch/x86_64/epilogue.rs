@@ -1,46 +1,43 @@
-//! Unwind rules for code that has no unwind data, such as musl's: follow the x86-64 instructions to
+//! Unwind rules for code that has no unwind data, such as musl's: follow the instructions to
 //! a `ret`, and see what they do to the stack on the way.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::{
-    rule::{Rule, Value},
-    x86,
-};
-use crate::binary::Elf;
+use super::registers::{FP, IP, SP};
+use crate::arch::{FrameLayout, Value};
 
 const MAX_INSTRUCTIONS: usize = 2000;
 const READ_BYTES: u64 = 512;
 
 /// A register's value at the start, plus an offset.
-type Place = (u8, i64);
+type Address = (u8, i64);
 
 #[derive(Clone, Copy)]
 enum FramePointer {
-    Points(Place),
-    LoadedFrom(Place),
+    Points(Address),
+    LoadedFrom(Address),
     Lost,
 }
 
 #[derive(Clone, Copy)]
 struct Path {
     at: u64,
-    sp: Place,
+    sp: Address,
     fp: FramePointer,
     /// Where the path itself pushed the frame pointer, and what it held then.
-    pushed_fp: Option<(Place, FramePointer)>,
+    pushed_fp: Option<(Address, FramePointer)>,
 }
 
-/// The rule for a frame that goes on at `address`, if some path from there returns.
-pub(super) fn rule(elf: &Elf, address: u64) -> Option<Rule> {
-    let start =
-        Path { at: address, sp: (x86::SP, 0), fp: FramePointer::Points((x86::FP, 0)), pushed_fp: None };
+/// The frame of the code that goes on at `address`, if some path from there returns. `read` gives up to
+/// so many bytes of code at an address.
+pub fn frame_from_code(address: u64, read: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<FrameLayout> {
+    let start = Path { at: address, sp: (SP, 0), fp: FramePointer::Points((FP, 0)), pushed_fp: None };
     let (mut paths, mut seen) = (vec![start], rustc_hash::FxHashSet::default());
     let mut code = (0, Vec::new());
     while let Some(mut path) = paths.pop() {
-        let mut after_call = path.at == address && is_padding(&decode(elf, &mut code, address)?);
+        let mut after_call = path.at == address && is_padding(&decode(&read, &mut code, address)?);
         while seen.len() < MAX_INSTRUCTIONS && seen.insert(path.at) {
-            let Some(instruction) = decode(elf, &mut code, path.at) else { break };
+            let Some(instruction) = decode(&read, &mut code, path.at) else { break };
             // Padding after a call shows that it never returns, and that another function follows.
             if after_call
                 && is_padding(&instruction)
@@ -52,10 +49,10 @@ pub(super) fn rule(elf: &Elf, address: u64) -> Option<Rule> {
             path.at = instruction.next_ip();
             after_call = matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
             match instruction.flow_control() {
-                FlowControl::Return if path.sp.1 >= 0 => return Some(path.into_rule()),
+                FlowControl::Return if path.sp.1 >= 0 => return Some(path.into_frame()),
                 // A tail call through the GOT, which is all that a static program's PLT stubs are.
                 FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() && path.sp.1 >= 0 => {
-                    return Some(path.into_rule());
+                    return Some(path.into_frame());
                 }
                 FlowControl::UnconditionalBranch => path.at = instruction.near_branch_target(),
                 FlowControl::ConditionalBranch => {
@@ -75,9 +72,13 @@ fn is_padding(instruction: &Instruction) -> bool {
     instruction.mnemonic() == Mnemonic::Nop
 }
 
-fn decode(elf: &Elf, code: &mut (u64, Vec<u8>), address: u64) -> Option<Instruction> {
+fn decode(
+    read: impl Fn(u64, u64) -> Option<Vec<u8>>,
+    code: &mut (u64, Vec<u8>),
+    address: u64,
+) -> Option<Instruction> {
     if address < code.0 || address - code.0 + 16 > code.1.len() as u64 {
-        *code = (address, elf.read_at(address, READ_BYTES).ok()?);
+        *code = (address, read(address, READ_BYTES)?);
     }
     let bytes = &code.1[(address - code.0) as usize..];
     Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode())
@@ -95,7 +96,7 @@ impl Path {
         match (instruction.mnemonic(), target) {
             (Mnemonic::Cmp | Mnemonic::Test, _) => {}
             (Mnemonic::Leave, _) => {
-                self.sp = self.place(Register::RBP)?;
+                self.sp = self.address_in(Register::RBP)?;
                 self.pop_frame_pointer();
             }
             (Mnemonic::Push, Some(Register::RBP)) => {
@@ -119,44 +120,73 @@ impl Path {
 
     fn pop_frame_pointer(&mut self) {
         self.fp = match self.pushed_fp {
-            Some((place, held)) if place == self.sp => held,
+            Some((address, held)) if address == self.sp => held,
             _ => FramePointer::LoadedFrom(self.sp),
         };
         self.sp.1 += 8;
     }
 
-    fn place(&self, register: Register) -> Option<Place> {
+    fn address_in(&self, register: Register) -> Option<Address> {
         match (register, self.fp) {
             (Register::RSP, _) => Some(self.sp),
-            (Register::RBP, FramePointer::Points(place)) => Some(place),
+            (Register::RBP, FramePointer::Points(address)) => Some(address),
             _ => None,
         }
     }
 
-    /// The place that a `mov` or `lea` yields.
-    fn source(&self, instruction: &Instruction) -> Option<Place> {
+    /// The address that a `mov` or `lea` yields.
+    fn source(&self, instruction: &Instruction) -> Option<Address> {
         match instruction.mnemonic() {
             Mnemonic::Mov if instruction.op1_kind() == OpKind::Register => {
-                self.place(instruction.op1_register())
+                self.address_in(instruction.op1_register())
             }
             Mnemonic::Lea if instruction.memory_index() == Register::None => {
-                let (base, offset) = self.place(instruction.memory_base())?;
+                let (base, offset) = self.address_in(instruction.memory_base())?;
                 Some((base, offset + instruction.memory_displacement64() as i64))
             }
             _ => None,
         }
     }
 
-    fn into_rule(self) -> Rule {
+    fn into_frame(self) -> FrameLayout {
         let frame = (self.sp.0, self.sp.1 + 8);
         let fp = match self.fp {
             FramePointer::Points((base, offset)) => Value::Register(base, offset),
             FramePointer::LoadedFrom((base, offset)) if base == frame.0 => Value::AtFrame(offset - frame.1),
             _ => Value::Lost,
         };
-        Rule::Guess {
+        FrameLayout {
             frame: Value::Register(frame.0, frame.1),
-            restores: [(x86::IP, Value::AtFrame(-8)), (x86::FP, fp)].into(),
+            restores: [(IP, Value::AtFrame(-8)), (FP, fp)].into(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame_of(code: &[u8]) -> Option<FrameLayout> {
+        frame_from_code(0, |address, _| Some(code.get(address as usize..)?.to_vec()))
+    }
+
+    #[test]
+    fn an_epilogue_shows_where_the_return_address_and_the_frame_pointer_lie() {
+        // add rsp, 24; pop rbx; pop rbp; ret
+        let found = frame_of(&[0x48, 0x83, 0xc4, 0x18, 0x5b, 0x5d, 0xc3]).unwrap();
+        assert_eq!(found.frame, Value::Register(SP, 48));
+        assert_eq!(*found.restores, [(IP, Value::AtFrame(-8)), (FP, Value::AtFrame(-16))]);
+    }
+
+    #[test]
+    fn a_plt_stub_of_a_static_program_has_no_frame_of_its_own() {
+        // jmp [rip + 0x100]
+        assert_eq!(frame_of(&[0xff, 0x25, 0, 1, 0, 0]).unwrap().frame, Value::Register(SP, 8));
+    }
+
+    #[test]
+    fn code_that_never_returns_gives_no_frame() {
+        // call 0; hlt
+        assert_eq!(frame_of(&[0xe8, 0xfb, 0xff, 0xff, 0xff, 0xf4]), None);
     }
 }

@@ -5,60 +5,58 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::{
-    binary::Root,
-    binary::{Elf, debug},
-    net,
+    binary::{Elf, Root, dwarf::has_dwarf},
+    host::Host,
+    symbols::debug_file,
 };
 
-/// Where to look for line tables.
-#[derive(Clone, Debug, Default)]
-pub struct DebugSearch {
+/// Where to look for a function and its line tables.
+pub struct Search<'a> {
+    pub host: &'a Host,
     /// A debug file, or a folder of them, that the user named.
     pub given: Option<PathBuf>,
-    /// debuginfod servers.
-    pub servers: Vec<String>,
+    /// Downloads the debug file of a build ID. It tells the user itself if that fails.
+    pub download: &'a dyn Fn(&str) -> Option<Elf>,
     /// Whether line tables are left unused even where they exist.
     pub blocks_only: bool,
 }
 
-/// pilotlight's own root, and the host's, which differs in a container.
-pub fn roots() -> [Root; 2] {
-    [Root::own(), Root::of_process(1)]
-}
+impl Search<'_> {
+    /// pilotlight's own root, and the node's, which differs in a container.
+    pub(super) fn roots(&self) -> [Root; 2] {
+        [Root::own(), self.host.root_of(1)]
+    }
 
-/// Opens an ELF file in the first of the [`roots`] that has one there which is `right`.
-pub fn open_anywhere(path: &Path, right: impl Fn(&Elf) -> bool) -> Option<Elf> {
-    roots().iter().find_map(|root| Elf::from_file(root.open(path).ok()?).ok().filter(&right))
-}
+    /// The first success of `attempt` in one of the roots; or else its failure in pilotlight's own.
+    pub(super) fn in_any_root<T>(&self, attempt: impl Fn(&Root) -> Result<T>) -> Result<T> {
+        let [own, nodes] = self.roots();
+        attempt(&own).or_else(|error| attempt(&nodes).map_err(|_| error))
+    }
 
-impl DebugSearch {
     /// The debug file of `elf`, which lies at `path`: it may be `elf` itself. `usual` are more
     /// paths to try. A file that the user named and that is of another build is an error.
-    pub(super) fn find(&self, elf: &Elf, path: &Path, usual: &[PathBuf]) -> Result<Option<Elf>> {
+    pub(super) fn debug_file(&self, elf: &Elf, path: &Path, usual: &[PathBuf]) -> Result<Option<Elf>> {
         let folders: Vec<_> =
             self.given.iter().filter(|given| given.is_dir()).flat_map(std::path::absolute).collect();
         if let Some(given) = self.given.as_ref().filter(|_| folders.is_empty()) {
             return given_file(elf, path, given).map(Some);
-        } else if debug::has_dwarf(elf) {
+        } else if has_dwarf(elf) {
             return Ok(Some(elf.clone()));
         }
-        let same_build = |other: &Elf| !elf.build_id.is_empty() && other.build_id == elf.build_id;
-        let found = debug::find(elf, path, &roots(), &folders).map(|found| found.elf);
-        let found = found.or_else(|| {
-            usual
-                .iter()
-                .find_map(|path| open_anywhere(path, |other| same_build(other) && debug::has_dwarf(other)))
-        });
-        if found.as_ref().is_some_and(debug::has_dwarf) || self.servers.is_empty() || elf.build_id.is_empty()
-        {
+        let found = debug_file::find(elf, path, &self.roots(), &folders).map(|found| found.elf);
+        if elf.build_id.is_empty() {
             return Ok(found);
         }
-        let downloaded =
-            debug::download(&elf.build_id, &self.servers, net::download).unwrap_or_else(|error| {
-                eprintln!("pilotlight: no debug file from debuginfod: {error:#}");
-                None
-            });
-        Ok(downloaded.or(found))
+        let in_roots = |path: &PathBuf| {
+            let mut files =
+                self.roots().into_iter().filter_map(|root| Elf::from_file(root.open(path).ok()?).ok());
+            files.find(|other| other.build_id == elf.build_id && has_dwarf(other))
+        };
+        let found = found.or_else(|| usual.iter().find_map(in_roots));
+        if found.as_ref().is_some_and(has_dwarf) {
+            return Ok(found);
+        }
+        Ok((self.download)(&elf.build_id).or(found))
     }
 }
 
@@ -76,7 +74,8 @@ fn given_file(elf: &Elf, path: &Path, given: &Path) -> Result<Elf> {
     if elf.build_id.is_empty() {
         let text = |file: &Elf| file.section_data(file.section(".text")?).ok();
         let given = std::path::absolute(given)?;
-        let linked = debug::find(elf, &given, &[Root::own()], &[]).is_some_and(|found| found.path == given);
+        let linked =
+            debug_file::find(elf, &given, &[Root::own()], &[]).is_some_and(|found| found.path == given);
         ensure!(
             linked || (text(elf).is_some() && text(elf) == text(&candidate)),
             "{} may be from another build: {} has no build ID, and neither its debuglink nor its code matches",

@@ -4,12 +4,12 @@ use std::{fs::File, io, os::fd::AsRawFd, ptr};
 
 /// A mapping of a file that is never read or run. The kernel examines a probed instruction only
 /// once some process maps it, and tells nobody if that happens after the attachment.
-pub struct Witness {
+pub struct UnusedMapping {
     address: usize,
     bytes: usize,
 }
 
-impl Witness {
+impl UnusedMapping {
     pub fn map(file: &File) -> io::Result<Self> {
         let bytes = file.metadata()?.len() as usize;
         // SAFETY: a new mapping at an address that the kernel picks touches no memory in use.
@@ -22,7 +22,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for UnusedMapping {
     fn drop(&mut self) {
         // SAFETY: this is our own mapping, and nothing points into it.
         unsafe { libc::munmap(self.address as *mut libc::c_void, self.bytes) };

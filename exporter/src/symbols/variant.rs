@@ -28,26 +28,8 @@ pub fn split(symbol: &str) -> (&str, Variant) {
     }
 }
 
-/// Keeps the symbols that together see each call once.
-pub fn keep_callable<T>(symbols: &mut Vec<T>, name_of: impl Fn(&T) -> &str) {
-    let best =
-        symbols.iter().map(|symbol| split(name_of(symbol)).1).min().filter(|best| *best != Variant::Cold);
-    symbols.retain(|symbol| Some(split(name_of(symbol)).1) == best);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn copies_are_probed_but_pieces_only_for_want_of_the_whole() {
-        let kept = |mut symbols: Vec<&'static str>| {
-            keep_callable(&mut symbols, |name| name);
-            symbols
-        };
-        assert_eq!(kept(vec!["f", "f.isra.0", "f.part.0", "f.cold"]), ["f", "f.isra.0"]);
-        assert_eq!(kept(vec!["f.part.0.constprop.0", "f.part.0.cold"]), ["f.part.0.constprop.0"]);
-        assert_eq!(split("f.constprop.0.isra.0").0, "f");
-        assert_eq!(split("main.coldStart"), ("main.coldStart", Variant::Whole));
-    }
+/// Whether `symbol` names a part that the compiler moved out of `function`: `f.cold`, `f.cold.3`.
+pub fn is_cold_part(symbol: &str, function: &str) -> bool {
+    let rest = symbol.strip_prefix(function).and_then(|rest| rest.strip_prefix(".cold"));
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

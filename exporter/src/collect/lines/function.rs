@@ -1,18 +1,26 @@
-//! The function under study, wherever it lies.
+//! The function that is timed, wherever it lies.
 
-use std::{collections::BTreeMap, fs::File, path::PathBuf, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    path::PathBuf,
+    str::FromStr,
+};
 
 use anyhow::{Context, Result};
 
-use super::{DebugSearch, dwarf::Positions, kernel, program, symbols::Symbol};
-use crate::binary::{
-    Elf,
-    code::{Code, Flow, Instruction},
-    demangle,
+use super::{
+    Search,
+    dwarf::{DebugInfo, Positions},
+    kernel, program,
+};
+use crate::{
+    arch::{self, Code, Flow, Instruction, Thunk},
+    binary::{Elf, demangle},
+    symbols::Symbol,
 };
 
 const POINTER: &str = "a pointer";
-const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 /// What holds a function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +52,7 @@ pub struct Part {
 }
 
 /// A function's code and what is known about it. Addresses are the running kernel's, or the file's.
-pub struct Subject {
+pub struct TimedFunction {
     /// The body comes first.
     parts: Vec<Part>,
     pub code: Code,
@@ -53,11 +61,13 @@ pub struct Subject {
     /// By the address of a call or a tail call, the function that it leads to.
     pub callees: BTreeMap<u64, String>,
     pub positions: Option<Positions>,
+    /// What the report will lack, and why.
+    pub warnings: Vec<String>,
 }
 
-impl Subject {
+impl TimedFunction {
     /// Finds and decodes a function.
-    pub fn find(target: &Target, function: &str, search: &DebugSearch) -> Result<Self> {
+    pub fn find(target: &Target, function: &str, search: &Search<'_>) -> Result<Self> {
         match target {
             Target::Kernel => kernel::find(None, function, search),
             Target::Module(name) => kernel::find(Some(name), function, search),
@@ -66,10 +76,28 @@ impl Subject {
     }
 
     pub(super) fn decode(parts: Vec<Part>) -> Result<Self> {
+        let parts = own_parts(parts);
         let pieces: Vec<_> = parts.iter().map(|part| (part.symbol.address, &part.bytes)).collect();
-        let code = Code::decode(&pieces)
-            .with_context(|| format!("cannot decode {}", demangle(parts[0].symbol.name.as_bytes())))?;
-        Ok(Self { parts, code, file: None, callees: BTreeMap::new(), positions: None })
+        let code =
+            Code::decode(&pieces).with_context(|| format!("cannot decode {}", parts[0].symbol.readable()))?;
+        Ok(Self { parts, code, file: None, callees: BTreeMap::new(), positions: None, warnings: Vec::new() })
+    }
+
+    /// Fills [`Self::positions`]. Without them the report is by basic block.
+    pub(super) fn read_lines(&mut self, debug: &DebugInfo) {
+        match Positions::read(debug, &self.code) {
+            Ok(positions) => self.positions = positions,
+            Err(error) => self.warnings.push(format!("cannot read the line tables: {error:#}")),
+        }
+    }
+
+    /// The addresses that its direct calls, jumps and branches go to.
+    pub(super) fn targets(&self) -> BTreeSet<u64> {
+        let target = |instruction: &Instruction| match instruction.flow {
+            Flow::Call(target) => target,
+            flow => flow.target(),
+        };
+        self.code.instructions().iter().filter_map(target).collect()
     }
 
     /// Fills [`Self::callees`]. `name` gets each call, its bytes, and its target if that is direct.
@@ -81,12 +109,12 @@ impl Subject {
                 Flow::IndirectJump => (None, false),
                 flow => (Some(flow.target().filter(|&target| !self.code.contains(target))?), false),
             };
-            let name = match name(instruction, self.bytes(instruction), target) {
-                // The kernel's guards against speculation stand in for `ret` and for indirect calls.
-                Some(name) if name.ends_with("return_thunk") => return None,
-                Some(name) if !name.starts_with("__x86_indirect") => name,
-                Some(_) => POINTER.into(),
-                None => target.map_or(POINTER.into(), |target| format!("{target:#x}")),
+            let name = name(instruction, self.bytes(instruction), target);
+            let name = match (name.as_deref().and_then(arch::thunk), name, target) {
+                (Some(Thunk::Return), ..) => return None,
+                (Some(Thunk::IndirectCall), ..) | (None, None, None) => POINTER.into(),
+                (None, Some(name), _) => name,
+                (None, None, Some(target)) => format!("{target:#x}"),
             };
             Some((instruction.address, if is_call { name } else { format!("{name} (tail call, not timed)") }))
         };
@@ -95,11 +123,11 @@ impl Subject {
 
     /// The function's name.
     pub fn name(&self) -> String {
-        demangle(self.parts[0].symbol.name.as_bytes())
+        self.parts[0].symbol.readable()
     }
 
     /// An address as an offset from the function, or from its cold part.
-    pub(super) fn place(&self, address: u64) -> String {
+    pub(super) fn offset_text(&self, address: u64) -> String {
         let part = &self.part_at(address).symbol;
         let suffix = part.name.strip_prefix(&self.parts[0].symbol.name).unwrap_or_default();
         format!("{}+{:#x}", demangle(suffix.as_bytes()), address - part.address)
@@ -119,26 +147,34 @@ impl Subject {
     pub(super) fn takes_probe(&self, instruction: &Instruction) -> bool {
         let allowed =
             if self.file.is_some() { instruction.probeable } else { instruction.flow != Flow::Stop };
-        allowed
-            && !instruction.is_nop
-            && self.bytes(instruction) != ENDBR64
-            && !self.is_ftrace_hook(instruction)
+        allowed && !instruction.is_nop && !instruction.is_landing_pad && !self.is_ftrace_hook(instruction)
     }
 
-    pub(super) fn bytes(&self, instruction: &Instruction) -> &[u8] {
+    fn bytes(&self, instruction: &Instruction) -> &[u8] {
         let part = self.part_at(instruction.address);
         &part.bytes[(instruction.address - part.symbol.address) as usize..][..instruction.length.into()]
     }
 
     fn is_ftrace_hook(&self, instruction: &Instruction) -> bool {
-        let offset = instruction.address.wrapping_sub(self.code.entry());
-        let is_first = offset == 0
-            || (offset == 4 && self.code.at(self.code.entry()).is_some_and(|mark| mark.length == 4));
-        self.file.is_none() && is_first && matches!(instruction.flow, Flow::Call(_))
+        self.file.is_none() && arch::is_ftrace_hook(&self.code, instruction)
     }
 
     fn part_at(&self, address: u64) -> &Part {
         let holds = |part: &&Part| address.wrapping_sub(part.symbol.address) < part.bytes.len() as u64;
         self.parts.iter().find(holds).unwrap_or(&self.parts[0])
     }
+}
+
+/// Static functions of one name have cold parts of one name too. Keeps those that the body leads
+/// to, unless there is just one, which an exception may be the only way into.
+fn own_parts(mut parts: Vec<Part>) -> Vec<Part> {
+    let Ok(body) = Code::decode(&[(parts[0].symbol.address, &parts[0].bytes)]) else { return parts };
+    let targets: Vec<_> =
+        body.instructions().iter().filter_map(|instruction| instruction.flow.target()).collect();
+    let names: Vec<_> = parts.iter().map(|part| part.symbol.name.clone()).collect();
+    parts.retain(|Part { symbol, .. }| {
+        names.iter().filter(|name| **name == symbol.name).count() == 1
+            || targets.iter().any(|target| target.wrapping_sub(symbol.address) < symbol.size)
+    });
+    parts
 }

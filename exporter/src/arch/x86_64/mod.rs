@@ -1,0 +1,18 @@
+//! x86-64, with the System V calling convention.
+
+mod decode;
+mod elf;
+mod epilogue;
+mod frames;
+mod registers;
+mod syscalls;
+
+pub(super) use self::decode::{decode, go_stack_check_end, may_be_entered_at};
+pub use self::{
+    decode::{INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook, thunk},
+    elf::{ELF_MACHINE, LIBRARY_DIRECTORY, PLT_ENTRY_BYTES, pointer_slot, relocate},
+    epilogue::frame_from_code,
+    frames::{FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost},
+    registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},
+    syscalls::syscall_number,
+};

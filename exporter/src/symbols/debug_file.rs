@@ -1,0 +1,44 @@
+//! Finds the separate file that holds a binary's symbols and lines.
+
+use std::path::{Path, PathBuf};
+
+use super::debuginfod::download_path;
+use crate::binary::{Elf, Root, dwarf::has_dwarf};
+
+const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+
+/// A separate debug file, and where it was found.
+pub struct DebugFile {
+    pub elf: Elf,
+    pub root: Root,
+    pub path: PathBuf,
+}
+
+/// Looks for the debug file of `elf`, which lies at `path`, by build ID and by debuglink in each of
+/// `roots`; then in `extra_dirs` and among earlier downloads. A file of another build is passed over.
+pub fn find(elf: &Elf, path: &Path, roots: &[Root], extra_dirs: &[PathBuf]) -> Option<DebugFile> {
+    let link = elf.debuglink();
+    let by_id = |dir: &Path| {
+        let (first, rest) = elf.build_id.split_at_checked(2)?;
+        Some(dir.join(format!(".build-id/{first}/{rest}.debug")))
+    };
+    let linked = |dir: &Path| link.as_ref().map(|(name, _)| dir.join(name));
+    let folder = path.parent().unwrap_or(path);
+    let mirrored = Path::new(SYSTEM_DEBUG_DIR).join(folder.strip_prefix("/").unwrap_or(folder));
+    let usual =
+        [by_id(SYSTEM_DEBUG_DIR.as_ref()), linked(folder), linked(&folder.join(".debug")), linked(&mirrored)];
+    let own = Root::own();
+    let in_roots = roots.iter().flat_map(|root| usual.iter().map(move |path| (root, path.clone())));
+    let extra =
+        extra_dirs.iter().flat_map(|dir| [by_id(dir), linked(dir)]).chain([download_path(&elf.build_id)]);
+    in_roots.chain(extra.map(|path| (&own, path))).find_map(|(root, path)| {
+        let path = path?;
+        let candidate = Elf::from_file(root.open(&path).ok()?).ok()?;
+        let same_build = match &link {
+            Some((_, checksum)) if elf.build_id.is_empty() => candidate.checksum() == Some(*checksum),
+            _ => candidate.build_id == elf.build_id,
+        };
+        let useful = candidate.section(".symtab").is_some() || has_dwarf(&candidate);
+        (same_build && useful).then(|| DebugFile { elf: candidate, root: root.clone(), path })
+    })
+}
