@@ -85,8 +85,13 @@ pub trait Collector: Sized + 'static {
         None
     }
 
-    /// Reads the kernel's counts. It is called before each of the next three.
+    /// Reads the kernel's counts. It is called before `metrics` and `status`.
     fn refresh(&mut self) {}
+
+    /// Reads them before `close_window`. What is costly to read may wait for a later window.
+    fn refresh_for_window(&mut self) {
+        self.refresh();
+    }
 
     /// Adds the current values.
     fn metrics(&self, out: &mut Metrics);

@@ -185,7 +185,7 @@ fn work<C: Collector>(mut collector: C, requests: &Receiver<Request>, results: &
             }
             Request::CloseWindow => {
                 let mut part = WindowPart::default();
-                collector.refresh();
+                collector.refresh_for_window();
                 collector.close_window(&mut part);
                 results.part.publish(now, |published| published.absorb(part));
             }

@@ -123,8 +123,9 @@ impl Exporter {
     /// Nothing changes until every part has prepared.
     fn apply_file(self: &Arc<Self>) -> Result<()> {
         let settings = engine::settings(self.args.load()?, false);
-        let serving = self.net.prepare(&settings.config, &settings.node)?;
         let measuring = self.engine.prepare(&settings)?;
+        // Last, since clients of a new address wait from here on.
+        let serving = self.net.prepare(&settings.config, &settings.node)?;
         self.net.commit(serving, self.clone());
         self.engine.commit(measuring);
         Ok(())

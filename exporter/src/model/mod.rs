@@ -6,6 +6,8 @@ mod health;
 mod histogram;
 mod labels;
 pub mod lines;
+#[cfg(test)]
+mod manual_clock;
 mod metric;
 mod profile;
 mod series;
@@ -19,6 +21,8 @@ pub use frames::Frames;
 pub use health::{Health, Verdict};
 pub use histogram::{Exemplar, Histogram};
 pub use labels::Labels;
+#[cfg(test)]
+pub use manual_clock::ManualClock;
 pub use metric::{Family, MetricKind, Metrics, Value};
 pub use profile::{Measure, Profile, ProfileBuilder, ProfileKind, Sample};
 pub use series::SeriesTable;
