@@ -8,17 +8,7 @@
 #define EXACT_STACKS 16
 /* The same while the ring, which slow calls and drops need too, is more than half full. */
 #define EXACT_STACKS_WHEN_CROWDED 2
-/* In thread_info.status: a 32-bit system call, which the kernel's own events leave out too. */
-#define TS_COMPAT 0x2
 
-struct thread_info___events {
-	u32 status;
-} KERNEL_TYPE;
-struct task_struct___events {
-	struct thread_info___events thread_info;
-} KERNEL_TYPE;
-
-const volatile bool filter_targets;
 const volatile bool filter_fields;
 const volatile bool note_time;
 const volatile u32 key_count;
@@ -160,7 +150,7 @@ static __always_inline void on_event(void *ctx, struct activity *state, u32 even
 {
 	struct settings *settings = get_settings();
 
-	if (!state || !settings || (filter_targets && !work_is_wanted(settings)))
+	if (!state || !settings || !work_is_wanted(settings))
 		return;
 	if (filter_fields && !passes_filter(event, record))
 		return;
@@ -202,11 +192,7 @@ static __always_inline u32 syscall_event(bool at_exit, u64 number)
 {
 	u32 event = number < MAX_SYSCALLS ? syscall_events[at_exit][number] : 0;
 
-	if (!event)
-		return 0;
-	struct task_struct___events *task = (void *)bpf_get_current_task_btf();
-
-	return task->thread_info.status & TS_COMPAT ? 0 : event;
+	return event && !current_in_compat_syscall() ? event : 0;
 }
 
 SEC("raw_tp/sys_enter")
@@ -219,7 +205,7 @@ int on_syscall_entry(u64 *arguments)
 	if (!event)
 		return 0;
 	if (filter_fields || key_count)
-		read_syscall_arguments(record.values, arguments[0]);
+		regs_read_syscall_arguments(record.values, arguments[0]);
 	on_event(arguments, state, event - 1, address_of(&record));
 	return 0;
 }
@@ -231,7 +217,7 @@ int on_syscall_exit(u64 *arguments)
 	struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
 	u64 number = ~0ULL;
 
-	bpf_probe_read_kernel(&number, sizeof(number), &regs->orig_ax);
+	bpf_probe_read_kernel(&number, sizeof(number), &regs_syscall_number(regs));
 	u32 event = syscall_event(true, number);
 	struct syscall_record record = { .number = number, .values = { arguments[1] } };
 

@@ -80,22 +80,6 @@ struct text {
 	u64 glob_state;
 };
 
-static __always_inline void read_syscall_arguments(u64 *values, u64 saved_registers)
-{
-	struct pt_regs *regs = (struct pt_regs *)saved_registers;
-	struct {
-		u64 r10, r9, r8, ax, cx, dx, si, di;
-	} saved;
-
-	bpf_probe_read_kernel(&saved, sizeof(saved), &regs->r10);
-	values[0] = saved.di;
-	values[1] = saved.si;
-	values[2] = saved.dx;
-	values[3] = saved.r10;
-	values[4] = saved.r8;
-	values[5] = saved.r9;
-}
-
 static __always_inline u64 read_number(const struct field *field, u64 record)
 {
 	u32 size = ((field->size - 1) & 7) + 1;

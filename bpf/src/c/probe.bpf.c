@@ -48,8 +48,7 @@ int probe_kprobe(struct pt_regs *regs)
 SEC("kretprobe")
 int probe_kretprobe(struct pt_regs *regs)
 {
-	/* The return has popped its address. */
-	return leave_kernel_function(regs, regs_stack_pointer(regs) - sizeof(u64));
+	return leave_kernel_function(regs, regs_stack_pointer(regs) - RETURN_POP_BYTES);
 }
 
 SEC("raw_tp/softirq_entry")
@@ -67,26 +66,15 @@ int probe_softirq_end(u64 *ctx)
 	return 0;
 }
 
-/* Whether an x86 `Jcc` with these low four bits of its opcode jumps. */
-static __always_inline bool jump_is_taken(u64 flags, u64 condition)
-{
-	u64 carry = flags & 1, parity = flags >> 2 & 1, zero = flags >> 6 & 1;
-	u64 sign = flags >> 7 & 1, overflow = flags >> 11 & 1, less = sign ^ overflow;
-	u64 holds = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 | parity << 5 |
-		    less << 6 | (less | zero) << 7;
-
-	return (holds >> (condition >> 1 & 7) ^ condition) & 1;
-}
-
 __noinline int departs(u64 site, u64 flags)
 {
 	return (site & (SITE_LEAVES | SITE_LOOPS)) &&
-	       (!(site & SITE_CONDITIONAL) || jump_is_taken(flags, site >> CONDITION_SHIFT));
+	       (!(site & SITE_CONDITIONAL) || regs_jump_is_taken(flags, site >> CONDITION_SHIFT));
 }
 
 /*
- * At a function's entry and at each of its exits, the stack pointer is at the return address. A
- * jump that only looked like an exit has another stack pointer, and finds no call.
+ * At a function's entry and at each of its exits, the stack pointer is the same. A jump that only
+ * looked like an exit has another, and finds no call.
  */
 static __always_inline int meet_uprobe(struct pt_regs *regs)
 {
@@ -102,9 +90,9 @@ static __always_inline int meet_uprobe(struct pt_regs *regs)
 		key.frame = read_user_word(key.goroutine + sizeof(u64)) - sp;
 	}
 	if (site & SITE_ENTERS)
-		begin_call(&key, sp);
-	if (departs(site, regs->flags))
-		leave_call(regs, &key, site, sp);
+		begin_call(&key, regs_user_return_address(regs));
+	if (departs(site, regs_flags(regs)))
+		leave_call(regs, &key, site, site & SITE_FOREIGN ? regs_user_return_address(regs) : 0);
 	return 0;
 }
 

@@ -65,15 +65,12 @@ struct sweep {
 
 static __always_inline bool is_abandoned(const struct call_key *key, const struct call *call, s64 age)
 {
-	u64 return_address = 0;
-
 	if (incarnation(call->owner) != call->owner_incarnation)
 		return true;
 	if (!return_trampoline || age < (s64)SETTLED_CALL)
 		return false;
 	/* A kretprobe tracks few calls at once, and leaves the return address of the rest alone. */
-	bpf_probe_read_kernel(&return_address, sizeof(return_address), (void *)key->frame);
-	return return_address != return_trampoline;
+	return kernel_return_address(key->frame) != return_trampoline;
 }
 
 static long sweep_call(void *map, struct call_key *key, struct call *call, struct sweep *sweep)

@@ -64,7 +64,7 @@ struct {
 
 /* The softirq whose handler the function is. Those never nest and never change CPU. */
 const volatile u32 vector = NO_VECTOR;
-const volatile bool in_user_code, through_kprobe, filtered;
+const volatile bool in_user_code, through_kprobe;
 /* A power of two; 0 if the probe is not split. */
 const volatile u32 shards;
 const volatile u64 slow_nanoseconds;
@@ -201,9 +201,12 @@ static __always_inline void leave_softirq(void *ctx)
 		send_kernel_stack(ctx, &cause);
 }
 
+/* A reload can set or lift the target filters at any time. Without one, this is a single load. */
 static __always_inline bool is_wanted(void)
 {
-	return !filtered || current_matches_targets() || current_context() != CONTEXT_TASK;
+	struct settings *settings = get_settings();
+
+	return settings && (current_is_target(settings) || current_context() != CONTEXT_TASK);
 }
 
 static __always_inline u64 read_user_word(u64 address)
@@ -215,7 +218,7 @@ static __always_inline u64 read_user_word(u64 address)
 }
 
 /*
- * `origin` is the address of the program's context in the kernel, and the stack pointer in user
+ * `origin` is the address of the program's context in the kernel, and the return address in user
  * code. This and `end_call` are global, so that the verifier walks them once, and reaches the
  * costly `send_stack` by one path.
  */
@@ -250,7 +253,7 @@ __noinline int begin_call(const struct call_key *place, u64 origin)
 
 	call.owner_incarnation = incarnation(call.owner);
 	if (in_user_code)
-		call.return_address = read_user_word(origin);
+		call.return_address = origin;
 	read_arguments(origin, &call.arguments);
 	call.start = bpf_ktime_get_ns();
 	if (bpf_map_update_elem(&shared_calls, &key, &call, BPF_NOEXIST))
@@ -260,8 +263,8 @@ __noinline int begin_call(const struct call_key *place, u64 origin)
 	return 0;
 }
 
-/* Returns whether the call keeps its stack. `site` and `sp` are those of a uprobe, or 0. */
-__noinline int end_call(const struct call_key *place, u64 site, u64 sp, struct stack_cause *cause)
+/* Returns whether the call keeps its stack. `site` and `returns_to` are those of a uprobe, or 0. */
+__noinline int end_call(const struct call_key *place, u64 site, u64 returns_to, struct stack_cause *cause)
 {
 	if (!place || !cause)
 		return false;
@@ -270,7 +273,7 @@ __noinline int end_call(const struct call_key *place, u64 site, u64 sp, struct s
 
 	if (!call)
 		return false;
-	if (in_user_code && (site & SITE_FOREIGN) && read_user_word(sp) != call->return_address)
+	if (in_user_code && (site & SITE_FOREIGN) && returns_to != call->return_address)
 		return false;
 	if (in_user_code && (site & SITE_LOOPS)) {
 		call->weight |= LOOPING;
@@ -292,11 +295,17 @@ __noinline int end_call(const struct call_key *place, u64 site, u64 sp, struct s
 	return is_slow(cause->duration) && keeps_stack(cause);
 }
 
-static __noinline void leave_call(void *ctx, struct call_key *key, u64 site, u64 sp)
+/* The targets may have changed while a call was in progress. Global, like `end_call`. */
+__noinline int is_still_wanted(void)
+{
+	return is_wanted();
+}
+
+static __noinline void leave_call(void *ctx, struct call_key *key, u64 site, u64 returns_to)
 {
 	struct stack_cause cause = {};
 
-	if (end_call(key, site, sp, &cause) && slow_nanoseconds)
+	if (end_call(key, site, returns_to, &cause) && slow_nanoseconds && is_still_wanted())
 		send_stack(ctx, &cause, !in_user_code);
 }
 

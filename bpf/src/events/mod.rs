@@ -17,7 +17,7 @@ pub use self::{
     rule::{ACCEPT, Field, Glob, KEY_BYTES, MAX_KEYS, MAX_TESTS, Operation, REJECT, Rule, Storage, Test},
     tracefs::Tracefs,
 };
-use crate::{Instance, Shared};
+use crate::{Instance, Shared, probe::recursion_misses};
 
 skeleton!("events");
 
@@ -87,7 +87,7 @@ impl Counter {
         let bare = !events.iter().any(|(_, rule)| rule.reads_record())
             && ProgramType::RawTracepoint.is_helper_supported(BPF_FUNC_get_attach_cookie).unwrap_or(false);
         let instance = Instance::load(skel::EventsSkelBuilder::default(), shared, |open| {
-            configure(open, settings, shared.is_filtered(), bare)
+            configure(open, settings, bare)
         })
         .context("cannot load the program that counts events")?;
         for (index, glob) in (0u32..).zip(&settings.globs) {
@@ -155,7 +155,7 @@ impl Counter {
     pub fn skipped(&self) -> u64 {
         let all = &self.instance.progs;
         let programs = [&all.on_record, &all.on_bare_event, &all.on_syscall_entry, &all.on_syscall_exit];
-        programs.into_iter().filter(|program| program.autoload()).map(perf::recursion_misses).sum()
+        programs.into_iter().filter(|program| program.autoload()).map(recursion_misses).sum()
     }
 
     /// Every count that is not zero.
@@ -189,16 +189,10 @@ fn attach_bare(instance: &skel::EventsSkel<'_>, name: &str, index: usize) -> Res
     link.with_context(|| format!("cannot attach to {name}"))
 }
 
-fn configure(
-    open: &mut skel::OpenEventsSkel<'_>,
-    settings: &Settings,
-    filtered: bool,
-    bare: bool,
-) -> Result<()> {
+fn configure(open: &mut skel::OpenEventsSkel<'_>, settings: &Settings, bare: bool) -> Result<()> {
     let events = &settings.events;
     let first = events.first().map(|(_, rule)| rule).context("there are no events to count")?;
     let constants = open.maps.rodata_data.as_deref_mut().context("the program has no constants")?;
-    constants.filter_targets = filtered;
     constants.filter_fields = !first.tests.is_empty();
     constants.key_count = first.keys.len() as u32;
     constants.note_time = settings.note_time;

@@ -46,10 +46,3 @@ fn owned(new_fd: i32) -> io::Result<OwnedFd> {
     // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(new_fd) })
 }
-
-/// How often the kernel skipped a program because another was running on that CPU.
-pub(super) fn recursion_misses(program: &impl AsFd) -> u64 {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
-    let misses = |line: &str| line.strip_prefix("recursion_misses:")?.trim().parse().ok();
-    info.unwrap_or_default().lines().find_map(misses).unwrap_or(0)
-}

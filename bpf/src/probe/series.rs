@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use libbpf_rs::{MapCore, MapFlags};
 
 use super::{Timer, histogram::ROW_BYTES, skel::types};
-use crate::kernel;
+use crate::{arch::ARGUMENT_REGISTERS, kernel};
 
 /// The most arguments that a probe is split by.
 pub const MAX_ARGUMENTS: usize = 3;
@@ -44,12 +44,11 @@ pub struct Argument {
 }
 
 impl Argument {
-    /// Where x86-64 passes the first six words, as positions in `struct pt_regs`.
-    const REGISTERS: [u32; 6] = [14, 13, 12, 11, 9, 8];
-
     pub(super) fn path(&self, in_registers: bool) -> Result<types::argument> {
-        let word = if in_registers { Self::REGISTERS.get(self.word as usize) } else { Some(&self.word) };
-        let word = word.ok_or_else(|| anyhow::anyhow!("a kprobe reads only the first six arguments"))?;
+        let word = if in_registers { ARGUMENT_REGISTERS.get(self.word as usize) } else { Some(&self.word) };
+        let word = word.ok_or_else(|| {
+            anyhow::anyhow!("a kprobe reads only the first {} arguments", ARGUMENT_REGISTERS.len())
+        })?;
         let mut path = types::argument { pointers: self.offsets.len() as u32 - 1, ..Default::default() };
         path.offsets[..self.offsets.len()].copy_from_slice(&self.offsets);
         path.offsets[0] += word * 8;

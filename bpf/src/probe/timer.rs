@@ -2,71 +2,31 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    fs::File,
     mem::offset_of,
     ops::Range,
-    os::fd::{AsFd, AsRawFd},
+    os::fd::AsFd,
     sync::{
-        Arc, LazyLock,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use libbpf_rs::{MapHandle, ProgramMut, btf::types::Struct, skel::Skel};
+use anyhow::Result;
+use libbpf_rs::{MapHandle, ProgramMut};
 
 use super::{
-    Departure, Split, UserSite,
-    attach::{self, KernelSite},
-    calls,
-    histogram::{self, Counts, Rows},
-    run_with,
+    Attachment, Departure, Options, UserSite, attach, calls,
+    histogram::{Counts, Rows},
+    options::{HAS_UPROBE_MULTI, choose_programs, set_constants},
+    recursion_misses, run_with,
     sites::{Links, ProbedFile},
-    skel::{OpenProbeSkel, ProbeSkel, ProbeSkelBuilder, types::cpu_state},
+    skel::{ProbeSkel, ProbeSkelBuilder, types::cpu_state},
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
 
 const STATE_WORDS: usize = size_of::<cpu_state>() / 8;
-
-/// Whether one link can hold many uprobes.
-static HAS_UPROBE_MULTI: LazyLock<bool> = LazyLock::new(|| {
-    kernel::btf().is_ok_and(|btf| btf.type_by_name::<Struct<'_>>("bpf_uprobe_multi_link").is_some())
-});
-
-/// How the programs get to run.
-#[derive(Clone, Debug)]
-pub enum Attachment {
-    /// fentry and fexit on this function, which may be written `module:name`.
-    Fentry(String),
-    /// A kprobe and a kretprobe at each site. With the address of the kernel's return trampoline,
-    /// the calls that a kretprobe misses are soon found.
-    Kprobe { sites: Vec<KernelSite>, return_trampoline: u64 },
-    /// The tracepoints around the softirq in [`Options::softirq`].
-    Softirq,
-    /// Uprobes in the files given to [`Timer::add_file`].
-    Uprobe,
-}
-
-/// Which calls keep their stack.
-#[derive(Clone, Copy, Debug)]
-pub struct Slow {
-    pub threshold: Duration,
-    /// The source that the stacks are sent as. Their first detail is the call's series.
-    pub source: u32,
-}
-
-/// What to time, and how.
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub attachment: Attachment,
-    /// The softirq vector whose handler the function is.
-    pub softirq: Option<u32>,
-    /// One call in this many is timed.
-    pub sample: u32,
-    pub slow: Option<Slow>,
-    pub split: Option<Split>,
-}
 
 /// A probe's counts, over all CPUs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,21 +53,34 @@ pub struct Timer {
     options: Options,
     swept: u64,
     detached: u64,
+    /// The recursion misses of the programs that [`Self::resize`] replaced.
+    earlier_misses: u64,
     cpus: Mapped,
     pub(super) histograms: Rows,
     pub(super) instance: Instance<ProbeSkel<'static>>,
-    table: Option<Arc<MapHandle>>,
+    /// Keeps the table of calls in progress known, so that the next probe shares it.
+    _table: Option<Arc<MapHandle>>,
 }
 
 impl Timer {
     /// Loads the programs, without attaching them.
     pub fn load(shared: &Shared, options: Options) -> Result<Self> {
+        let mut timer = Self::load_after(None, shared, options)?;
+        timer.sample_one_in(1);
+        Ok(timer)
+    }
+
+    /// With `former`, all counts but the histograms go on in its map.
+    fn load_after(former: Option<&Self>, shared: &Shared, options: Options) -> Result<Self> {
         let table = options.softirq.is_none().then(calls::table).transpose()?;
         let cpus = kernel::possible_cpus();
         let rows =
             options.split.as_ref().map_or(cpus, |split| (split.max_series as usize + 1) * split.shards());
         let instance = Instance::load(ProbeSkelBuilder::default(), shared, |open| {
             open.maps.cpus.set_max_entries(cpus as u32)?;
+            if let Some(former) = former {
+                open.maps.cpus.reuse_fd(former.instance.maps.cpus.as_fd())?;
+            }
             open.maps.histograms.set_max_entries(rows as u32)?;
             if let Some(split) = &options.split {
                 open.maps.series.set_max_entries(split.max_keys())?;
@@ -117,7 +90,7 @@ impl Timer {
                 open.maps.shared_calls.reuse_fd(table.as_fd())?;
             }
             choose_programs(open, &options)?;
-            set_constants(open, &options, shared.is_filtered())
+            set_constants(open, &options)
         })?;
         let mut timer = Self {
             links: Links::default(),
@@ -125,16 +98,38 @@ impl Timer {
             attached: false,
             swept: 0,
             detached: 0,
+            earlier_misses: 0,
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_state>())?,
             histograms: Rows::map(instance.maps.histograms.as_fd(), rows)?,
             options,
             instance,
-            table,
+            _table: table,
         };
-        timer.thin(1);
         let series = timer.options.split.as_ref().map_or(0, |split| split.max_series);
         (1..=series).try_for_each(|series| timer.free_series(series))?;
         Ok(timer)
+    }
+
+    /// Replaces the programs of a split probe by some with room for `max_series`, and empty histograms.
+    /// `last_look` sees the old ones once they are detached. After an error, the probe may be detached.
+    pub fn resize(
+        &mut self,
+        shared: &Shared,
+        max_series: u32,
+        last_look: impl FnOnce(&mut Self),
+    ) -> Result<()> {
+        let mut options = self.options.clone();
+        options.split.iter_mut().for_each(|split| split.max_series = max_series);
+        let (mut next, was_attached) = (Self::load_after(Some(self), shared, options)?, self.attached);
+        self.detach();
+        last_look(self);
+        (next.swept, next.detached, next.earlier_misses) =
+            (self.swept, self.detached, self.recursion_misses());
+        for (id, ProbedFile { file, sites, .. }) in std::mem::take(&mut self.files) {
+            next.add_file(id, file, sites)?;
+        }
+        *self = next;
+        if was_attached { self.attach() } else { Ok(()) }
     }
 
     /// What it was loaded with.
@@ -203,7 +198,7 @@ impl Timer {
     }
 
     /// Times one in `factor` of the calls that the options would have timed.
-    pub fn thin(&mut self, factor: u32) {
+    pub fn sample_one_in(&mut self, factor: u32) {
         let period = u64::from(self.options.sample) * u64::from(factor);
         for state in self.cpus.words().chunks_exact(STATE_WORDS) {
             let field = |offset: usize| &state[offset / 8];
@@ -253,24 +248,12 @@ impl Timer {
             Attachment::Kprobe { .. } => &self.instance.progs.probe_kprobe,
             Attachment::Softirq | Attachment::Uprobe => return 0,
         };
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
-        let misses = |line: &str| line.strip_prefix("recursion_misses:")?.trim().parse().ok();
-        info.unwrap_or_default().lines().find_map(misses).unwrap_or(0)
+        self.earlier_misses + recursion_misses(program)
     }
 
     /// The durations in one series.
     pub fn histogram(&self, series: u32) -> Counts {
         self.histograms.sum(self.rows_of(series))
-    }
-
-    /// The kernel memory of its own maps.
-    pub fn map_bytes(&self) -> u64 {
-        crate::map_bytes(self.instance.object())
-    }
-
-    /// Whether it needs the table of calls in progress, which takes [`super::TABLE_BYTES`].
-    pub fn uses_table(&self) -> bool {
-        self.table.is_some()
     }
 
     pub(super) fn rows_of(&self, series: u32) -> Range<usize> {
@@ -302,50 +285,4 @@ impl Drop for Timer {
 
 fn uprobe_program<'a>(skeleton: &'a ProbeSkel<'static>) -> &'a ProgramMut<'static> {
     if *HAS_UPROBE_MULTI { &skeleton.progs.probe_uprobes } else { &skeleton.progs.probe_uprobe }
-}
-
-fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -> Result<()> {
-    let (programs, attachment) = (&mut open.progs, &options.attachment);
-    for program in [&mut programs.probe_fentry, &mut programs.probe_fexit] {
-        program.set_autoload(matches!(attachment, Attachment::Fentry(_)));
-        if let Attachment::Fentry(function) = attachment {
-            program.set_attach_target(0, Some(function.clone())).context("not in the kernel's BTF")?;
-        }
-    }
-    for program in [&mut programs.probe_kprobe, &mut programs.probe_kretprobe] {
-        program.set_autoload(matches!(attachment, Attachment::Kprobe { .. }));
-    }
-    for program in [&mut programs.probe_softirq, &mut programs.probe_softirq_end] {
-        program.set_autoload(matches!(attachment, Attachment::Softirq));
-    }
-    let in_user_code = matches!(attachment, Attachment::Uprobe);
-    programs.probe_uprobe.set_autoload(in_user_code && !*HAS_UPROBE_MULTI);
-    programs.probe_uprobes.set_autoload(in_user_code && *HAS_UPROBE_MULTI);
-    programs.sweep_calls.set_autoload(options.softirq.is_none());
-    Ok(())
-}
-
-fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options, filtered: bool) -> Result<()> {
-    static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-    let constants = open.maps.rodata_data.as_mut().context("the probe has no constants")?;
-    constants.probe_id = NEXT_ID.fetch_add(1, Relaxed);
-    constants.bucket_bounds = histogram::bounds();
-    constants.vector = options.softirq.unwrap_or(u32::MAX);
-    constants.filtered = filtered;
-    constants.in_user_code = matches!(options.attachment, Attachment::Uprobe);
-    if let Attachment::Kprobe { return_trampoline, .. } = options.attachment {
-        (constants.through_kprobe, constants.return_trampoline) = (true, return_trampoline);
-    }
-    if let Some(slow) = options.slow {
-        (constants.slow_nanoseconds, constants.slow_source) = (slow.threshold.as_nanos() as u64, slow.source);
-    }
-    if let Some(split) = &options.split {
-        constants.shards = split.shards() as u32;
-        (constants.by_cpu, constants.by_comm, constants.by_cgroup) = (split.cpu, split.comm, split.cgroup);
-        constants.argument_count = split.arguments.len() as u32;
-        for (path, argument) in constants.arguments.iter_mut().zip(&split.arguments) {
-            *path = argument.path(constants.through_kprobe)?;
-        }
-    }
-    Ok(())
 }

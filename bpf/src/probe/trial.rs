@@ -5,16 +5,11 @@ use std::{fs, hint::black_box, os::fd::OwnedFd};
 use anyhow::{Context, Result};
 
 use super::attach::open_event;
+use crate::arch::lone_return;
 
 /// A uprobe that only this process meets. Dropping it removes it.
 pub struct TrialUprobe {
     _event: OwnedFd,
-}
-
-/// A lone `ret`, which like any function's exit the kernel must step over out of line.
-#[unsafe(naked)]
-extern "C" fn lone_return() {
-    std::arch::naked_asm!("ret")
 }
 
 impl TrialUprobe {

@@ -68,7 +68,7 @@ impl Engine {
             fetch: net::download,
         };
         let (stacks, budget) =
-            (Stacks::start(&bpf, parts, settings)?, Budget::start(&settings.config.limits));
+            (Stacks::start(&bpf, parts, settings)?, Budget::start(&settings.config.limits, &host)?);
         let context = Arc::new(Context { host, bpf, workloads, stacks, budget, recorder: recorder.clone() });
         let engine = Self {
             collectors: collectors

@@ -10,7 +10,7 @@ use super::{
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
-    collect::events::{Catalog, Mistake, PROFILE, Plan, Watch, label_names},
+    collect::events::{Catalog, Mistake, PROFILE, Watch, label_names},
     config::{
         events::{Event, Pattern, Patterns, filter::Filter},
         value::Count,
@@ -92,12 +92,13 @@ fn count(args: Args) -> Result<()> {
         return Err(Usage(problem).into());
     }
     let mut run = Run::start(&args.run, |_| {})?;
-    let watch = Watch::start(&run.context, &entry, Plan::of(&entry, &Catalog::open()?)?)?;
+    let mut watch = Watch::start(&run.context, &entry, usize::MAX)?;
     watch.notes.iter().for_each(|note| eprintln!("pilotlight: {note}"));
     let taken = run.wait(&format!("counting {}", entry.patterns))?;
 
+    watch.finish();
     let mut counts: Vec<_> =
-        watch.counts().into_iter().map(|(labels, count)| (labels, count as u64)).collect();
+        watch.totals.counts().map(|(labels, count)| (labels.clone(), count as u64)).collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     let stacks = match args.stacks {
         true => Some(run.finish()?.profile(PROFILE).map(folded::encode).unwrap_or_default()),
@@ -108,7 +109,7 @@ fn count(args: Args) -> Result<()> {
             "pilotlight: --cpu-per-core was reached, so the counts are estimates from a part of the time"
         );
     }
-    if let skipped @ 1.. = watch.skipped() {
+    if let skipped @ 1.. = watch.skipped {
         eprintln!("pilotlight: the kernel withheld {skipped} events that came while a BPF program ran");
     }
     print(match args.output {

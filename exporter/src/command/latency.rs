@@ -4,7 +4,6 @@ use std::{
     path::PathBuf,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -88,18 +87,19 @@ pub fn run(args: Args) -> Result<()> {
         config.cpu.enabled = args.slow.is_some();
         (config.default_probes, config.probes) = (false, vec![settings]);
     })?;
-    let probes = Probes::new(run.context.clone());
-    probes.apply_with(&run.settings.config, |_| {});
-    let probe = probes.probes().pop().context("no probe was started")?;
-    let condition = probe.condition();
-    let symbols = condition.symbols.map_err(|down| anyhow!("{}: {}", args.function, down.cause))?;
+    let mut probes = Probes::new(run.context.clone());
+    probes.apply(probes.prepare(&run.settings)?, |_| {});
+    let condition = probes.probes().first().context("no probe was started")?.condition();
+    let symbols = condition.symbols.map_err(|down| anyhow!("{}: {down}", args.function))?;
     condition.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
 
-    let elapsed =
-        while_ticking(&probes, || run.wait(&format!("timing {} by {}", args.function, condition.mechanism)))?;
+    let elapsed = while_ticking(&mut probes, || {
+        run.wait(&format!("timing {} by {}", args.function, condition.mechanism))
+    })?;
+    let probe = &mut probes.probes()[0];
     probe.stop();
-    let (reading, window) = (probe.read(), run.finish()?);
-    if reading.estimated {
+    let (totals, window) = (probe.totals(), run.finish()?);
+    if totals.is_estimate {
         eprintln!(
             "pilotlight: the calls cost more than --cpu-per-core allows, so these counts are estimates"
         );
@@ -109,12 +109,12 @@ pub fn run(args: Args) -> Result<()> {
         symbols: &symbols,
         mechanism: condition.mechanism,
         elapsed,
-        calls: reading.calls,
-        estimated: reading.estimated,
-        lost: &reading.lost.by_reason(),
-        total: &reading.total,
-        longest: &reading.longest,
-        series: &reading.series,
+        calls: totals.calls,
+        estimated: totals.is_estimate,
+        lost: &totals.lost.by_reason(),
+        total: &totals.all,
+        longest: &totals.longest(),
+        series: &totals.histograms(),
         slow: window.profile(PROFILE),
     };
     print(match args.output {
@@ -124,13 +124,13 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Runs `job` while the probe follows its binary or module, as it does in `serve`.
-fn while_ticking<T>(probes: &Probes, job: impl FnOnce() -> T) -> T {
+fn while_ticking<T>(probes: &mut Probes, job: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
         let (_running, stopped) = mpsc::channel::<()>();
         scope.spawn(move || {
-            while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                probes.follow();
-            }
+            while let Some(interval) = probes.tick()
+                && stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout)
+            {}
         });
         job()
     })

@@ -48,7 +48,7 @@ impl Trap {
     }
 
     /// The share of that which an untimed call saves.
-    pub(super) fn thinnable(self) -> f64 {
+    pub(super) fn timing_share(self) -> f64 {
         match self {
             Self::Tracepoint | Self::Fentry => 0.25,
             Self::Kprobe | Self::KprobeInside => 0.15,

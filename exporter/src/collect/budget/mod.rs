@@ -1,33 +1,41 @@
 //! Holds the cost of the hooks under `limits.cpu` and `limits.cpu_per_core`.
 
 mod cost;
-mod histogram;
+mod cycle;
+mod governor;
+mod meter;
 mod policy;
+mod tally;
+#[cfg(test)]
+mod tests;
 mod watched;
 
 use std::{
     sync::{Arc, Weak},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use anyhow::Result;
-use nix::unistd::{SysconfVar, sysconf};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-pub use self::{cost::Trap, histogram::HistogramTally};
-use self::{policy::Allowance, watched::Watched};
+pub use self::{
+    cost::Trap,
+    tally::{HistogramTally, Tally},
+};
+use self::{
+    governor::Governor,
+    policy::Allowance,
+    watched::{Published, Watched},
+};
 use crate::{
     config::limits::Limits,
-    model::{Labels, Metrics},
+    host::Host,
+    model::{Clock, Metrics},
 };
 
-/// How often the hooks' rates are taken.
-const INTERVAL: Duration = Duration::from_secs(1);
-/// The process's own CPU is averaged over about this many seconds, so one query costs no coverage.
-const OWN_AVERAGE_SECONDS: f64 = 60.0;
-/// What the process uses in its first seconds, loading programs and symbols, is not held against the hooks.
-const START_UP: Duration = Duration::from_secs(10);
+/// How long [`Budgeted::try_with`] waits. Attaching and detaching seldom take longer.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Programs that the budget may attach for only part of the time.
 pub trait Hook: Send + 'static {
@@ -48,42 +56,27 @@ pub trait Hook: Send + 'static {
     fn attach(&mut self) -> Result<()>;
     /// Detaches the programs, keeping their counts. They may be detached already.
     fn detach(&mut self);
-    /// Times only one in `factor` of the calls that would be timed. False if the hook cannot.
-    fn thin(&mut self, _factor: u32) -> bool {
+    /// Times only one in `period` of the calls that would be timed. False if the hook cannot.
+    fn sample_one_in(&mut self, _period: u32) -> bool {
         false
     }
     /// Ends a period of estimates: calls [`Tally::settle`] with `scale` on each count.
     fn settle(&mut self, scale: f64);
 }
 
-/// Turns a kernel counter into one that is scaled up for the time its hook was detached.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    settled_raw: u64,
-    total: f64,
-}
-
-impl Tally {
-    /// The estimate, given the kernel's count and the scale from [`Budgeted::with`].
-    pub fn read(&self, raw: u64, scale: f64) -> f64 {
-        self.total + raw.saturating_sub(self.settled_raw) as f64 * scale
-    }
-
-    /// Fixes the estimate so far; later counts get a scale of their own.
-    pub fn settle(&mut self, raw: u64, scale: f64) {
-        *self = Self { settled_raw: raw, total: self.read(raw, scale) };
-    }
-}
-
 /// A hook under the budget. Dropping it detaches and drops the hook.
 pub struct Budgeted<H: Hook>(Arc<Watched<H>>);
 
 impl<H: Hook> Budgeted<H> {
-    /// Gives the hook, and the scale for what it has counted since it was last settled.
+    /// Gives the hook, and the scale for what it has counted since it was last settled. It waits
+    /// while the budget attaches or detaches the hook.
     pub fn with<T>(&self, read: impl FnOnce(&mut H, f64) -> T) -> T {
-        let mut metered = self.0.metered.lock();
-        let scale = metered.scale();
-        read(&mut metered.hook, scale)
+        self.0.meter.lock().lend(read)
+    }
+
+    /// Like [`Self::with`], but gives up on a hook that is slow to attach or detach.
+    pub fn try_with<T>(&self, read: impl FnOnce(&mut H, f64) -> T) -> Option<T> {
+        Some(self.0.meter.try_lock_for(PATIENCE)?.lend(read))
     }
 
     /// The share of calls that the hook observes now: 1 while its counts are exact.
@@ -115,83 +108,71 @@ impl<H: Hook> Drop for Budgeted<H> {
 
 /// The budget of all hooks.
 pub struct Budget {
+    host: Host,
     allowance: Mutex<Allowance>,
     hooks: Mutex<Vec<Weak<Watched<dyn Hook>>>>,
+    /// Apart from the hooks, so that a scrape never holds one, nor is the last to let it go.
+    published: Mutex<Vec<Arc<Published>>>,
 }
 
 impl Budget {
     /// Starts watching, on a thread that ends after the budget is dropped.
-    pub fn start(limits: &Limits) -> Arc<Self> {
-        let budget = Arc::new(Self { allowance: Mutex::new(allowance_of(limits)), hooks: Mutex::default() });
-        let watched = Arc::downgrade(&budget);
-        let governor = thread::Builder::new().name("budget".into()).spawn(move || govern(&watched));
-        governor.expect("a thread can be started");
-        budget
+    pub fn start(limits: &Limits, host: &Host) -> Result<Arc<Self>> {
+        let budget = Arc::new(Self::new(limits, host.clone()));
+        let (watched, clock) = (Arc::downgrade(&budget), host.clock.clone());
+        let governor = thread::Builder::new().name("budget".into()).spawn(move || govern(&watched, &*clock));
+        governor.context("cannot start the budget's thread")?;
+        Ok(budget)
+    }
+
+    fn new(limits: &Limits, host: Host) -> Self {
+        let allowance = Mutex::new(allowance_of(limits, &host));
+        Self { host, allowance, hooks: Mutex::default(), published: Mutex::default() }
     }
 
     /// Applies reloaded limits.
     pub fn set_limits(&self, limits: &Limits) {
-        *self.allowance.lock() = allowance_of(limits);
+        *self.allowance.lock() = allowance_of(limits, &self.host);
     }
 
     /// Attaches a hook and watches its cost. `source` and `name` label its coverage metric.
     pub fn add<H: Hook>(&self, source: &'static str, name: &str, mut hook: H) -> Result<Budgeted<H>> {
         hook.attach()?;
-        let watched = Arc::new(Watched::new(source, name, hook));
+        let watched = Arc::new(Watched::new(source, name, hook, self.host.clock.clone()));
         let weak: Weak<Watched<H>> = Arc::downgrade(&watched);
         self.hooks.lock().push(weak);
+        self.published.lock().push(watched.published.clone());
         Ok(Budgeted(watched))
     }
 
-    /// Adds each hook's coverage and cost.
+    /// Adds each hook's coverage and cost, as of the last review.
     pub fn metrics(&self, out: &mut Metrics) {
-        for hook in self.hooks() {
-            let labels = Labels::from([("source", hook.source), ("name", hook.name.as_str())]);
-            let control = hook.control.lock();
-            let help =
-                "The share of calls observed: 1 while counts are exact, lower while they are estimates.";
-            out.gauge("pilotlight_coverage_ratio", help, labels.clone(), control.coverage());
-            let help = "The estimated CPU time that a hook has added to the code it observes.";
-            out.counter("pilotlight_hook_cpu_seconds_total", help, labels, control.spent);
-        }
+        self.published.lock().iter().for_each(|published| published.metrics(out));
     }
 
+    /// The hooks that are in use. The others are forgotten.
     fn hooks(&self) -> Vec<Arc<Watched<dyn Hook>>> {
+        self.published.lock().retain(|published| !published.is_withdrawn());
         let mut hooks = self.hooks.lock();
         hooks.retain(|hook| hook.strong_count() > 0);
         hooks.iter().filter_map(Weak::upgrade).collect()
     }
-
-    fn review(&self, own_cpu: f64, seconds: f64) {
-        let hooks = self.hooks();
-        let mut demands: Vec<_> = hooks.iter().map(|hook| hook.demand()).collect();
-        let allowance = self.allowance.lock().after(own_cpu);
-        policy::decide(&mut demands, allowance, seconds);
-        hooks.iter().zip(&demands).for_each(|(hook, decided)| hook.obey(decided, seconds));
-    }
 }
 
-fn allowance_of(limits: &Limits) -> Allowance {
-    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1) as f64;
+fn allowance_of(limits: &Limits, host: &Host) -> Allowance {
     Allowance {
         per_core: limits.cpu_per_core.0.unwrap_or(f64::INFINITY),
-        total: limits.cpu.0.map_or(f64::INFINITY, |share| share * cpus),
+        total: limits.cpu.0.map_or(f64::INFINITY, |share| share * host.online_cpus().len() as f64),
     }
 }
 
-fn govern(budget: &Weak<Budget>) {
-    let started = Instant::now();
-    let (mut reviewed, mut used, mut own_cpu) = (started, cost::own_cpu_time(), 0.0);
+fn govern(budget: &Weak<Budget>, clock: &dyn Clock) {
+    let mut governor = Governor::new(clock.now(), cost::own_cpu_time());
     loop {
-        thread::sleep(INTERVAL);
+        thread::sleep(Duration::from_nanos(governor.due().saturating_sub(clock.now())));
         let Some(budget) = budget.upgrade() else { return };
-        let (now, used_now) = (Instant::now(), cost::own_cpu_time());
-        let seconds = (now - reviewed).as_secs_f64();
-        if now - started > START_UP {
-            let latest = used_now.saturating_sub(used).as_secs_f64() / seconds;
-            own_cpu += (latest - own_cpu) * (seconds / OWN_AVERAGE_SECONDS).min(1.0);
+        for cycle in governor.review(&budget, clock.now(), cost::own_cpu_time()) {
+            cycle.spawn();
         }
-        (reviewed, used) = (now, used_now);
-        budget.review(own_cpu, seconds);
     }
 }

@@ -1,7 +1,7 @@
 //! Who gets how much of the budget. Pure functions; costs are in CPUs, so 0.05 is 5% of one.
 
 /// Timing fewer calls than one in this many saves next to nothing more.
-const MOST_THINNING: u32 = 8;
+const LONGEST_SAMPLE_PERIOD: u32 = 8;
 /// A hook that is held back aims at this share of the limits. It absorbs errors in the estimate,
 /// and keeps a hook at the edge from stepping in and out.
 const AIM: f64 = 0.85;
@@ -28,31 +28,34 @@ impl Allowance {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Setting {
     /// It times one call in this many.
-    pub thinning: u32,
+    pub sample_period: u32,
     /// It is attached for this share of the time.
     pub duty: f64,
 }
 
 impl Setting {
-    pub const EXACT: Self = Self { thinning: 1, duty: 1.0 };
+    pub const EXACT: Self = Self { sample_period: 1, duty: 1.0 };
 
     /// The share of calls that are observed in full.
     pub fn coverage(self) -> f64 {
-        self.duty / f64::from(self.thinning)
+        self.duty / f64::from(self.sample_period)
     }
 
-    /// The share of a hook's full cost that remains, if `thinnable` of it goes with the timing.
-    pub fn cost(self, thinnable: f64) -> f64 {
-        self.duty * (1.0 - thinnable * (1.0 - 1.0 / f64::from(self.thinning)))
+    /// The share of a hook's full cost that remains, if `timing_share` of it goes with the timing.
+    pub fn cost(self, timing_share: f64) -> f64 {
+        self.duty * (1.0 - timing_share * (1.0 - 1.0 / f64::from(self.sample_period)))
     }
 
     /// The mildest setting that costs at most `share` of the full cost.
-    fn within(share: f64, thinnable: f64) -> Self {
+    fn within(share: f64, timing_share: f64) -> Self {
         let mut setting = Self::EXACT;
-        while setting.cost(thinnable) > share && thinnable > 0.0 && setting.thinning < MOST_THINNING {
-            setting.thinning *= 2;
+        while setting.cost(timing_share) > share
+            && timing_share > 0.0
+            && setting.sample_period < LONGEST_SAMPLE_PERIOD
+        {
+            setting.sample_period *= 2;
         }
-        Self { duty: (share / setting.cost(thinnable)).min(1.0), ..setting }
+        Self { duty: (share / setting.cost(timing_share)).min(1.0), ..setting }
     }
 }
 
@@ -61,8 +64,8 @@ impl Setting {
 pub struct Demand {
     /// Its cost on each CPU if it were exact.
     pub by_cpu: Vec<f64>,
-    /// The share of its cost that an untimed call saves; 0 if it cannot be thinned.
-    pub thinnable: f64,
+    /// The share of its cost that an untimed call saves; 0 if it cannot sample.
+    pub timing_share: f64,
     pub setting: Setting,
     /// The CPU seconds that it has overspent while exact.
     pub debt: f64,
@@ -83,7 +86,7 @@ pub fn decide(hooks: &mut [Demand], allowance: Allowance, seconds: f64) {
         hook.debt =
             if permitted < 1.0 { hook.debt + (1.0 - permitted) * hook.total() * seconds } else { 0.0 };
         if hook.setting != Setting::EXACT || hook.debt > GRACE_SECONDS {
-            hook.setting = Setting::within(aimed, hook.thinnable);
+            hook.setting = Setting::within(aimed, hook.timing_share);
             hook.debt = 0.0;
         }
     }
@@ -131,7 +134,7 @@ mod tests {
     const LIMITS: Allowance = Allowance { per_core: 0.05, total: 0.64 };
 
     fn hook(by_cpu: &[f64]) -> Demand {
-        Demand { by_cpu: by_cpu.to_vec(), thinnable: 0.25, setting: Setting::EXACT, debt: 0.0 }
+        Demand { by_cpu: by_cpu.to_vec(), timing_share: 0.25, setting: Setting::EXACT, debt: 0.0 }
     }
 
     fn settled(mut hooks: Vec<Demand>, allowance: Allowance) -> Vec<Demand> {
@@ -140,7 +143,7 @@ mod tests {
     }
 
     fn spent(hooks: &[Demand], cost_of: impl Fn(&Demand) -> f64) -> f64 {
-        hooks.iter().map(|hook| cost_of(hook) * hook.setting.cost(hook.thinnable)).sum()
+        hooks.iter().map(|hook| cost_of(hook) * hook.setting.cost(hook.timing_share)).sum()
     }
 
     #[test]
@@ -151,15 +154,15 @@ mod tests {
     }
 
     #[test]
-    fn a_small_excess_is_met_by_thinning_alone() {
+    fn a_small_excess_is_met_by_sampling_alone() {
         let setting = settled(vec![hook(&[0.051])], LIMITS)[0].setting;
-        assert!(setting.thinning > 1 && setting.duty == 1.0, "{setting:?}");
+        assert!(setting.sample_period > 1 && setting.duty == 1.0, "{setting:?}");
     }
 
     #[test]
-    fn a_hook_that_cannot_be_thinned_is_attached_for_less_time() {
-        let setting = settled(vec![Demand { thinnable: 0.0, ..hook(&[0.5]) }], LIMITS)[0].setting;
-        assert!(setting.thinning == 1 && (0.08..=0.1).contains(&setting.duty), "{setting:?}");
+    fn a_hook_that_cannot_sample_is_attached_for_less_time() {
+        let setting = settled(vec![Demand { timing_share: 0.0, ..hook(&[0.5]) }], LIMITS)[0].setting;
+        assert!(setting.sample_period == 1 && (0.08..=0.1).contains(&setting.duty), "{setting:?}");
     }
 
     #[test]

@@ -1,283 +1,179 @@
-//! One hook under the budget: its rate of calls, and the cycle of attaching and detaching it.
+//! One hook under the budget, as its collector, the governor and its cycle share it.
 
-use std::{
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::{
     Hook,
+    cycle::Cycle,
+    meter::Meter,
     policy::{Demand, Setting},
 };
+use crate::model::{Clock, Labels, Metrics};
 
-/// The mean length of a cycle. Each differs, so that none keeps step with a periodic workload.
-const CYCLE: Duration = Duration::from_secs(1);
-const SHORTEST_ATTACHMENT: Duration = Duration::from_millis(2);
-const LONGEST_REST: Duration = Duration::from_secs(60);
-/// The part of its estimate that a cycling hook's cost keeps when a cycle sees less.
-const MEMORY: f64 = 0.25;
+/// The governor leaves a hook as it was rather than wait longer for its collector to let go of it.
+const PATIENCE: Duration = Duration::from_millis(20);
 
-pub struct Watched<H: ?Sized> {
-    pub source: &'static str,
-    pub name: String,
-    /// Never held for long, and never while waiting for `metered`.
+pub(super) struct Watched<H: ?Sized> {
+    /// Its source and name, for the log.
+    pub title: String,
+    pub clock: Arc<dyn Clock>,
+    pub published: Arc<Published>,
+    /// Never held for long, and never while waiting for `meter`.
     pub control: Mutex<Control>,
-    changed: Condvar,
+    /// Tells the hook's cycle of a change of `control`.
+    pub changed: Condvar,
     /// Held while attaching and detaching, which can take seconds.
-    pub metered: Mutex<Metered<H>>,
+    pub meter: Mutex<Meter<H>>,
 }
 
-pub struct Control {
+/// What has been decided for a hook.
+pub(super) struct Control {
     pub demand: Demand,
+    /// The decided setting, but while a cycle has yet to attach the hook for good.
+    pub in_force: Setting,
     pub was_limited: bool,
     /// Why the hook could not be attached again.
     pub failure: Option<String>,
-    /// The estimated CPU seconds that the hook has cost.
+    /// A copy of [`Meter::spent`].
     pub spent: f64,
-    cycling: bool,
-    closed: bool,
+    /// Whether a [`Cycle`] has the hook.
+    pub is_cycling: bool,
+    pub is_closed: bool,
 }
 
-pub struct Metered<H: ?Sized> {
-    /// Where the current period began; while exact, where the rate was last taken.
-    mark: Reading,
-    /// Once the hook is detached, the seconds for which it counted in this period.
-    counted_for: Option<f64>,
-    attached: bool,
-    thinning: u32,
-    pub hook: H,
+/// What scrapes see of a hook.
+pub(super) struct Published {
+    labels: Labels,
+    /// `None` once the hook is closed.
+    figures: Mutex<Option<Figures>>,
 }
 
-struct Reading {
-    time: Instant,
-    calls: Vec<u64>,
-    entries: Option<u64>,
+#[derive(Clone, Copy)]
+struct Figures {
+    coverage: f64,
+    spent: f64,
 }
 
-impl Reading {
-    fn of<H: Hook + ?Sized>(hook: &H) -> Self {
-        Self { calls: hook.calls_by_cpu(), entries: hook.entries(), time: Instant::now() }
+impl Published {
+    pub fn metrics(&self, out: &mut Metrics) {
+        let Some(Figures { coverage, spent }) = *self.figures.lock() else { return };
+        let help = "The share of calls observed: 1 while counts are exact, lower while they are estimates.";
+        out.gauge("pilotlight_coverage_ratio", help, self.labels.clone(), coverage);
+        let help = "The estimated CPU time that a hook has added to the code it observes.";
+        out.counter("pilotlight_hook_cpu_seconds_total", help, self.labels.clone(), spent);
     }
 
-    fn seconds_since(&self, earlier: &Self) -> f64 {
-        (self.time - earlier.time).as_secs_f64().max(1e-6)
+    pub fn is_withdrawn(&self) -> bool {
+        self.figures.lock().is_none()
     }
 
-    fn total(&self) -> u64 {
-        self.calls.iter().sum()
-    }
-
-    fn calls_since(&self, earlier: &Self) -> impl Iterator<Item = u64> {
-        let before = earlier.calls.iter().chain(std::iter::repeat(&0));
-        self.calls.iter().zip(before).map(|(now, before)| now.saturating_sub(*before))
-    }
-}
-
-impl<H: Hook + ?Sized> Metered<H> {
-    /// It grows while the hook is detached, so that counters go on at the rate last seen.
-    pub fn scale(&self) -> f64 {
-        self.counted_for.map_or(1.0, |counted| (self.mark.time.elapsed().as_secs_f64() / counted).max(1.0))
-    }
-
-    /// The hook's cost on each CPU between two readings.
-    fn cost(&self, earlier: &Reading, later: &Reading) -> Vec<f64> {
-        let (trap, programs) = self.hook.traps();
-        let measured = self.hook.measured_cost().map(|cost| cost.as_secs_f64());
-        let each = measured.unwrap_or_else(|| trap.seconds() * f64::from(programs));
-        let seconds = later.seconds_since(earlier);
-        later.calls_since(earlier).map(|calls| (calls as f64 * each / seconds).min(1.0)).collect()
-    }
-
-    fn thin(&mut self, thinning: u32) {
-        if std::mem::replace(&mut self.thinning, thinning) != thinning {
-            self.hook.thin(thinning);
-        }
-    }
-
-    fn begin_period(&mut self) -> anyhow::Result<()> {
-        let scale = self.scale();
-        (self.mark, self.counted_for) = (Reading::of(&self.hook), None);
-        self.hook.settle(scale);
-        if !self.attached {
-            self.hook.attach().inspect_err(|_| self.hook.detach())?;
-            self.attached = true;
-        }
-        Ok(())
-    }
-
-    /// Detaches. Returns the cost since `opened`, and the seconds for which it was paid.
-    ///
-    /// A hook starts counting at some moment of a slow attach, and stops at some moment of a slow
-    /// detach. The calls counted in those, at the rate seen between them, tell for how long.
-    fn rest(&mut self, opened: &Reading) -> (Vec<f64>, f64) {
-        let closed = Reading::of(&self.hook);
-        self.hook.detach();
-        let end = Reading::of(&self.hook);
-        let (least, most) = (closed.seconds_since(opened), end.seconds_since(&self.mark));
-        let seconds_of = |count: fn(&Reading) -> u64| match count(&closed).saturating_sub(count(opened)) {
-            0 => most,
-            calls => least * count(&end).saturating_sub(count(&self.mark)) as f64 / calls as f64,
-        };
-        let counted = seconds_of(|reading| reading.entries.unwrap_or_else(|| reading.total()));
-        let paid = seconds_of(Reading::total).min(most);
-        (self.attached, self.counted_for) = (false, Some(counted));
-        (self.cost(opened, &closed), paid)
-    }
-}
-
-impl<H: Hook> Watched<H> {
-    /// Takes over a hook that is attached.
-    pub fn new(source: &'static str, name: &str, mut hook: H) -> Self {
-        let thinnable = if hook.thin(1) { hook.traps().0.thinnable() } else { 0.0 };
-        let demand = Demand { by_cpu: Vec::new(), thinnable, setting: Setting::EXACT, debt: 0.0 };
-        let control =
-            Control { demand, was_limited: false, failure: None, spent: 0.0, cycling: false, closed: false };
-        let metered =
-            Metered { mark: Reading::of(&hook), counted_for: None, attached: true, thinning: 1, hook };
-        Self {
-            source,
-            name: name.to_owned(),
-            control: Mutex::new(control),
-            changed: Condvar::new(),
-            metered: Mutex::new(metered),
-        }
-    }
-
-    /// Detaches for good.
-    pub fn close(&self) {
-        self.control.lock().closed = true;
-        self.changed.notify_all();
-        self.metered.lock().hook.detach();
+    pub fn update(&self, control: &Control) {
+        let figures = Figures { coverage: control.coverage(), spent: control.spent };
+        *self.figures.lock() = (!control.is_closed).then_some(figures);
     }
 }
 
 impl Control {
     pub fn coverage(&self) -> f64 {
-        if self.failure.is_some() { 0.0 } else { self.demand.setting.coverage() }
+        if self.failure.is_some() { 0.0 } else { self.in_force.coverage() }
     }
 
     /// The estimated cost now, in CPUs.
     pub fn cost(&self) -> f64 {
-        self.demand.total() * self.demand.setting.cost(self.demand.thinnable)
+        let Self { demand, failure, .. } = self;
+        if failure.is_some() { 0.0 } else { demand.total() * demand.setting.cost(demand.timing_share) }
     }
 }
 
-/// Leaves the rate as it was rather than wait long for a hook that a reader holds.
-const PATIENCE: Duration = Duration::from_millis(20);
+impl<H: Hook> Watched<H> {
+    /// Takes over a hook that is attached.
+    pub fn new(source: &'static str, name: &str, hook: H, clock: Arc<dyn Clock>) -> Self {
+        let meter = Meter::new(hook, clock.clone());
+        let timing_share = meter.timing_share;
+        let control = Control {
+            demand: Demand { by_cpu: Vec::new(), timing_share, setting: Setting::EXACT, debt: 0.0 },
+            in_force: Setting::EXACT,
+            was_limited: false,
+            failure: None,
+            spent: 0.0,
+            is_cycling: false,
+            is_closed: false,
+        };
+        let labels = Labels::from([("source", source), ("name", name)]);
+        let published = Arc::new(Published { labels, figures: Mutex::default() });
+        published.update(&control);
+        Self {
+            title: format!("{source} {name}"),
+            clock,
+            published,
+            control: Mutex::new(control),
+            changed: Condvar::new(),
+            meter: Mutex::new(meter),
+        }
+    }
+
+    /// Detaches for good.
+    pub fn close(&self) {
+        let mut control = self.control.lock();
+        control.is_closed = true;
+        self.published.update(&control);
+        drop(control);
+        self.changed.notify_all();
+        self.meter.lock().detach();
+    }
+}
 
 impl Watched<dyn Hook> {
-    /// What the hook asks for now. While it cycles, its own thread takes the rate.
-    pub fn demand(&self) -> Demand {
-        if !self.control.lock().cycling
-            && let Some(mut metered) = self.metered.try_lock_for(PATIENCE)
-        {
-            let now = Reading::of(&metered.hook);
-            self.control.lock().demand.by_cpu = metered.cost(&metered.mark, &now);
-            metered.mark = now;
+    /// What the hook asks for now; `None` if it does not run. While it cycles, the cycle takes the rate.
+    pub fn demand(&self) -> Option<Demand> {
+        let is_cycling = self.control.lock().is_cycling;
+        if !is_cycling && let Some(mut meter) = self.meter.try_lock_for(PATIENCE) {
+            let by_cpu = meter.take_demand();
+            let mut control = self.control.lock();
+            (control.demand.by_cpu, control.spent) = (by_cpu, meter.spent);
         }
-        self.control.lock().demand.clone()
+        let control = self.control.lock();
+        (control.failure.is_none() && !control.is_closed).then(|| control.demand.clone())
     }
 
-    /// Puts a decision into effect, `seconds` after the last.
-    pub fn obey(self: &Arc<Self>, decided: &Demand, seconds: f64) {
+    /// Puts a decision into effect. Returns a cycle if the hook now needs one.
+    pub fn apply(self: &Arc<Self>, decided: &Demand) -> Option<Cycle> {
         let mut control = self.control.lock();
-        control.spent += control.cost() * seconds;
-        let (before, setting) = (control.demand.setting, decided.setting);
+        let (setting, was_cycling) = (decided.setting, control.is_cycling);
         (control.demand.setting, control.demand.debt) = (setting, decided.debt);
         control.was_limited |= setting != Setting::EXACT;
-        if control.cycling {
+        control.is_cycling |= setting.duty < 1.0;
+        drop(control);
+        if !was_cycling || setting.duty < 1.0 {
+            self.announce(setting);
+        }
+        if was_cycling {
             self.changed.notify_all();
         } else if setting.duty < 1.0 {
-            let watched = Arc::clone(self);
-            control.cycling =
-                thread::Builder::new().name("cycle".into()).spawn(move || watched.cycle()).is_ok();
+            return Some(Cycle::of(self.clone()));
+        } else if let Some(mut meter) = self.meter.try_lock_for(PATIENCE) {
+            meter.sample_one_in(setting.sample_period);
         }
-        let cycling = control.cycling;
-        drop(control);
-        if !cycling && let Some(mut metered) = self.metered.try_lock_for(PATIENCE) {
-            metered.thin(setting.thinning);
-        }
-        self.log(before, decided);
+        None
     }
 
-    fn log(&self, before: Setting, now: &Demand) {
-        let Self { source, name, .. } = self;
-        match (before == Setting::EXACT, now.setting == Setting::EXACT) {
+    /// Publishes and logs the setting that the hook now runs by.
+    pub fn announce(&self, setting: Setting) {
+        let mut control = self.control.lock();
+        let (before, demand) = (std::mem::replace(&mut control.in_force, setting), control.demand.total());
+        self.published.update(&control);
+        drop(control);
+        let title = &self.title;
+        match (before == Setting::EXACT, setting == Setting::EXACT) {
             (true, false) => tracing::warn!(
-                "{source} {name}: over the CPU budget at {:.1}% of a CPU; observing {:.2}% of calls, so its counts are estimates",
-                now.total() * 100.0,
-                now.setting.coverage() * 100.0,
+                "{title}: over the CPU budget at {:.1}% of a CPU; observing {:.2}% of calls, so its counts are estimates",
+                demand * 100.0,
+                setting.coverage() * 100.0,
             ),
-            (false, true) => {
-                tracing::info!("{source} {name}: within the CPU budget; its counts are exact again")
-            }
+            (false, true) => tracing::info!("{title}: within the CPU budget; its counts are exact again"),
             _ => {}
         }
-    }
-
-    /// Runs on a thread of its own, since attaching can be slow, until the hook may stay attached.
-    fn cycle(&self) {
-        loop {
-            let mut metered = self.metered.lock();
-            let control = self.control.lock();
-            let (closed, setting) = (control.closed, control.demand.setting);
-            drop(control);
-            if closed {
-                return;
-            }
-            metered.thin(setting.thinning);
-            let failure = metered.begin_period().err().map(|error| format!("{error:#}"));
-            let opened = Reading::of(&metered.hook);
-            drop(metered);
-            if self.note(failure) {
-                self.wait(opened.time, |_| CYCLE * 5);
-            } else if setting.duty < 1.0 {
-                self.finish_period(&opened);
-            } else {
-                self.control.lock().cycling = false;
-                return;
-            }
-        }
-    }
-
-    fn finish_period(&self, opened: &Reading) {
-        let cycle = CYCLE.mul_f64(0.5 + fastrand::f64());
-        self.wait(opened.time, |duty| cycle.mul_f64(duty).max(SHORTEST_ATTACHMENT));
-        let mut metered = self.metered.lock();
-        let (mut seen, paid) = metered.rest(opened);
-        let began = metered.mark.time;
-        drop(metered);
-
-        let mut control = self.control.lock();
-        for (seen, before) in seen.iter_mut().zip(&control.demand.by_cpu) {
-            *seen += (before - *seen).max(0.0) * MEMORY;
-        }
-        control.demand.by_cpu = seen;
-        drop(control);
-        self.wait(began, |duty| Duration::from_secs_f64((paid / duty).min(LONGEST_REST.as_secs_f64())));
-    }
-
-    /// Waits from `start` for a time that depends on the duty, which may change meanwhile.
-    fn wait(&self, start: Instant, length: impl Fn(f64) -> Duration) {
-        let mut control = self.control.lock();
-        while !control.closed {
-            let end = start + length(control.demand.setting.duty);
-            if self.changed.wait_until(&mut control, end).timed_out() {
-                break;
-            }
-        }
-    }
-
-    /// Records the outcome of attaching; true if it failed.
-    fn note(&self, failure: Option<String>) -> bool {
-        let mut control = self.control.lock();
-        if let (Some(error), None) = (&failure, &control.failure) {
-            tracing::warn!("{} {}: cannot attach again: {error}", self.source, self.name);
-        }
-        control.failure = failure;
-        control.failure.is_some()
     }
 }

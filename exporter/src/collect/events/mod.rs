@@ -2,30 +2,28 @@
 
 mod catalog;
 mod compile;
-mod plan;
+mod hook;
+mod naming;
+mod selection;
+mod totals;
 mod watch;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::{Duration, Instant, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use nix::time::ClockId;
-use parking_lot::Mutex;
 use serde_json::json;
 
 pub use self::{
     catalog::{Catalog, Mistake},
-    plan::Plan,
-    watch::{Watch, label_names},
+    naming::label_names,
+    watch::Watch,
 };
 use super::{Collector, Context, Settings, Status};
-use crate::model::{Health, Measure, ProfileKind, Verdict};
-use crate::{config::events::Event, model::Metrics, record::Snapshot};
+use crate::{
+    config::events::Event,
+    model::{Health, Measure, Metrics, ProfileKind, Verdict, WindowPart},
+    record::Snapshot,
+};
 
 /// Events, by stack.
 pub const PROFILE: ProfileKind = ProfileKind {
@@ -36,66 +34,86 @@ pub const PROFILE: ProfileKind = ProfileKind {
 };
 
 /// An entry that is down is tried again this often, since its module may have been loaded.
-const RETRY: Duration = Duration::from_secs(30);
-const TIDY: Duration = Duration::from_secs(5);
-const SERIES_IDLE: Duration = Duration::from_secs(600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
+/// New series are named this often, while their pods exist.
+const NAMING_INTERVAL: Duration = Duration::from_secs(5);
+/// A match must be noticed while the history still has the windows before it.
+const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(1);
 /// A snapshot holds this many windows' time before the match, and as much after it.
 const SNAPSHOT_WINDOWS: u32 = 3;
 const MAX_SNAPSHOTS: usize = 8;
-/// The entries share one in this many of `limits.series`, evenly.
-const SERIES_SHARE: usize = 5;
 
 /// The collector of the `events` list.
 pub struct Events {
     context: Arc<Context>,
-    entries: Mutex<Vec<Arc<Entry>>>,
+    entries: Vec<Entry>,
     /// The series that each entry may have.
-    room: AtomicUsize,
+    max_series: usize,
+    window: Duration,
+    /// What the kernel withheld from the entries that a reload removed, and what no window has of them yet.
+    removed_skipped: u64,
+    removed_part: WindowPart,
 }
 
 struct Entry {
     config: Event,
-    window: Duration,
     watch: Result<Watch, String>,
-    /// When it was last tried, or tidied.
-    visited: Mutex<Instant>,
-    /// The monotonic clock at the end of its latest snapshot.
-    snapshot_end: Mutex<Duration>,
+    /// When it was last tried, or refreshed.
+    visited: u64,
+    /// The end of its latest snapshot.
+    snapshot_end: u64,
 }
 
-fn start_watch(context: &Context, config: &Event) -> Result<Watch> {
-    Watch::start(context, config, Plan::of(config, &Catalog::open()?)?)
-}
-
-impl Events {
-    fn entries(&self) -> Vec<Arc<Entry>> {
-        self.entries.lock().clone()
+impl Entry {
+    /// How often it is to be tried again, or refreshed though nothing reads it.
+    fn visit_interval(&self) -> Option<Duration> {
+        match self.watch {
+            Ok(_) => (!self.config.by.is_empty()).then_some(NAMING_INTERVAL),
+            Err(_) => Some(RETRY_INTERVAL),
+        }
     }
 
-    fn start(&self, config: &Event, window: Duration, last_error: Option<&String>) -> Arc<Entry> {
-        let (name, watch) =
-            (config.label(), start_watch(&self.context, config).map_err(|error| format!("{error:#}")));
+    fn tick_interval(&self) -> Option<Duration> {
+        if self.config.snapshot && self.watch.is_ok() {
+            Some(SNAPSHOT_INTERVAL)
+        } else {
+            self.visit_interval()
+        }
+    }
+
+    fn start(context: &Context, config: Event, max_series: usize, last_error: Option<&String>) -> Self {
+        let name = config.label();
+        let watch = Watch::start(context, &config, max_series).map_err(|error| format!("{error:#}"));
         match &watch {
-            Ok(watch) => {
-                watch.limit_series(self.room.load(Relaxed));
-                watch.notes.iter().for_each(|note| tracing::warn!("events {name}: {note}"));
-            }
+            Ok(watch) => watch.notes.iter().for_each(|note| tracing::warn!("events {name}: {note}")),
             Err(error) if last_error != Some(error) => tracing::warn!("events {name}: {error}"),
             Err(_) => {}
         }
-        let visited = Mutex::new(Instant::now());
-        Arc::new(Entry { config: config.clone(), window, watch, visited, snapshot_end: Mutex::default() })
+        Self { config, watch, visited: context.host.clock.now(), snapshot_end: 0 }
     }
 
     /// Takes a snapshot if the entry has matched since its latest one ended.
-    fn snapshot(&self, entry: &Entry, watch: &Watch) {
-        let mut end = entry.snapshot_end.lock();
-        let Some(matched) = watch.last_match().filter(|matched| *matched > *end) else { return };
-        let now = ClockId::CLOCK_MONOTONIC.now().map_or(matched, Duration::from);
-        let (at, reach) = (SystemTime::now() - now.saturating_sub(matched), entry.window * SNAPSHOT_WINDOWS);
-        *end = matched + reach;
-        let snapshot = Snapshot { name: entry.config.label(), at, from: at - reach, until: at + reach };
-        self.context.recorder.history.keep(snapshot, MAX_SNAPSHOTS);
+    fn snapshot(&mut self, context: &Context, window: Duration) {
+        let Ok(watch) = &self.watch else { return };
+        let Some(matched) = watch.last_match().filter(|matched| *matched > self.snapshot_end) else { return };
+        let (at, reach) = (context.host.clock.wall_at(matched), window * SNAPSHOT_WINDOWS);
+        self.snapshot_end = matched + reach.as_nanos() as u64;
+        let snapshot = Snapshot { name: self.config.label(), at, from: at - reach, until: at + reach };
+        context.recorder.history.keep(snapshot, MAX_SNAPSHOTS);
+    }
+
+    fn status(&self) -> serde_json::Value {
+        let watch = self.watch.as_ref().ok();
+        json!({
+            "name": self.config.label(),
+            "match": self.config.patterns.to_string(),
+            "where": self.config.filter.as_ref().map(|filter| &filter.text),
+            "up": watch.is_some(),
+            "error": self.watch.as_ref().err(),
+            "events": watch.map_or(0, |watch| watch.names.len()),
+            "coverage": watch.map_or(0.0, |watch| watch.coverage),
+            "notes": watch.map_or(&[][..], |watch| &watch.notes),
+        })
     }
 }
 
@@ -105,89 +123,101 @@ impl Collector for Events {
     type Change = Arc<Settings>;
 
     fn new(context: Arc<Context>) -> Self {
-        Self { context, entries: Mutex::default(), room: AtomicUsize::default() }
+        Self {
+            context,
+            entries: Vec::new(),
+            max_series: 0,
+            window: Duration::ZERO,
+            removed_skipped: 0,
+            removed_part: WindowPart::default(),
+        }
     }
 
-    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
+    fn prepare(&self, settings: &Arc<Settings>) -> Result<Self::Change> {
         Ok(settings.clone())
     }
 
     fn commit(&mut self, settings: Self::Change) {
-        let config = &settings.config;
-        let (before, window) = (self.entries(), config.window.0);
-        let entry = |wanted: &Event| {
-            let same = |old: &&Arc<Entry>| old.config == *wanted && old.window == window && old.watch.is_ok();
-            before.iter().find(same).cloned().unwrap_or_else(|| self.start(wanted, window, None))
-        };
-        self.room.store(config.limits.series.0 as usize / SERIES_SHARE / config.events.len().max(1), Relaxed);
-        let after = config.events.iter().map(entry).collect();
-        *self.entries.lock() = after;
-    }
-
-    fn tick(&mut self) -> Option<std::time::Duration> {
-        for (index, entry) in self.entries().into_iter().enumerate() {
-            let waited = entry.visited.lock().elapsed();
-            match &entry.watch {
-                Ok(watch) => {
-                    if entry.config.snapshot {
-                        self.snapshot(&entry, watch);
-                    }
-                    if !entry.config.by.is_empty() && waited >= TIDY {
-                        watch.tidy(SERIES_IDLE);
-                        *entry.visited.lock() = Instant::now();
-                    }
-                }
-                Err(error) if waited >= RETRY => {
-                    let again = self.start(&entry.config, entry.window, Some(error));
-                    self.entries.lock()[index] = again;
-                }
-                Err(_) => {}
+        let wanted = &settings.config.events;
+        (self.max_series, self.window) = (settings.plan.event_series, settings.config.window.0);
+        let mut kept = Vec::new();
+        for mut entry in self.entries.drain(..) {
+            let Ok(watch) = &mut entry.watch else { continue };
+            // What was counted under the old limit gets its series by that limit.
+            watch.refresh();
+            if wanted.contains(&entry.config) {
+                watch.totals.set_max_series(self.max_series);
+                kept.push(entry);
+            } else {
+                watch.totals.close_window(&entry.config.label(), &mut self.removed_part);
+                self.removed_skipped += watch.skipped;
             }
         }
-        Some(std::time::Duration::from_secs(1))
+        for config in wanted {
+            self.entries.push(match kept.iter().position(|entry| entry.config == *config) {
+                Some(index) => kept.swap_remove(index),
+                None => Entry::start(&self.context, config.clone(), self.max_series, None),
+            });
+        }
+    }
+
+    fn tick(&mut self) -> Option<Duration> {
+        let now = self.context.host.clock.now();
+        for entry in &mut self.entries {
+            if entry.config.snapshot {
+                entry.snapshot(&self.context, self.window);
+            }
+            // A tick may come a moment before the interval is over.
+            let waited = Duration::from_nanos(now.saturating_sub(entry.visited)) + SNAPSHOT_INTERVAL / 2;
+            if entry.visit_interval().is_none_or(|interval| waited < interval) {
+                continue;
+            }
+            entry.visited = now;
+            match &mut entry.watch {
+                Ok(watch) => watch.refresh(),
+                Err(error) => {
+                    *entry = Entry::start(&self.context, entry.config.clone(), self.max_series, Some(error));
+                }
+            }
+        }
+        self.entries.iter().filter_map(Entry::tick_interval).min()
+    }
+
+    fn refresh(&mut self) {
+        self.entries.iter_mut().flat_map(|entry| &mut entry.watch).for_each(Watch::refresh);
     }
 
     fn metrics(&self, out: &mut Metrics) {
-        for entry in self.entries() {
-            let name = entry.config.label();
-            let help = "Whether an entry of `events` is attached.";
-            out.gauge(
-                "pilotlight_events_up",
-                help,
-                [("name", &name)].into(),
-                u8::from(entry.watch.is_ok()).into(),
-            );
-            let Ok(watch) = &entry.watch else { continue };
-            watch.limit_series(self.room.load(Relaxed));
-            for (labels, count) in watch.counts() {
-                out.counter("pilotlight_events_total", "Kernel events.", labels.with("name", &name), count);
+        for entry in &self.entries {
+            let (name, help) = (entry.config.label(), "Whether an entry of `events` is attached.");
+            out.gauge("pilotlight_events_up", help, [("name", &name)].into(), entry.watch.is_ok().into());
+            if let Ok(watch) = &entry.watch {
+                watch.totals.metrics(&name, out);
+                out.lost("events", "recursion", watch.skipped);
             }
-            out.lost("events", "recursion", watch.skipped());
+        }
+        if self.removed_skipped > 0 {
+            out.lost("events", "recursion", self.removed_skipped);
         }
     }
 
     fn status(&self, out: &mut Status) {
-        let describe = |entry: Arc<Entry>| {
-            let watch = entry.watch.as_ref().ok();
-            json!({
-                "name": entry.config.label(),
-                "match": entry.config.patterns.to_string(),
-                "where": entry.config.filter.as_ref().map(|filter| &filter.text),
-                "up": watch.is_some(),
-                "error": entry.watch.as_ref().err(),
-                "events": watch.map_or(0, |watch| watch.names.len()),
-                "coverage": watch.map_or(0.0, Watch::coverage),
-                "notes": watch.map_or(&[][..], |watch| &watch.notes),
-            })
-        };
-        out.insert("events".into(), self.entries().into_iter().map(describe).collect());
+        out.insert("events".into(), self.entries.iter().map(Entry::status).collect());
+    }
+
+    fn close_window(&mut self, part: &mut WindowPart) {
+        part.absorb(std::mem::take(&mut self.removed_part));
+        for entry in &mut self.entries {
+            if let Ok(watch) = &mut entry.watch {
+                watch.totals.close_window(&entry.config.label(), part);
+            }
+        }
     }
 
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
-        let config = &settings.config;
         let finding = |entry: &Event| {
             let subject = format!("events {}", entry.label());
-            let watch = match start_watch(context, entry) {
+            let watch = match Watch::start(context, entry, settings.plan.event_series) {
                 Ok(watch) => watch,
                 Err(error) => return Health::new(Verdict::Fails, subject, format!("{error:#}")),
             };
@@ -198,6 +228,6 @@ impl Collector for Events {
             let verdict = if watch.notes.is_empty() { Verdict::Works } else { Verdict::Limited };
             Health::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
         };
-        config.events.iter().map(finding).collect()
+        settings.config.events.iter().map(finding).collect()
     }
 }

@@ -1,35 +1,40 @@
 //! A probe's programs as the budget sees them.
 
-use std::time::{Duration, Instant};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use pilotlight_bpf::probe::{Attachment, Timer};
+use pilotlight_bpf::{
+    Shared,
+    probe::{Attachment, Timer},
+};
 
 use super::{
-    Lost, Reading,
-    series::{Labeller, SeriesTable},
+    slots::{Labeller, Slots},
+    slow::SlowCalls,
+    totals::{Lost, Totals},
 };
 use crate::{
     collect::budget::{Hook, Tally, Trap},
-    model::Exemplar,
+    model::Clock,
 };
 
 /// If one probe's calls in progress crowd the table, those older than this are given up.
 const CROWDED_AGE: Duration = Duration::from_secs(10);
-/// Thinning saves nothing more once one call in this many is timed.
+/// Sampling saves nothing more once one call in this many is timed.
 const SPARSE_SAMPLE: u32 = 8;
 
 /// The programs, with what turns their counts into estimates.
 pub struct Timed {
     pub timer: Timer,
-    series: SeriesTable,
+    slots: Slots,
     calls: Tally,
+    clock: Arc<dyn Clock>,
 }
 
 impl Timed {
     /// Takes programs that have counted nothing yet.
-    pub fn new(timer: Timer, labeller: Labeller) -> Self {
-        Self { timer, series: SeriesTable::new(labeller), calls: Tally::default() }
+    pub fn new(timer: Timer, labeller: Labeller, clock: Arc<dyn Clock>) -> Self {
+        Self { timer, slots: Slots::new(labeller), calls: Tally::default(), clock }
     }
 
     /// The `mechanism` label.
@@ -42,27 +47,39 @@ impl Timed {
         }
     }
 
-    /// Gives up abandoned calls, and keeps the series current.
-    pub fn tidy(&mut self, scale: f64, now: Instant) {
+    /// Gives up abandoned calls, and brings `totals` up to date.
+    pub fn read(&mut self, scale: f64, slow: Option<&SlowCalls>, totals: &mut Totals) {
         self.timer.sweep(CROWDED_AGE);
-        self.series.refresh(&mut self.timer, scale, now);
-    }
-
-    /// Adds the counts so far to `reading`.
-    pub fn read(&mut self, scale: f64, exemplars: &[(u32, Exemplar)], reading: &mut Reading) {
-        self.tidy(scale, Instant::now());
-        self.series.read(&self.timer, scale, exemplars, reading);
+        self.slots.read(&mut self.timer, scale, self.clock.now(), totals);
+        for (slot, exemplar) in slow.into_iter().flat_map(SlowCalls::take_exemplars) {
+            if let Some(series) = self.slots.series(slot) {
+                totals.add_exemplar(series, exemplar);
+            }
+        }
         let counters = self.timer.counters();
         let on_kprobes = matches!(self.timer.options().attachment, Attachment::Kprobe { .. });
-        reading.calls += self.calls.read(counters.calls, scale).round() as u64;
-        reading.in_progress = counters.in_progress;
-        reading.lost.add(&Lost {
+        let lost = Lost {
             never_returned: if on_kprobes { 0 } else { counters.unfinished },
             return_missed: if on_kprobes { counters.unfinished } else { 0 },
             table_full: counters.table_full,
             recursion: self.timer.recursion_misses(),
             detached: counters.detached,
-        });
+        };
+        totals.set_counts(self.calls.read(counters.calls, scale).round() as u64, counters.in_progress, lost);
+    }
+
+    /// Moves to maps for `max_series`, once `totals` has all that is in the old ones.
+    pub fn resize(
+        &mut self,
+        shared: &Shared,
+        max_series: u32,
+        scale: f64,
+        totals: &mut Totals,
+    ) -> Result<()> {
+        self.timer.resize(shared, max_series, |old| {
+            self.slots.read(old, scale, self.clock.now(), totals);
+            self.slots.clear();
+        })
     }
 }
 
@@ -93,18 +110,17 @@ impl Hook for Timed {
         self.timer.detach();
     }
 
-    fn thin(&mut self, factor: u32) -> bool {
+    fn sample_one_in(&mut self, period: u32) -> bool {
         // A uprobe's cost is nearly all in its trap.
         let helps = self.traps().0 != Trap::Uprobe && self.timer.options().sample < SPARSE_SAMPLE;
         if helps {
-            self.timer.thin(factor);
+            self.timer.sample_one_in(period);
         }
         helps
     }
 
     fn settle(&mut self, scale: f64) {
-        self.series.refresh(&mut self.timer, scale, Instant::now());
-        self.series.settle(&self.timer, scale);
+        self.slots.settle(&self.timer, scale, self.clock.now());
         self.calls.settle(self.timer.counters().calls, scale);
     }
 }

@@ -2,31 +2,27 @@
 
 mod arguments;
 mod binaries;
+mod condition;
 mod hook;
 mod kernel;
 mod probe;
-mod room;
-mod series;
+mod programs;
+mod quota;
 mod sites;
+mod slots;
 mod slow;
+mod totals;
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-use pilotlight_bpf::probe::TABLE_BYTES;
-use serde::Serialize;
+use anyhow::Result;
 
-pub use self::probe::{Condition, Probe};
-use self::room::Room;
+pub use self::probe::Probe;
+use self::{condition::Down, probe::Lookups, quota::Quota, totals::Lost};
 use super::{Collector, Context, Settings, Status};
-use crate::model::{Health, Measure, ProfileKind, Verdict};
 use crate::{
-    config::{Config, probes::effective},
-    model::{Histogram, Labels, Latency, Metrics},
+    config::probes::{Probe as Entry, effective},
+    model::{Health, Measure, Metrics, ProfileKind, WindowPart},
 };
 
 /// The time of slow calls, by stack.
@@ -37,281 +33,153 @@ pub const PROFILE: ProfileKind = ProfileKind {
     measure: Measure::ElapsedTime,
 };
 
-/// Reading a probe tidies it too; this is for one that nothing reads.
-const TIDY_INTERVAL: Duration = Duration::from_secs(3);
-
-/// Why a probe is not attached.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Down {
-    /// The cause, and the fix.
-    pub cause: String,
-    /// It only waits for its module or binary.
-    pub is_waiting: bool,
-}
-
-impl Down {
-    fn failed(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), is_waiting: false }
-    }
-
-    fn waiting(cause: String) -> Self {
-        Self { cause, is_waiting: true }
-    }
-}
-
-/// Calls that are in no histogram, by reason.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Lost {
-    pub never_returned: u64,
-    pub return_missed: u64,
-    pub table_full: u64,
-    pub recursion: u64,
-    pub detached: u64,
-}
-
-impl Lost {
-    /// Each reason with its count.
-    pub fn by_reason(&self) -> [(&'static str, u64); 5] {
-        [
-            ("never_returned", self.never_returned),
-            ("return_missed", self.return_missed),
-            ("table_full", self.table_full),
-            ("recursion", self.recursion),
-            ("detached", self.detached),
-        ]
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.never_returned += other.never_returned;
-        self.return_missed += other.return_missed;
-        self.table_full += other.table_full;
-        self.recursion += other.recursion;
-        self.detached += other.detached;
-    }
-}
-
-/// A probe's counts since it started.
-#[derive(Clone, Debug, Default)]
-pub struct Reading {
-    /// Calls, timed or not.
-    pub calls: u64,
-    /// The histograms, by their `by` labels.
-    pub series: BTreeMap<Labels, Histogram>,
-    /// All of them together, those that have expired included.
-    pub total: Histogram,
-    /// The longest call of each series.
-    pub longest: BTreeMap<Labels, Duration>,
-    pub in_progress: u64,
-    pub lost: Lost,
-    /// Whether the budget has ever made these estimates.
-    pub estimated: bool,
-}
-
-/// What is slow to find out about the machine, for one batch of probes.
-pub struct Survey {
-    kernel: kernel::KernelFunctions,
-    roots: binaries::Roots,
-}
-
-impl Survey {
-    fn new(host: &crate::host::Host) -> Self {
-        Self { kernel: kernel::KernelFunctions::new(host), roots: binaries::Roots::new(host) }
-    }
-}
-
 /// The probes collector.
 pub struct Probes {
     context: Arc<Context>,
-    list: Mutex<List>,
-    upkeep: Mutex<Upkeep>,
-    /// Each probe's total as the last window closed.
-    reported: Mutex<BTreeMap<String, Histogram>>,
-}
-
-#[derive(Clone, Default)]
-struct List {
-    probes: Vec<Arc<Probe>>,
-    /// What the probes that a reload removed had lost.
-    lost: Lost,
-}
-
-struct Upkeep {
-    room: Option<Room>,
-    /// The modules when the kernel probes that are down were last tried.
+    /// In the order of the config.
+    probes: Vec<Probe>,
+    /// What the probes' series were last divided from.
+    quota: Option<Quota>,
+    /// The kernel's modules when the probes that are down were last tried.
     modules: Option<Vec<String>>,
-    tidied: Instant,
+    /// What the probes that a reload removed had lost, and what no window has of them yet.
+    removed_lost: Lost,
+    removed_part: WindowPart,
+}
+
+/// The probes that are to run.
+pub struct Change {
+    quota: Quota,
+    /// Each with its number of series; see [`Quota::divide`].
+    entries: Vec<(Entry, Option<u32>)>,
 }
 
 impl Probes {
-    /// The probes, in the order of the config.
-    pub fn probes(&self) -> Vec<Arc<Probe>> {
-        self.list.lock().probes.clone()
-    }
-
-    /// The kernel memory of all probes' maps.
-    pub fn map_bytes(&self) -> u64 {
-        let memory: Vec<_> = self.probes().iter().map(|probe| probe.memory()).collect();
-        let table = if memory.iter().any(|(_, uses_table)| *uses_table) { TABLE_BYTES } else { 0 };
-        table + memory.iter().map(|(bytes, _)| bytes).sum::<u64>()
-    }
-
-    /// [`Collector::apply`], which tells `announce` of each probe that starts or changes.
-    pub fn apply_with(&self, config: &Config, announce: impl Fn(&Probe)) {
-        let (wanted, survey) = (effective(config), Survey::new(&self.context.host));
-        let mut room = Room::within(&config.limits);
-        let has_new_limits = self.upkeep.lock().room.replace(room) != Some(room);
-        self.upkeep.lock().modules = Some(self.context.host.live_modules());
-        // Other limits may change how many series a probe gets, and its maps are sized by that.
-        let fresh = room.divide(&wanted.iter().collect::<Vec<_>>());
-        for probe in self.probes() {
-            let place = wanted.iter().position(|settings| *settings == probe.settings);
-            let is_unchanged = place.is_some_and(|place| !has_new_limits || fresh[place] == probe.series);
-            match probe.series {
-                Some(series) if is_unchanged && room.take(&probe.settings, series) => {
-                    probe.follow(&survey, true).then(|| announce(&probe));
-                }
-                _ => self.remove(&probe),
+    /// [`Collector::commit`], which tells `announce` of each probe that starts or changes.
+    pub fn apply(&mut self, change: Change, announce: impl Fn(&Probe)) {
+        let is_wanted = |probe: &Probe| change.entries.iter().any(|(entry, _)| entry == probe.entry());
+        let (mut kept, removed): (Vec<_>, Vec<_>) = self.probes.drain(..).partition(is_wanted);
+        for mut probe in removed {
+            probe.stop();
+            probe.close_window(&mut self.removed_part);
+            self.removed_lost.add(&probe.totals().lost);
+        }
+        let lookups = Lookups::new(&self.context.host);
+        (self.quota, self.modules) = (Some(change.quota), Some(self.context.host.live_modules()));
+        for (entry, max_series) in change.entries {
+            let (mut probe, is_new) = match kept.iter().position(|probe| *probe.entry() == entry) {
+                Some(index) => (kept.swap_remove(index), false),
+                None => (Probe::new(&self.context, entry), true),
+            };
+            probe.set_max_series(max_series);
+            if probe.follow(&lookups, true) || is_new {
+                announce(&probe);
             }
-        }
-        let kept = self.probes();
-        let new: Vec<_> =
-            wanted.iter().filter(|settings| !kept.iter().any(|probe| probe.settings == **settings)).collect();
-        for (settings, series) in new.iter().zip(room.divide(&new)) {
-            let probe = Probe::start(&self.context, (*settings).clone(), series, &survey);
-            announce(&probe);
-            self.list.lock().probes.push(Arc::new(probe));
-        }
-        let place =
-            |probe: &Arc<Probe>| wanted.iter().position(|settings| settings.name() == probe.settings.name());
-        self.list.lock().probes.sort_by_cached_key(place);
-    }
-
-    /// Follows binaries and modules.
-    pub fn follow(&self) {
-        let (probes, survey, now) = (self.probes(), Survey::new(&self.context.host), Instant::now());
-        let mut upkeep = self.upkeep.lock();
-        let is_waiting =
-            |probe: &Arc<Probe>| probe.settings.binary.is_none() && probe.condition().symbols.is_err();
-        let modules = probes.iter().any(is_waiting).then(|| self.context.host.live_modules());
-        let retry = modules != upkeep.modules;
-        upkeep.modules = modules;
-        probes.iter().filter(|probe| probe.follow(&survey, retry)).for_each(|probe| log(probe));
-        if now - upkeep.tidied > TIDY_INTERVAL {
-            upkeep.tidied = now;
-            probes.iter().for_each(|probe| probe.tidy(now));
+            self.probes.push(probe);
         }
     }
 
-    fn remove(&self, probe: &Arc<Probe>) {
-        probe.stop();
-        let lost = probe.read().lost;
-        let mut list = self.list.lock();
-        list.probes.retain(|other| !Arc::ptr_eq(other, probe));
-        list.lost.add(&lost);
-        drop(list);
-        self.reported.lock().remove(probe.settings.name());
+    /// The probes, in the order of the config.
+    pub fn probes(&mut self) -> &mut [Probe] {
+        &mut self.probes
+    }
+
+    /// Divides the limits. While they stay the same, a probe that runs keeps its series, and so stays attached.
+    fn plan(&self, settings: &Settings) -> Change {
+        let (wanted, quota) = (effective(&settings.config), Quota::of(&settings.plan));
+        let mut left = quota;
+        let mut keep = |entry: &Entry| {
+            let probe =
+                self.probes.iter().find(|probe| probe.entry() == entry && self.quota == Some(quota))?;
+            probe.max_series().filter(|&series| left.take(entry, series))
+        };
+        let mut entries: Vec<_> = wanted.into_iter().map(|entry| (keep(&entry), entry)).collect();
+        let (slots, new): (Vec<_>, Vec<_>) = entries
+            .iter_mut()
+            .filter(|(kept, _)| kept.is_none())
+            .map(|(slot, entry)| (slot, &*entry))
+            .unzip();
+        slots.into_iter().zip(left.divide(&new)).for_each(|(slot, series)| *slot = series);
+        Change { quota, entries: entries.into_iter().map(|(series, entry)| (entry, series)).collect() }
     }
 }
 
 fn log(probe: &Probe) {
-    let (name, condition) = (probe.settings.name(), probe.condition());
+    let (name, condition) = (probe.entry().name(), probe.condition());
     match &condition.symbols {
-        Ok(_) => tracing::info!("probe {name}: {}", describe(probe, &condition)),
-        Err(down) => tracing::warn!("probe {name}: {}", down.cause),
+        Ok(_) => tracing::info!("probe {name}: {}", condition.describe(&probe.entry().function)),
+        Err(down) => tracing::warn!("probe {name}: {down}"),
     }
-}
-
-/// How a probe that is up is attached.
-fn describe(probe: &Probe, condition: &Condition) -> String {
-    let mut text = format!("attached by {}", condition.mechanism);
-    if let Ok(symbols) = &condition.symbols
-        && *symbols != [probe.settings.function.as_str()]
-    {
-        text += &format!(" to {}", symbols[..symbols.len().min(4)].join(", "));
-    }
-    if !condition.refusals.is_empty() {
-        text += &format!(" ({})", condition.refusals.join("; "));
-    }
-    condition.warnings.iter().fold(text, |text, warning| format!("{text}; {warning}"))
 }
 
 impl Collector for Probes {
     const NAME: &str = "probes";
     const PROFILES: &[ProfileKind] = &[PROFILE];
-    type Change = Arc<Settings>;
+    type Change = Change;
 
     fn new(context: Arc<Context>) -> Self {
-        let upkeep = Upkeep { room: None, modules: None, tidied: Instant::now() };
-        Self { context, list: Mutex::default(), upkeep: Mutex::new(upkeep), reported: Mutex::default() }
+        Self {
+            context,
+            probes: Vec::new(),
+            quota: None,
+            modules: None,
+            removed_lost: Lost::default(),
+            removed_part: WindowPart::default(),
+        }
     }
 
-    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
-        Ok(settings.clone())
+    fn prepare(&self, settings: &Arc<Settings>) -> Result<Change> {
+        Ok(self.plan(settings))
     }
 
-    fn commit(&mut self, settings: Self::Change) {
-        let config = &settings.config;
-        self.apply_with(config, log);
+    fn commit(&mut self, change: Change) {
+        self.apply(change, log);
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        self.follow();
-        Some(Duration::from_secs(1))
+        let modules = self.probes.iter().any(Probe::awaits_module).then(|| self.context.host.live_modules());
+        let (lookups, retry) =
+            (Lookups::new(&self.context.host), modules.is_some() && modules != self.modules);
+        self.modules = modules;
+        for probe in &mut self.probes {
+            if probe.follow(&lookups, retry) {
+                log(probe);
+            }
+            probe.refresh_if_due();
+        }
+        self.probes.iter().filter_map(Probe::tick_interval).min()
+    }
+
+    fn refresh(&mut self) {
+        self.probes.iter_mut().for_each(Probe::refresh);
     }
 
     fn metrics(&self, out: &mut Metrics) {
-        let List { probes, mut lost } = self.list.lock().clone();
-        for probe in probes {
-            let (name, condition, reading) = (probe.settings.name(), probe.condition(), probe.read());
-            let labels = Labels::from([("probe", name)]);
-            let (help, up) = ("Whether the probe is attached.", f64::from(condition.symbols.is_ok()));
-            out.gauge("pilotlight_probe_up", help, labels.clone().with("mechanism", condition.mechanism), up);
-            let help = "Calls of the probed function, timed or not.";
-            out.counter("pilotlight_probe_calls_total", help, labels, reading.calls as f64);
-            for (labels, histogram) in reading.series {
-                let help = "The time from a function's entry to its return.";
-                out.histogram(
-                    "pilotlight_probe_duration_seconds",
-                    help,
-                    labels.with("probe", name),
-                    histogram,
-                );
-            }
-            lost.add(&reading.lost);
+        let mut lost = self.removed_lost;
+        for probe in &self.probes {
+            probe.metrics(out);
+            lost.add(&probe.totals().lost);
         }
         lost.by_reason().into_iter().for_each(|(reason, count)| out.lost("probes", reason, count));
     }
 
     fn status(&self, out: &mut Status) {
-        out.insert("probes".into(), self.probes().iter().map(|probe| probe.status()).collect());
+        out.insert("probes".into(), self.probes.iter().map(Probe::status).collect());
     }
 
-    fn close_window(&mut self, part: &mut crate::model::WindowPart) {
-        let mut reported = self.reported.lock();
-        let since_last = |probe: &Arc<Probe>| {
-            let (name, total) = (probe.settings.name(), probe.read().total);
-            let before = reported.insert(name.to_owned(), total.clone()).unwrap_or_default();
-            Latency::between(name.into(), &before, &total)
-        };
-        self.probes().iter().map(since_last).for_each(|latency| part.add_latency(latency));
+    fn close_window(&mut self, part: &mut WindowPart) {
+        part.absorb(std::mem::take(&mut self.removed_part));
+        self.probes.iter_mut().for_each(|probe| probe.close_window(part));
     }
 
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
-        let config = &settings.config;
-        let (wanted, survey) = (effective(config), Survey::new(&context.host));
-        let allotted = Room::within(&config.limits).divide(&wanted.iter().collect::<Vec<_>>());
-        let check = |(settings, series)| {
-            let probe = Probe::start(context, settings, series, &survey);
-            let condition = probe.condition();
-            let (verdict, detail) = match &condition.symbols {
-                Ok(_) if condition.warnings.is_empty() => (Verdict::Works, describe(&probe, &condition)),
-                Ok(_) => (Verdict::Limited, describe(&probe, &condition)),
-                Err(down) => {
-                    (if down.is_waiting { Verdict::Limited } else { Verdict::Fails }, down.cause.clone())
-                }
-            };
-            Health::new(verdict, format!("probe {}", probe.settings.name()), detail)
+        let lookups = Lookups::new(&context.host);
+        let check = |(entry, max_series)| {
+            let mut probe = Probe::new(context, entry);
+            probe.set_max_series(max_series);
+            probe.follow(&lookups, true);
+            probe.condition().health(probe.entry())
         };
-        wanted.into_iter().zip(allotted).map(check).collect()
+        Self::new(context.clone()).plan(settings).entries.into_iter().map(check).collect()
     }
 }

@@ -13,14 +13,15 @@ use crate::{
     model::{Exemplar, Labels},
 };
 
-const MAX_EXEMPLARS: usize = 16;
+/// A probe shows this many of its latest slow calls.
+pub const MAX_EXEMPLARS: usize = 16;
 /// Prometheus refuses an exemplar whose labels have more characters than this.
 const MAX_LABEL_CHARACTERS: usize = 128;
 
 /// The slow calls of one probe.
 pub struct SlowCalls {
     pub source: Source,
-    /// The latest, each with the number of its series.
+    /// The latest, each with its slot, on their way from the thread that names stacks.
     latest: Arc<Mutex<VecDeque<(u32, Exemplar)>>>,
 }
 
@@ -40,9 +41,9 @@ impl SlowCalls {
         Self { source: stacks.register(super::PROFILE, Trigger::Return, Some(Box::new(describe))), latest }
     }
 
-    /// The latest slow calls, the newest last, each with the number of its series.
-    pub fn exemplars(&self) -> Vec<(u32, Exemplar)> {
-        self.latest.lock().iter().cloned().collect()
+    /// The latest slow calls since this was last asked, the newest last, each with its slot.
+    pub fn take_exemplars(&self) -> VecDeque<(u32, Exemplar)> {
+        std::mem::take(&mut self.latest.lock())
     }
 }
 

@@ -1,11 +1,31 @@
+//! Kernel counts, scaled up for the time that their hook was detached.
+
 use std::collections::BTreeMap;
 
 use pilotlight_bpf::probe::histogram::{BUCKETS, Counts, FIRST_INDEX};
 
-use super::Tally;
 use crate::model::Histogram;
 
 const _: () = assert!(FIRST_INDEX == Histogram::ZERO_BUCKET);
+
+/// The estimate of one counter.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    settled_raw: u64,
+    total: f64,
+}
+
+impl Tally {
+    /// The estimate, given the kernel's count and the scale from [`super::Budgeted::with`].
+    pub fn read(&self, raw: u64, scale: f64) -> f64 {
+        self.total + raw.saturating_sub(self.settled_raw) as f64 * scale
+    }
+
+    /// Fixes the estimate so far; later counts get a scale of their own.
+    pub fn settle(&mut self, raw: u64, scale: f64) {
+        *self = Self { settled_raw: raw, total: self.read(raw, scale) };
+    }
+}
 
 /// A [`Tally`] for each bucket of a histogram that is counted in the kernel.
 #[derive(Clone, Debug, Default)]

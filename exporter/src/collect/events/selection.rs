@@ -12,7 +12,7 @@ use super::{
 use crate::{config::events::Event, model::text::did_you_mean};
 
 /// The events of one entry, ready to be loaded.
-pub struct Plan {
+pub struct Selection {
     /// Each event's `category:name`.
     pub names: Vec<String>,
     pub events: Vec<(Origin, Rule)>,
@@ -21,7 +21,7 @@ pub struct Plan {
     pub left_out: Vec<String>,
 }
 
-impl Plan {
+impl Selection {
     /// Selects the events and compiles their rules. What the kernel lacks is a [`Mistake`].
     pub fn of(entry: &Event, catalog: &Catalog) -> Result<Self> {
         let uses_fields = entry.filter.is_some() || entry.by.iter().any(|key| ambient_key(key).is_none());

@@ -1,4 +1,4 @@
-//! Shares `limits.memory` and `limits.series` among the probes.
+//! Divides the probes' part of the plan among them.
 
 use pilotlight_bpf::{
     kernel::possible_cpus,
@@ -6,13 +6,10 @@ use pilotlight_bpf::{
 };
 
 use crate::config::{
-    limits::Limits,
+    plan::Plan,
     probes::{Key, Probe},
 };
 
-/// The probes' maps may take this share of `limits.memory`, and their series this of `limits.series`.
-const MEMORY_SHARE: f64 = 0.375;
-const SERIES_SHARE: f64 = 0.75;
 /// A histogram is scraped as its classic buckets, `+Inf`, its sum and its count.
 const SERIES_PER_HISTOGRAM: u64 = 30;
 /// A probe's constants, small maps and programs.
@@ -20,17 +17,17 @@ const FIXED_BYTES: u64 = 64 << 10;
 
 /// What is left to share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Room {
+pub struct Quota {
     bytes: u64,
     histograms: u64,
 }
 
-impl Room {
+impl Quota {
     /// The probes' part of the limits.
-    pub fn within(limits: &Limits) -> Self {
+    pub fn of(plan: &Plan) -> Self {
         Self {
-            bytes: ((limits.memory.0 as f64 * MEMORY_SHARE) as u64).saturating_sub(TABLE_BYTES),
-            histograms: (f64::from(limits.series.0) * SERIES_SHARE) as u64 / SERIES_PER_HISTOGRAM,
+            bytes: (plan.probe_maps as u64).saturating_sub(TABLE_BYTES),
+            histograms: plan.probe_series as u64 / SERIES_PER_HISTOGRAM,
         }
     }
 
@@ -85,15 +82,15 @@ mod tests {
 
     #[test]
     fn a_modest_probe_gets_its_wish_and_greedy_ones_halve_the_rest() {
-        let room = Room { bytes: 1 << 30, histograms: 108 };
-        let allotted = room.divide(&[&split(1000), &Probe::of("g"), &split(4), &split(1000)]);
+        let quota = Quota { bytes: 1 << 30, histograms: 108 };
+        let allotted = quota.divide(&[&split(1000), &Probe::of("g"), &split(4), &split(1000)]);
         assert_eq!(allotted, [Some(50), Some(0), Some(4), Some(50)]);
     }
 
     #[test]
     fn memory_cuts_the_series_and_then_the_probe() {
-        let allotted = Room { bytes: 1 << 20, histograms: 100_000 }.divide(&[&split(10_000)])[0].unwrap();
+        let allotted = Quota { bytes: 1 << 20, histograms: 100_000 }.divide(&[&split(10_000)])[0].unwrap();
         assert!(allotted > 1 && allotted as usize * ROW_BYTES < 1 << 20, "{allotted}");
-        assert_eq!(Room { bytes: 1000, histograms: 100 }.divide(&[&Probe::of("f")]), [None]);
+        assert_eq!(Quota { bytes: 1000, histograms: 100 }.divide(&[&Probe::of("f")]), [None]);
     }
 }
