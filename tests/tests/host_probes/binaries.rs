@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use pilotlight_tests::{Exporter, wait_until, workload};
+use pilotlight_tests::{Exporter, copy_program, private_workload, wait_until, workload};
 use tempfile::TempDir;
 
 use crate::{driver::*, probes_in};
@@ -32,11 +32,11 @@ fn a_binary_that_appears_or_is_replaced_is_probed_and_its_old_processes_stay_so(
     assert_eq!(exporter.metrics().value("pilotlight_probe_up", &[("probe", "tick")]), 0.0);
     assert!(status_of(&exporter, "tick")["error"].as_str().unwrap().contains("when it appears"));
 
-    fs::copy(workload("calls"), &path).unwrap();
+    copy_program(workload("calls"), &path);
     let mut old = Calls::start(&mut Command::new(&path));
     assert_gets_probed(&exporter, &mut old);
 
-    fs::copy(workload("calls_other"), &next).unwrap();
+    copy_program(workload("calls_other"), &next);
     fs::rename(&next, &path).unwrap();
     assert_gets_probed(&exporter, &mut Calls::start(&mut Command::new(&path)));
     assert_gets_probed(&exporter, &mut old);
@@ -52,12 +52,12 @@ fn a_binary_that_appears_or_is_replaced_is_probed_and_its_old_processes_stay_so(
 fn a_binary_that_is_rewritten_in_place_never_meets_the_old_breakpoints() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("server");
-    fs::copy(workload("calls"), &path).unwrap();
+    copy_program(workload("calls"), &path);
     let everywhere = ["tick", "delay", "branch", "recurse", "main"].map(|name| format!("function: {name}"));
     let probes = probes_in(&path, &everywhere.each_ref().map(String::as_str));
     let exporter = Exporter::start(&format!("{EXACT}{probes}"));
 
-    fs::copy(workload("calls_other"), &path).unwrap();
+    copy_program(workload("calls_other"), &path);
     let mut calls = Calls::start(&mut Command::new(&path));
     for action in ["branch", "recurse", "change_cpu", "callers"] {
         assert_eq!(calls.run(action, 6, 1).calls, 6.0);
@@ -81,7 +81,7 @@ fn a_binary_that_exists_only_in_another_mount_namespace_is_probed() {
 #[test]
 fn a_missing_function_or_a_file_that_is_no_program_takes_down_that_probe_alone() {
     let text = "{name: text, function: f, binary: /etc/passwd}, {name: folder, function: f, binary: /etc}";
-    let probes = probes_in(&workload("calls"), &["function: recurze", "function: tick"]);
+    let probes = probes_in(&private_workload("calls"), &["function: recurze", "function: tick"]);
     let exporter = Exporter::start(&format!("{EXACT}{}", probes.replace('[', &format!("[{text}, "))));
     for (probe, cause) in
         [("recurze", "did you mean recurse"), ("text", "not an ELF"), ("folder", "regular file")]
@@ -89,5 +89,5 @@ fn a_missing_function_or_a_file_that_is_no_program_takes_down_that_probe_alone()
         let status = status_of(&exporter, probe);
         assert!(status["up"] == false && status["error"].as_str().unwrap().contains(cause), "{status}");
     }
-    assert_gets_probed(&exporter, &mut Calls::start(&mut Command::new(workload("calls"))));
+    assert_gets_probed(&exporter, &mut Calls::start(&mut Command::new(private_workload("calls"))));
 }

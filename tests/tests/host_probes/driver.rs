@@ -28,9 +28,11 @@ impl Calls {
         calls
     }
 
-    pub fn begin(&mut self, action: &str, count: u32, argument: u32) {
+    /// Queues an action, and returns its number.
+    pub fn begin(&mut self, action: &str, count: u32, argument: u32) -> u32 {
         self.sent += 1;
         self.process.send_line(&format!("{} {action} {count} {argument}", self.sent));
+        self.sent
     }
 
     pub fn finish(&mut self) -> Done {

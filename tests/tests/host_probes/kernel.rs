@@ -1,4 +1,4 @@
-//! The default probe, on whichever rung this kernel has.
+//! The default probe, and a softirq's handler by whichever attach method this kernel has.
 
 use std::process::Command;
 
@@ -35,6 +35,8 @@ fn a_misspelt_function_is_down_with_the_near_name_and_the_rest_runs() {
     let metrics = exporter.metrics();
     let up = |probe| metrics.value("pilotlight_probe_up", &[("probe", probe)]);
     assert_eq!((up("net_rx_acton"), up("net_rx_action")), (0.0, 1.0));
+    let default = status_of(&exporter, "net_rx_action");
+    assert!(default["mechanism"] == "tracepoint" && default["refused"] == serde_json::json!([]), "{default}");
     let cause = "no such kernel function; did you mean net_rx_action";
     assert!(status_of(&exporter, "net_rx_acton")["error"].as_str().unwrap().starts_with(cause));
     assert!(exporter.log().contains(cause));

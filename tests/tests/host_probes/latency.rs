@@ -1,12 +1,12 @@
 //! `pilotlight latency`.
 
-use pilotlight_tests::{Finished, Signal, run_pilotlight, start_one_shot, workload};
+use pilotlight_tests::{Finished, Signal, private_workload, run_pilotlight, start_one_shot};
 
 use crate::driver::loop_packets;
 
 /// Times `function` while the workload does one action.
 fn latency(function: &str, action: &str, flags: &[&str]) -> Finished {
-    let binary = workload("calls").display().to_string();
+    let binary = private_workload("calls").display().to_string();
     let command = format!("sh -c 'echo 1 {action} | {binary} >/dev/null'");
     run_pilotlight(&[&["latency", function, "--binary", &binary, "-c", &command], flags].concat())
 }
@@ -63,7 +63,7 @@ fn ctrl_c_ends_the_timing_of_a_kernel_function_with_its_result() {
 
 #[test]
 fn it_says_when_its_cpu_limit_made_the_counts_estimates() {
-    let finished = latency("tick", "paced 4000 1000000", &["--cpu-per-core", "1%"]).success();
+    let finished = latency("tick", "paced 3000 1000000", &["--cpu-per-core", "1%"]).success();
     assert!(finished.stderr.contains("--cpu-per-core") && finished.stdout.contains("about "), "{finished:?}");
 }
 

@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
-use pilotlight_tests::{Exporter, FoldedStack, eventually, run, wait_until, workload};
+use pilotlight_tests::{Exporter, FoldedStack, eventually, private_workload, run, wait_until};
 
 use crate::{driver::*, probed_calls, probes_in};
 
 #[test]
 fn a_thousand_calls_count_as_a_thousand_and_those_of_other_processes_do_not() {
     let (mut calls, exporter) = probed_calls(&["function: tick"]);
-    Calls::start(&mut Command::new(workload("calls"))).run("tick", 500, 0);
+    Calls::start(&mut Command::new(private_workload("calls"))).run("tick", 500, 0);
     let done = calls.run("tick", 1000, 0);
     let metrics = exporter.metrics();
     assert_timed(&metrics, "tick", 1000, 0.0, done.seconds);
@@ -98,8 +98,8 @@ fn calls_left_by_longjmp_are_counted_and_leak_nothing() {
 
 /// Runs a workload that catches 50 of the 100 calls of its first probe.
 fn run_probed(name: &str, entries: &[&str]) -> Exporter {
-    let exporter = Exporter::start(&format!("{EXACT}{}", probes_in(&workload(name), entries)));
-    assert_eq!(run(&mut Command::new(workload(name))).success().stdout, "caught 50\n");
+    let exporter = Exporter::start(&format!("{EXACT}{}", probes_in(&private_workload(name), entries)));
+    assert_eq!(run(&mut Command::new(private_workload(name))).success().stdout, "caught 50\n");
     assert_nothing_leaks(&exporter, "total", 50.0, 50.0);
     exporter
 }
@@ -137,8 +137,8 @@ fn names_past_max_series_fold_into_one_overflow_series() {
 
 #[test]
 fn the_series_limit_of_the_exporter_holds_against_max_series() {
-    let mut calls = Calls::start(&mut Command::new(workload("calls")));
-    let probes = probes_in(&workload("calls"), &["function: tick, by: comm, max_series: 1000"]);
+    let mut calls = Calls::start(&mut Command::new(private_workload("calls")));
+    let probes = probes_in(&private_workload("calls"), &["function: tick, by: comm, max_series: 1000"]);
     let config = EXACT.replace("limits: {", "limits: {series: 500, ") + &probes;
     let exporter = Exporter::start_with(&config, &["--pid", &calls.process.pid().to_string()]);
     calls.run("rename", 200, 200);
@@ -170,7 +170,7 @@ fn the_slow_profile_shows_the_slow_caller_and_an_exemplar_leads_to_it() {
 #[test]
 fn a_reload_keeps_unchanged_probes_counting_and_applies_the_rest() {
     let (mut calls, exporter) = probed_calls(&["function: tick", "function: recurse"]);
-    let config = |entries: &[&str]| format!("{EXACT}{}", probes_in(&workload("calls"), entries));
+    let config = |entries: &[&str]| format!("{EXACT}{}", probes_in(&private_workload("calls"), entries));
     calls.begin("paced", 2000, 5000);
     for other in ["function: branch", "function: serve", "function: delay"] {
         exporter.reload(&config(&[other, "function: tick"])).ok();
