@@ -13,7 +13,7 @@ const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" heig
 <text x="600" y="35" text-anchor="middle" font-family="sans-serif">No samples</text></svg>
 "#;
 
-/// Draws the profile. Slow calls are as wide as their time, the other kinds as their count.
+/// Draws the profile. Stacks of elapsed time are as wide as that time, the others as their count.
 pub fn svg(profile: &Profile, title: &str) -> Result<Vec<u8>> {
     let (unit, per_unit) = match profile.kind.measure {
         Measure::SampledTime => (profile.kind.counted, profile.period.max(1)),

@@ -4,7 +4,7 @@ use std::{cmp::Ordering, fmt::Write, sync::Arc};
 
 use crate::model::{Measure, Profile, Sample};
 
-/// The profile's stacks with their counts, sorted; slow calls count in nanoseconds. Kernel frames
+/// The profile's stacks with their counts, sorted; elapsed time counts in nanoseconds. Kernel frames
 /// end in `_[k]`.
 pub fn encode(profile: &Profile) -> String {
     lines(profile).collect()

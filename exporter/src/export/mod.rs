@@ -16,6 +16,7 @@ pub mod report;
 pub mod selector;
 mod table;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 pub mod time;
 pub mod tree;
+pub mod windows;

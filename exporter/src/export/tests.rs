@@ -7,6 +7,13 @@ use ::pprof::protos::{self, Message};
 use super::{exposition::Format, *};
 use crate::model::*;
 
+pub const KIND: ProfileKind = ProfileKind {
+    route: "things",
+    type_id: "things:things:count:things:count",
+    counted: "things",
+    measure: Measure::Count,
+};
+
 fn frame(functions: &[&str], named: bool) -> Arc<Frame> {
     let module = Module { path: "/bin/app".into(), build_id: "ab12".into(), kind: ModuleKind::Native };
     let lines = functions.iter().map(|&name| Line::of(name)).collect();
@@ -19,16 +26,13 @@ fn sample(frames: impl IntoIterator<Item = Arc<Frame>>, value: u64) -> Sample {
 }
 
 /// A sample whose functions are given from the root.
-fn calls(functions: &[&str], value: u64) -> Sample {
+pub fn calls(functions: &[&str], value: u64) -> Sample {
     sample(functions.iter().rev().map(|&name| frame(&[name], true)), value)
 }
 
 fn profile(samples: impl IntoIterator<Item = Sample>) -> Profile {
     let (start, end) = (SystemTime::UNIX_EPOCH, SystemTime::now());
-    let type_id = "events:events:count:events:count";
-    let kind =
-        ProfileKind { route: "events", type_id, counted: "events", measure: crate::model::Measure::Count };
-    Profile { kind, start, end, period: 1, samples: samples.into_iter().collect() }
+    Profile { kind: KIND, start, end, period: 1, samples: samples.into_iter().collect() }
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::{fs::File, io::Write, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use http_body_util::{BodyExt, Full};
+use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::{Request, StatusCode, Uri, body::Incoming, header};
 
-use super::client::Connection;
+use super::client::Client;
 use crate::config::export::{ClientTls, parse_url};
 
 const MAX_REDIRECTS: usize = 5;
@@ -22,8 +23,8 @@ pub fn download(url: &str, to: &mut File, most_bytes: u64, deadline: Duration) -
 
 async fn fetch(mut url: Uri, to: &mut File, most_bytes: u64) -> Result<bool> {
     for _ in 0..=MAX_REDIRECTS {
-        let mut connection = Connection::open(&url, &ClientTls::default(), false).await?;
-        let response = connection.send(Request::get(&url).body(Full::default())?).await?;
+        let client = Client::new(&ClientTls::default(), false);
+        let response = client.send(Request::get(&url).body(Bytes::new())?).await?;
         match response.status() {
             StatusCode::OK => return save(response.into_body(), to, most_bytes).await.map(|()| true),
             StatusCode::NOT_FOUND => return Ok(false),

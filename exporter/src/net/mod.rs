@@ -2,24 +2,27 @@
 
 mod client;
 mod download;
+mod new_series;
 mod process;
 mod push;
+mod report;
 mod server;
+#[cfg(test)]
+mod tests;
 mod tls;
 
-use std::{
-    convert::Infallible,
-    io::ErrorKind,
-    net::{SocketAddr, TcpListener},
-    sync::Arc,
-    time::Duration,
-};
+use std::{env, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, task::JoinHandle};
+use tokio::{runtime::Handle, sync::oneshot};
 
 pub use self::download::download;
+use self::{
+    push::{Inputs, Sinks},
+    report::Report,
+    server::Frontend,
+};
 use crate::{
     config::Config,
     model::{Metrics, Profile, ProfileKind},
@@ -44,68 +47,82 @@ pub trait Node: Send + Sync + 'static {
 
 /// The server and the sinks.
 pub struct Net {
-    running: Mutex<Option<(JoinHandle<Infallible>, push::Sinks, Duration)>>,
+    runtime: Handle,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    running: Option<Running>,
+    is_stopped: bool,
+}
+
+struct Running {
+    report: Arc<Report>,
+    frontend: Frontend,
+    sinks: Sinks,
+    flush_timeout: Duration,
 }
 
 /// Settings that are ready to be committed. Dropping it leaves everything as it was.
 pub struct Change {
     config: Config,
-    node: String,
-    listener: Option<TcpListener>,
+    node_name: String,
+    server: server::Change,
+    sinks: push::Change,
 }
 
 impl Net {
     /// Serves nothing yet. Call it on the current-thread runtime that is to do the work.
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { running: Mutex::default() })
+        Arc::new(Self { runtime: Handle::current(), state: Mutex::default() })
     }
 
     /// Does what can fail of starting, or of a reload. `node` is the value of the `node` label. It may
-    /// block, and may be called on any thread.
+    /// block, and may be called on any thread. Clients of a new address wait from now until the commit.
     pub fn prepare(&self, config: &Config, node: &str) -> Result<Change> {
-        let listener = self.running.lock().is_none().then(|| bind(config.listen)).transpose()?;
-        Ok(Change { config: config.clone(), node: node.to_owned(), listener })
+        let sinks = Sinks::prepare(&Inputs { config, node, environment: &|name| env::var(name).ok() })?;
+        let state = self.state.lock();
+        let current = state.running.as_ref().map(|running| &running.frontend);
+        let server = Frontend::prepare(current, config, &self.runtime)?;
+        Ok(Change { config: config.clone(), node_name: node.to_owned(), server, sinks })
     }
 
-    /// Applies a change, on any thread.
-    pub fn commit(&self, Change { config, node: name, listener }: Change, node: Arc<dyn Node>) {
-        let Some(listener) = listener else { return };
-        let start = || {
-            let scheme = if config.server.tls.is_some() { "https" } else { "http" };
-            eprintln!("pilotlight: listening on {scheme}://{}", listener.local_addr()?);
-            let sinks = push::Sinks::start(&node, name, &config)?;
-            let serving = tokio::spawn(server::start(node, sinks.report.clone(), listener, &config)?);
-            anyhow::Ok((serving, sinks, config.export.flush_timeout.0))
+    /// Applies a change, on any thread. The first one starts the server, for `node`.
+    pub fn commit(&self, change: Change, node: Arc<dyn Node>) {
+        let Change { config, node_name, server, sinks: wanted } = change;
+        let mut state = self.state.lock();
+        if state.is_stopped {
+            return;
+        }
+        let (report, mut sinks, frontend) = match state.running.take() {
+            Some(Running { report, sinks, frontend, .. }) => (report, sinks, Some(frontend)),
+            None => {
+                let report = Arc::new(Report::new(node.clone()));
+                let read = report.clone();
+                let gather = Arc::new(move || read.metrics());
+                (report, Sinks::new(self.runtime.clone(), node.history().clone(), gather), None)
+            }
         };
-        *self.running.lock() = Some(start().unwrap_or_else(|error| {
-            eprintln!("pilotlight: {error:#}");
-            std::process::exit(1)
-        }));
+        sinks.commit(wanted);
+        report.update(node_name, sinks.list());
+        let frontend = match frontend {
+            Some(frontend) => {
+                frontend.commit(server, &config);
+                frontend
+            }
+            None => Frontend::start(server, &config, node, report.clone(), &self.runtime),
+        };
+        state.running =
+            Some(Running { report, frontend, sinks, flush_timeout: config.export.flush_timeout.0 });
     }
 
     /// Stops serving, and flushes the sinks within a deadline. The last window is in the history by now.
     pub async fn stop(&self) {
-        let Some((serving, sinks, deadline)) = self.running.lock().take() else { return };
-        serving.abort();
-        sinks.flush(deadline).await;
+        let before = std::mem::replace(&mut *self.state.lock(), State { running: None, is_stopped: true });
+        if let Some(Running { frontend, mut sinks, flush_timeout, .. }) = before.running {
+            drop(frontend);
+            sinks.flush(flush_timeout).await;
+        }
     }
-}
-
-fn bind(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).map_err(|error| {
-        let port = address.port();
-        let cause = match error.kind() {
-            ErrorKind::AddrInUse => {
-                format!("port {port} is in use; stop what holds it, or pick another with --listen")
-            }
-            ErrorKind::PermissionDenied => {
-                format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with --listen")
-            }
-            ErrorKind::AddrNotAvailable => {
-                "this machine has no such address; pick another with --listen".into()
-            }
-            _ => error.to_string(),
-        };
-        anyhow!("cannot listen on {address}: {cause}")
-    })
 }

@@ -8,11 +8,12 @@ use rustls::{
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsAcceptor;
 
 use crate::config::{export::ClientTls, server::ServerTls};
 
 /// The server's side of TLS, following a certificate that is renewed.
+#[derive(Clone)]
 pub struct Acceptor {
     files: ServerTls,
     modified: [Option<SystemTime>; 2],
@@ -58,7 +59,7 @@ fn load(files: &ServerTls) -> Result<TlsAcceptor> {
 }
 
 /// A client's side of TLS.
-pub fn connector(settings: &ClientTls, http2: bool) -> Result<TlsConnector> {
+pub fn client_config(settings: &ClientTls, http2: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &settings.ca_file {
         Some(path) => certificates(path)?,
@@ -76,7 +77,7 @@ pub fn connector(settings: &ClientTls, http2: bool) -> Result<TlsConnector> {
         _ => bail!("a client certificate and its key go together; add the other"),
     };
     config.alpn_protocols = vec![if http2 { "h2" } else { "http/1.1" }.into()];
-    Ok(Arc::new(config).into())
+    Ok(config)
 }
 
 #[allow(

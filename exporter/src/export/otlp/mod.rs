@@ -1,7 +1,7 @@
 //! The OTLP messages that the OpenTelemetry SDK cannot make: profiles, and histograms that were
 //! counted elsewhere.
 
-pub mod histograms;
+pub mod metrics;
 pub mod profiles;
 
 use opentelemetry::InstrumentationScope;

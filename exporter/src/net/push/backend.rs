@@ -1,23 +1,26 @@
-//! Sending one request to a back end.
+//! A back end's address and credentials, and the requests that go to it.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
 use hyper::{
-    Request, Uri,
+    HeaderMap, Method, Request, Uri,
     header::{HeaderName, HeaderValue},
 };
-use tokio::time;
 
-use super::wire::{Answer, Failure, MAX_ANSWER_BYTES, Retry, Wire};
+use super::wire::Wire;
 use crate::{
-    config::{export::Access, server::Credential},
+    config::{
+        export::{Access, parse_url},
+        server::{Credential, Secret, SecretSource},
+    },
     model::text::printable,
-    net::{client::Connection, tls},
+    net::tls,
 };
 
+/// The time allowed for one request, as in OpenTelemetry's specification.
+pub const DEFAULT_TIMEOUT: Duration = opentelemetry_otlp::OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT;
 const MAX_MESSAGE_CHARACTERS: usize = 300;
 /// A shorter value, such as a tenant `1`, would be found in any text.
 const MIN_SECRET_BYTES: usize = 4;
@@ -38,65 +41,41 @@ impl Backend {
         self.url.to_string().split('?').next().unwrap_or_default().to_owned()
     }
 
+    /// Whether a failure of the other one, or its plea to wait, also holds for this one.
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        self.url == other.url && self.access.tls == other.access.tls
+    }
+
     /// Finds the mistakes that need no connection: missing files, and bad headers or certificates.
     pub fn check(&self) -> Result<()> {
-        self.request(Bytes::new())?;
+        self.headers()?;
         if self.url.scheme_str() == Some("https") {
-            tls::connector(&self.access.tls, false)?;
+            tls::client_config(&self.access.tls, false)?;
         }
         Ok(())
     }
 
-    /// The body of a request that carries `message`.
-    pub fn body(&self, message: Vec<u8>) -> Bytes {
+    /// The body of a request that carries `message`. It blocks, on one of the runtime's blocking threads.
+    pub fn body(&self, message: Vec<u8>) -> Result<Bytes> {
         self.wire.body(message, self.gzip)
     }
 
-    /// Tries once, over `connection` if that is still open, and leaves there the one to use next.
-    pub async fn send(&self, connection: &mut Option<Connection>, body: Bytes) -> Result<(), Failure> {
-        let answer = time::timeout(self.timeout, self.exchange(connection, body)).await;
-        let outcome = match answer.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", self.timeout))) {
-            Ok(answer) => self.wire.judge(&answer),
-            Err(error) => Err(Failure { retry: Retry::SOON, message: format!("{error:#}") }),
-        };
-        outcome.map_err(|failure| Failure { message: self.fit_to_show(&failure.message), ..failure })
+    /// A request that still lacks its headers.
+    pub fn request(&self, body: Bytes) -> Request<Bytes> {
+        let mut request = Request::new(body);
+        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.url.clone());
+        request
     }
 
-    async fn exchange(&self, kept: &mut Option<Connection>, body: Bytes) -> Result<Answer> {
-        let request = self.request(body)?;
-        let mut open = kept.take();
-        if let Some(connection) = &mut open
-            && !connection.is_usable().await
-        {
-            open = None;
-        }
-        let mut connection = match open {
-            Some(connection) => connection,
-            None => Connection::open(&self.url, &self.access.tls, self.wire == Wire::Grpc).await?,
-        };
-        let (mut head, mut frames) = connection.send(request).await?.into_parts();
-        let mut body = Vec::new();
-        while body.len() < MAX_ANSWER_BYTES {
-            match frames.frame().await.transpose()?.map(|frame| frame.into_data()) {
-                Some(Ok(data)) => body.extend_from_slice(&data),
-                Some(Err(frame)) => head.headers.extend(frame.into_trailers().unwrap_or_default()),
-                None => {
-                    *kept = Some(connection);
-                    break;
-                }
-            }
-        }
-        Ok(Answer { status: head.status, headers: head.headers, body: body.into() })
-    }
-
-    fn request(&self, body: Bytes) -> Result<Request<Full<Bytes>>> {
-        let mut request = Request::post(&self.url).body(Full::new(body))?;
+    /// The headers of a request, with the secrets as their files hold them now.
+    pub fn headers(&self) -> Result<HeaderMap> {
+        let mut headers = HeaderMap::new();
         let mut set = |name: &str, value: &str, is_secret: bool| {
             let name = HeaderName::try_from(name).context("a header's name must be one word")?;
             let mut value = HeaderValue::try_from(value)
                 .with_context(|| format!("the header {name} must be one line"))?;
             value.set_sensitive(is_secret);
-            request.headers_mut().insert(name, value);
+            headers.insert(name, value);
             anyhow::Ok(())
         };
         for (name, source) in &self.access.headers {
@@ -107,11 +86,11 @@ impl Backend {
             set("authorization", &format!("{scheme} {token}"), true)?;
         }
         self.wire.headers(self.gzip).try_for_each(|(name, value)| set(name, value, false))?;
-        Ok(request)
+        Ok(headers)
     }
 
     /// One short line without our secrets, which some servers repeat in their errors.
-    fn fit_to_show(&self, message: &str) -> String {
+    pub fn fit_to_show(&self, message: &str) -> String {
         let mut secrets: Vec<_> =
             self.access.headers.iter().filter_map(|(_, source)| source.read().ok()).collect();
         secrets
@@ -129,4 +108,16 @@ impl Backend {
         let line = clean.split_whitespace().collect::<Vec<_>>().join(" ");
         printable(line.as_bytes()).chars().take(MAX_MESSAGE_CHARACTERS).collect()
     }
+}
+
+pub fn inline_header(name: &str, value: &str) -> (String, SecretSource) {
+    (name.to_owned(), SecretSource::Inline(Secret(value.to_owned())))
+}
+
+/// A base URL with a path appended to its own, unless it ends in that already.
+pub fn joined(base: &str, path: &str) -> Result<Uri> {
+    let (base, query) = base.trim().split_at(base.trim().find('?').unwrap_or(base.trim().len()));
+    let base = base.trim_end_matches('/');
+    let url = format!("{}{path}{query}", base.strip_suffix(path).unwrap_or(base));
+    parse_url(&url).map_err(|problem| anyhow!("the endpoint {problem}"))
 }

@@ -1,7 +1,6 @@
 //! The model's counters and gauges as instruments of the OpenTelemetry SDK.
 
 use std::{
-    collections::HashSet,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -14,78 +13,56 @@ use opentelemetry_sdk::{
     Resource,
     error::{OTelSdkError, OTelSdkResult},
     metrics::{
-        InstrumentKind, ManualReader, Pipeline, SdkMeterProvider, Stream, Temporality, data::ResourceMetrics,
-        reader::MetricReader,
+        Instrument, InstrumentKind, ManualReader, Pipeline, SdkMeterProvider, Stream, Temporality,
+        data::ResourceMetrics, reader::MetricReader,
     },
 };
-use parking_lot::Mutex;
 
 use crate::{
     export::otlp,
-    model::{Family, MetricKind, Metrics, Value},
+    model::{Family, Labels, MetricKind, Metrics, Value},
 };
 
-pub struct Instruments {
-    /// Dropping it would shut the reader down.
-    _provider: SdkMeterProvider,
-    meter: Meter,
-    reader: SharedReader,
-    registered: HashSet<&'static str>,
-    /// What the instruments' callbacks observe; empty between collections.
-    observed: Arc<Mutex<Metrics>>,
+/// The counters and gauges of `metrics`, as the SDK's exporters take them.
+///
+/// A provider's resource and its limits on series are fixed, and it sets aside a table as large as the
+/// limit for each instrument. So each push has a provider of its own, with room for just its series.
+pub fn collect(metrics: &Arc<Metrics>, resource: &Labels) -> Result<ResourceMetrics, OTelSdkError> {
+    let (reader, sizes) = (SharedReader(Arc::default()), metrics.clone());
+    let provider = SdkMeterProvider::builder()
+        .with_resource(Resource::builder_empty().with_attributes(attributes(resource)).build())
+        .with_reader(reader.clone())
+        .with_view(move |instrument: &Instrument| {
+            let series = sizes.family(instrument.name())?.series.len();
+            Stream::builder().with_cardinality_limit(series + 1).build().ok()
+        })
+        .build();
+    let meter = provider.meter_with_scope(otlp::scope());
+    metrics.families().for_each(|family| register(&meter, family, metrics.clone()));
+    let mut collected = ResourceMetrics::default();
+    reader.collect(&mut collected).map(|()| collected)
 }
 
-impl Instruments {
-    /// The SDK folds an instrument's series past `max_series`, and sets aside a table of that size for each.
-    pub fn new(resource: Resource, max_series: usize) -> Self {
-        let reader = SharedReader(Arc::default());
-        let provider = SdkMeterProvider::builder()
-            .with_resource(resource)
-            .with_reader(reader.clone())
-            .with_view(move |_: &_| Stream::builder().with_cardinality_limit(max_series).build().ok())
-            .build();
-        let meter = provider.meter_with_scope(otlp::scope());
-        Self { _provider: provider, meter, reader, registered: HashSet::new(), observed: Arc::default() }
-    }
+fn attributes(labels: &Labels) -> Vec<KeyValue> {
+    labels.iter().map(|(name, value)| KeyValue::new(name.to_owned(), value.to_owned())).collect()
+}
 
-    /// The counters and gauges of `metrics`, as the SDK's exporters take them.
-    pub fn collect(&mut self, metrics: Metrics) -> Result<ResourceMetrics, OTelSdkError> {
-        for family in metrics.families() {
-            if self.registered.insert(family.name) {
-                self.register(family);
+fn register(meter: &Meter, &Family { name, help, kind, .. }: &Family, metrics: Arc<Metrics>) {
+    let callback = move |instrument: &dyn AsyncInstrument<f64>| {
+        for (labels, value) in metrics.family(name).iter().flat_map(|family| &family.series) {
+            if let Value::Number(number) = value {
+                instrument.observe(*number, &attributes(labels));
             }
         }
-        *self.observed.lock() = metrics;
-        let mut collected = ResourceMetrics::default();
-        let outcome = self.reader.collect(&mut collected);
-        *self.observed.lock() = Metrics::default();
-        outcome.map(|()| collected)
-    }
-
-    fn register(&self, &Family { name, help, kind, .. }: &Family) {
-        let observed = self.observed.clone();
-        let callback = move |instrument: &dyn AsyncInstrument<f64>| {
-            for (labels, value) in observed.lock().family(name).iter().flat_map(|family| &family.series) {
-                if let Value::Number(number) = value {
-                    let pairs =
-                        labels.iter().map(|(name, value)| KeyValue::new(name.to_owned(), value.to_owned()));
-                    instrument.observe(*number, &pairs.collect::<Vec<_>>());
-                }
-            }
-        };
-        match kind {
-            MetricKind::Counter => {
-                self.meter
-                    .f64_observable_counter(name)
-                    .with_description(help)
-                    .with_callback(callback)
-                    .build();
-            }
-            MetricKind::Gauge => {
-                self.meter.f64_observable_gauge(name).with_description(help).with_callback(callback).build();
-            }
-            MetricKind::Histogram => {}
+    };
+    match kind {
+        MetricKind::Counter => {
+            meter.f64_observable_counter(name).with_description(help).with_callback(callback).build();
         }
+        MetricKind::Gauge => {
+            meter.f64_observable_gauge(name).with_description(help).with_callback(callback).build();
+        }
+        MetricKind::Histogram => {}
     }
 }
 

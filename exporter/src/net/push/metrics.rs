@@ -1,129 +1,159 @@
 //! The sink of OTLP metrics.
 
-use std::{
-    fmt, mem,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{fmt, sync::Arc, time::SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use bytes::Bytes;
-use hyper::{Request, Response};
+use hyper::{Request, header};
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{MetricExporter, Protocol, RetryPolicy, WithExportConfig, WithHttpConfig};
-use opentelemetry_sdk::{
-    Resource,
-    metrics::{Temporality, exporter::PushMetricExporter},
-};
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_sdk::metrics::{data::ResourceMetrics, exporter::PushMetricExporter};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::task;
 
 use super::{
-    instruments::Instruments,
-    sink::{Backoff, Sink, Stop, jittered},
-    wire::Retry,
+    backoff::{Backoff, jittered},
+    instruments,
+    sink::{Settings, Sink, Target},
+    wire::{Answer, Failure, Retry, Wire},
 };
-use crate::{export::otlp::histograms, model::Metrics};
+use crate::{export::otlp, model::Metrics};
 
 /// Reads all metrics. It may block.
 pub type Gather = Arc<dyn Fn() -> Metrics + Send + Sync>;
 
 pub struct MetricPusher {
-    gather: Gather,
-    instruments: Arc<Mutex<Instruments>>,
-    resource: Resource,
-    exporter: MetricExporter,
-    transport: Arc<Transport>,
-    started: SystemTime,
+    pub sink: Arc<Sink>,
+    pub gather: Gather,
+    /// When the counters and histograms began.
+    pub started: SystemTime,
 }
 
 impl MetricPusher {
-    pub fn new(sink: Arc<Sink>, resource: Resource, max_series: usize, gather: Gather) -> Result<Self> {
-        let endpoint = sink.backend.address();
-        let transport = Arc::new(Transport { sink, histograms: Mutex::default(), retry: Mutex::default() });
-        let exporter = MetricExporter::builder()
-            .with_temporality(Temporality::Cumulative)
-            .with_http()
-            .with_protocol(Protocol::HttpBinary)
-            .with_endpoint(endpoint)
-            .with_retry_policy(RetryPolicy::disabled())
-            .with_shared_http_client(transport.clone())
-            .build()?;
-        let instruments = Arc::new(Mutex::new(Instruments::new(resource.clone(), max_series)));
-        Ok(Self { gather, instruments, resource, exporter, transport, started: SystemTime::now() })
-    }
-
     /// Pushes at each interval and once more at the stop. A retry sends fresh values: they are
     /// cumulative, so they hold all that the failed push did.
-    pub async fn run(self, interval: Duration, mut stop: Stop) {
-        let mut backoff = Backoff::default();
-        let mut wait = jittered(interval, 0.1, 1.0);
+    pub async fn run(self) {
+        let (mut target, mut backoff) = (self.sink.target(), Backoff::default());
+        let mut wait = jittered(target.settings.interval, 0.1, 1.0);
         loop {
-            stop.pause(wait).await;
-            let is_last = stop.is_set();
-            let retry = self.push().await.unwrap_or_else(|error| {
-                tracing::warn!("sink {}: {error:#}", self.transport.sink.name);
+            let before = target;
+            let is_changed = |now: &Settings| {
+                now.interval != before.settings.interval
+                    || !now.backend.is_same_server(&before.settings.backend)
+            };
+            self.sink.pause(wait, is_changed).await;
+            target = self.sink.target();
+            let (interval, is_last) = (target.settings.interval, self.sink.is_stopping());
+            if is_changed(&target.settings) && !is_last {
+                (wait, backoff) = (jittered(interval, 0.1, 1.0), Backoff::default());
+                continue;
+            }
+            let retry = self.push(&target).await.unwrap_or_else(|error| {
+                tracing::warn!("sink {}: {error:#}", self.sink.name);
                 Some(Retry::Never)
             });
             if is_last {
                 return;
             }
-            wait = match retry.map(|retry| backoff.after(retry)) {
-                Some(Some(wait)) => wait,
-                settled => {
-                    if settled.is_some() {
-                        self.transport.sink.note_rejected();
-                    }
-                    backoff = Backoff::default();
-                    interval
+            wait = retry.and_then(|retry| backoff.after(retry)).unwrap_or_else(|| {
+                if retry.is_some() {
+                    self.sink.note_rejected();
                 }
-            };
+                backoff = Backoff::default();
+                interval
+            });
         }
     }
 
     /// `None` if the back end took everything.
-    async fn push(&self) -> Result<Option<Retry>> {
-        let (gather, instruments) = (self.gather.clone(), self.instruments.clone());
-        let (resource, started) = (self.resource.clone(), self.started);
-        let (histograms, numbers) = task::spawn_blocking(move || {
-            let metrics = gather();
-            (
-                histograms::encode(&metrics, &resource, started, SystemTime::now()),
-                instruments.lock().collect(metrics),
-            )
-        })
-        .await?;
-        *self.transport.histograms.lock() = histograms;
-        self.exporter.export(&numbers?).await?;
-        Ok(self.transport.retry.lock().take())
+    async fn push(&self, target: &Arc<Target>) -> Result<Option<Retry>> {
+        let (gather, sink, target, started) =
+            (self.gather.clone(), self.sink.clone(), target.clone(), self.started);
+        let collecting = task::spawn_blocking(move || {
+            let (metrics, now) = (Arc::new(gather()), SystemTime::now());
+            let numbers = instruments::collect(&metrics, &target.settings.labels)?;
+            let histograms = Mutex::new(otlp::metrics::histograms(&metrics, started, now));
+            anyhow::Ok((
+                Arc::new(Push { sink, target, started, histograms, failure: Mutex::default() }),
+                numbers,
+            ))
+        });
+        let (push, numbers) = collecting.await??;
+        let failure = match push.target.settings.backend.wire {
+            Wire::Grpc => push.over_grpc(numbers).await?,
+            Wire::OtlpHttp | Wire::Connect => push.over_http(numbers).await?,
+        };
+        Ok(failure.map(|failure| failure.retry))
     }
 }
 
-/// Carries the exporter's requests over the sink's own connection, be that HTTP or gRPC.
-struct Transport {
+/// One push, and the HTTP client of its exporter.
+struct Push {
     sink: Arc<Sink>,
-    /// A request with the histograms, which the SDK cannot take. Appended to the exporter's, it merges with it.
-    histograms: Mutex<Vec<u8>>,
-    /// How the latest request failed. The exporter's errors do not say whether to try again.
-    retry: Mutex<Option<Retry>>,
+    target: Arc<Target>,
+    started: SystemTime,
+    histograms: Mutex<otlp::metrics::Histograms>,
+    /// How the exporter's request failed. Its own errors do not say whether to try again, and it
+    /// takes a partial success for a success.
+    failure: Mutex<Option<Failure>>,
 }
 
-impl fmt::Debug for Transport {
+impl Push {
+    async fn over_http(self: Arc<Self>, numbers: ResourceMetrics) -> Result<Option<Failure>> {
+        let exporter = MetricExporter::builder()
+            .with_http()
+            .with_protocol(Protocol::HttpBinary)
+            .with_endpoint(self.target.settings.backend.url.to_string())
+            .with_retry_policy(RetryPolicy::disabled())
+            .with_shared_http_client(self.clone())
+            .build()
+            // The error may quote the URL's query.
+            .map_err(|error| anyhow!(self.target.settings.backend.fit_to_show(&error.to_string())))?;
+        let exported = exporter.export(&numbers).await;
+        match self.failure.lock().take() {
+            Some(failure) => Ok(Some(failure)),
+            None => Ok(exported.map(|()| None)?),
+        }
+    }
+
+    /// The library's exporter for gRPC takes no client of ours, and keeps partial successes, `RetryInfo`
+    /// and the server's explanation to itself. This makes the request as that exporter does.
+    async fn over_grpc(self: Arc<Self>, numbers: ResourceMetrics) -> Result<Option<Failure>> {
+        let body = self.body(move || Ok(ExportMetricsServiceRequest::from(&numbers))).await?;
+        Ok(self.sink.send(&self.target, self.target.settings.backend.request(body)).await.outcome.err())
+    }
+
+    /// Adds what the SDK cannot say to its request, and compresses that off the runtime's thread.
+    async fn body(
+        &self,
+        request: impl FnOnce() -> Result<ExportMetricsServiceRequest> + Send + 'static,
+    ) -> Result<Bytes> {
+        let (target, started) = (self.target.clone(), self.started);
+        let histograms = std::mem::take(&mut *self.histograms.lock());
+        let work =
+            move || target.settings.backend.body(otlp::metrics::complete(request()?, histograms, started));
+        task::spawn_blocking(work).await?
+    }
+}
+
+impl fmt::Debug for Push {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.sink.name)
     }
 }
 
 #[async_trait]
-impl HttpClient for Transport {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let mut message = mem::take(&mut *self.histograms.lock());
-        message.extend_from_slice(request.body());
-        let sink = self.sink.clone();
-        let body = task::spawn_blocking(move || sink.backend.body(message)).await?;
-        let outcome = self.sink.send(body).await;
-        *self.retry.lock() = outcome.err().map(|failure| failure.retry);
-        Ok(Response::default())
+impl HttpClient for Push {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Answer, HttpError> {
+        let (mut head, message) = request.into_parts();
+        // Every request of pilotlight's has the same one.
+        head.headers.remove(header::USER_AGENT);
+        let body = self.body(move || Ok(ExportMetricsServiceRequest::decode(message)?)).await?;
+        let attempt = self.sink.send(&self.target, Request::from_parts(head, body)).await;
+        *self.failure.lock() = attempt.outcome.err();
+        attempt.answer.ok_or_else(|| "the back end did not answer".into())
     }
 }

@@ -1,8 +1,14 @@
-//! What every sink has: a back end, a record of how it is doing, and a way to wait.
+//! What every sink has: a target that a reload may replace, a record of how it is doing, and a way to wait.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use anyhow::anyhow;
 use bytes::Bytes;
+use hyper::{Request, Response};
+use opentelemetry_http::HttpClient;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{sync::watch, time};
@@ -14,25 +20,43 @@ use super::{
 use crate::{
     export::time::unix,
     model::{Labels, Metrics},
-    net::client::Connection,
     record::Cursor,
 };
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// A server that asks for a longer wait is asked again after this.
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
-/// The attempts that [`Retry::FewTimes`] allows.
-const FEW_TIMES: u32 = 5;
+/// What the config says about a sink.
+pub struct Settings {
+    pub backend: Backend,
+    /// The labels, or the resource's attributes, of all that is sent.
+    pub labels: Labels,
+    /// The time between two windows, or between two pushes of metrics.
+    pub interval: Duration,
+}
+
+/// A sink's settings, and the connection that goes with them.
+pub struct Target {
+    pub settings: Settings,
+    pub transport: Arc<dyn HttpClient>,
+}
 
 pub struct Sink {
-    /// The `sink` label, and the `source` of its losses.
     pub name: &'static str,
-    pub backend: Backend,
-    /// A profile sink's place in the history. Metrics are cumulative and need none.
-    pub cursor: Option<Cursor>,
-    connection: tokio::sync::Mutex<Option<Connection>>,
+    /// How far a profile sink has come in the history. Metrics are cumulative and need none.
+    pub cursor: Option<Arc<Cursor>>,
+    state: watch::Sender<State>,
     record: Mutex<Record>,
+}
+
+struct State {
+    target: Arc<Target>,
+    /// Whether pilotlight is stopping, when sinks hurry.
+    is_stopping: bool,
+}
+
+/// What came of one request.
+pub struct Attempt {
+    /// `None` if the back end was not reached, or did not answer in time.
+    pub answer: Option<Response<Bytes>>,
+    pub outcome: Result<(), Failure>,
 }
 
 #[derive(Default)]
@@ -47,20 +71,91 @@ struct Record {
 }
 
 impl Sink {
-    pub fn new(name: &'static str, backend: Backend, cursor: Option<Cursor>) -> Self {
-        Self { name, backend, cursor, connection: Default::default(), record: Default::default() }
+    pub fn new(name: &'static str, target: Target, cursor: Option<Arc<Cursor>>) -> Self {
+        tracing::info!("sink {name}: pushing to {}", target.settings.backend.address());
+        let state = watch::Sender::new(State { target: Arc::new(target), is_stopping: false });
+        Self { name, cursor, state, record: Mutex::default() }
     }
 
-    /// Tries a request once. The log hears of the first failure and of the recovery.
-    pub async fn send(&self, body: Bytes) -> Result<(), Failure> {
-        let size = body.len() as u64;
-        let outcome = self.backend.send(&mut *self.connection.lock().await, body).await;
+    pub fn target(&self) -> Arc<Target> {
+        self.state.borrow().target.clone()
+    }
+
+    /// Takes effect with the next request. One that is under way goes on, or it might arrive twice.
+    pub fn set_target(&self, target: Target) {
+        let backend = &target.settings.backend;
+        if !backend.is_same_server(&self.target().settings.backend) {
+            tracing::info!("sink {}: pushing to {}", self.name, backend.address());
+            self.record.lock().error = None;
+        }
+        self.state.send_modify(|state| state.target = Arc::new(target));
+    }
+
+    pub fn stop(&self) {
+        self.state.send_modify(|state| state.is_stopping = true);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.state.borrow().is_stopping
+    }
+
+    /// Waits until pilotlight is stopping.
+    pub async fn stopped(&self) {
+        self.until(|state| state.is_stopping).await;
+    }
+
+    /// Sleeps, but not once stopping, nor once the settings are such as `ends_pause` looks for.
+    pub async fn pause(&self, duration: Duration, ends_pause: impl Fn(&Settings) -> bool) {
+        let woken = self.until(|state| state.is_stopping || ends_pause(&state.target.settings));
+        let _ = time::timeout(duration, woken).await;
+    }
+
+    async fn until(&self, condition: impl FnMut(&State) -> bool) {
+        // The sender lives in `self`, so this cannot fail.
+        let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    /// Tries a request once, with the target's headers and credentials.
+    pub async fn send(&self, target: &Target, mut request: Request<Bytes>) -> Attempt {
+        let (backend, size) = (&target.settings.backend, request.body().len());
+        let exchange = async {
+            request.headers_mut().extend(backend.headers()?);
+            target.transport.send_bytes(request).await.map_err(anyhow::Error::from_boxed)
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = exchange => answer,
+            timeout = self.timed_out(backend.timeout) => Err(anyhow!("no answer within {timeout:?}")),
+        };
+        let outcome = match &answer {
+            Ok(answer) => backend.wire.judge(answer).await,
+            Err(error) => Err(Failure { retry: Retry::SOON, message: format!("{error:#}") }),
+        };
+        let outcome =
+            outcome.map_err(|failure| Failure { message: backend.fit_to_show(&failure.message), ..failure });
+        self.note_request(backend, size, &outcome);
+        Attempt { answer: answer.ok(), outcome }
+    }
+
+    /// Waits for `timeout`, or for a shorter one that a reload brings meanwhile, and says which passed.
+    async fn timed_out(&self, timeout: Duration) -> Duration {
+        let shortened = async {
+            self.until(|state| state.target.settings.backend.timeout < timeout).await;
+            let shorter = self.target().settings.backend.timeout;
+            time::sleep(shorter).await;
+            shorter
+        };
+        time::timeout(timeout, shortened).await.unwrap_or(timeout)
+    }
+
+    /// The log hears of the first failure and of the recovery.
+    fn note_request(&self, backend: &Backend, size: usize, outcome: &Result<(), Failure>) {
         let mut record = self.record.lock();
         record.requests += 1;
-        match (&outcome, record.error.take()) {
+        match (outcome, record.error.take()) {
             (Ok(()), before) => {
                 record.last_success = Some(SystemTime::now());
-                record.sent_bytes += size;
+                record.sent_bytes += size as u64;
                 if before.is_some() {
                     tracing::info!("sink {}: delivering again", self.name);
                 }
@@ -69,11 +164,10 @@ impl Sink {
                 record.failures += 1;
                 record.error = Some(failure.message.clone());
                 if before.is_none() {
-                    tracing::warn!("sink {}: {}: {}", self.name, self.backend.address(), failure.message);
+                    tracing::warn!("sink {}: {}: {}", self.name, backend.address(), failure.message);
                 }
             }
         }
-        outcome
     }
 
     /// Counts a window, or a push of metrics, of which the back end refused a part for good.
@@ -110,84 +204,13 @@ impl Sink {
     }
 
     pub fn status(&self) -> serde_json::Value {
-        let record = self.record.lock();
+        let (endpoint, record) = (self.target().settings.backend.address(), self.record.lock());
         json!({
             "name": self.name,
-            "endpoint": self.backend.address(),
-            "behind_windows": self.cursor.as_ref().map(Cursor::behind),
+            "endpoint": endpoint,
+            "behind_windows": self.cursor.as_deref().map(Cursor::behind),
             "last_success": record.last_success.map(|time| unix(time).as_secs_f64()),
             "error": record.error,
         })
-    }
-}
-
-/// Whether pilotlight is stopping, when sinks hurry.
-#[derive(Clone)]
-pub struct Stop(pub watch::Receiver<bool>);
-
-impl Stop {
-    pub fn is_set(&self) -> bool {
-        *self.0.borrow()
-    }
-
-    pub async fn wait(&mut self) {
-        // The sender is dropped only when all is over.
-        let _ = self.0.wait_for(|&stopping| stopping).await;
-    }
-
-    /// Sleeps, but not once stopping.
-    pub async fn pause(&mut self, duration: Duration) {
-        let _ = time::timeout(duration, self.wait()).await;
-    }
-}
-
-/// A random duration between two multiples of `base`, so that a fleet's nodes do not move in step.
-pub fn jittered(base: Duration, least: f64, most: f64) -> Duration {
-    base.mul_f64(least + (most - least) * fastrand::f64())
-}
-
-/// Growing waits between the attempts at one request.
-#[derive(Default)]
-pub struct Backoff {
-    attempts: u32,
-    doubtful: u32,
-}
-
-impl Backoff {
-    /// How long to wait after a failure; `None` to give up.
-    pub fn after(&mut self, retry: Retry) -> Option<Duration> {
-        self.doubtful += u32::from(retry == Retry::FewTimes);
-        let asked = match retry {
-            Retry::After(asked) => asked.min(MAX_RETRY_AFTER),
-            Retry::FewTimes if self.doubtful < FEW_TIMES => Duration::ZERO,
-            Retry::FewTimes | Retry::Never => return None,
-        };
-        let own = (FIRST_BACKOFF * (1 << self.attempts.min(8))).min(MAX_BACKOFF);
-        self.attempts += 1;
-        Some(jittered(asked, 1.0, 1.5).max(jittered(own, 0.5, 1.0)))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_fleet_that_failed_together_does_not_return_together() {
-        let wait_after_outage = |_| {
-            let mut backoff = Backoff::default();
-            (0..20).map(|_| backoff.after(Retry::SOON).unwrap()).last().unwrap().as_secs()
-        };
-        let waits: Vec<u64> = (0..200).map(wait_after_outage).collect();
-        assert!(waits.iter().all(|wait| (15..=30).contains(wait)), "{waits:?}");
-        let busiest_second =
-            (15..=30).map(|second| waits.iter().filter(|&&wait| wait == second).count()).max();
-        assert!(busiest_second < Some(60), "{waits:?}");
-    }
-
-    #[test]
-    fn a_request_that_may_be_at_fault_is_given_up() {
-        let mut backoff = Backoff::default();
-        assert_eq!(std::iter::from_fn(|| backoff.after(Retry::FewTimes)).count(), 4);
     }
 }

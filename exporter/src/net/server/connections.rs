@@ -1,19 +1,19 @@
-//! Accepting connections, and closing those that stall.
+//! Accepting connections, and closing those that stall or that a reload has left behind.
 
-use std::{convert::Infallible, future, sync::Arc, time::Duration};
+use std::{convert::Infallible, future, pin::pin, sync::Arc, time::Duration};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
-    sync::watch,
+    net::TcpStream,
+    sync::{Notify, watch},
     task::{self, JoinHandle},
     time::{self, Instant},
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::Server;
+use super::{Server, listener::Listener};
 use crate::net::tls::Acceptor;
 
 /// Connections beyond one for each request allowed, so that a full server can still refuse in
@@ -37,13 +37,50 @@ impl Drop for Connection {
     }
 }
 
+/// What one config makes of the server.
+#[derive(Clone)]
+pub struct Serving {
+    pub(super) server: Arc<Server>,
+    pub listener: Arc<Listener>,
+    pub tls: Option<Acceptor>,
+}
+
+impl Serving {
+    /// The scheme and the address.
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.listener.address)
+    }
+}
+
+/// What a connection knows of the server. It must not keep an old socket listening.
+struct Link {
+    /// What the client connected to.
+    origin: String,
+    changes: watch::Receiver<Serving>,
+    deadline: Deadline,
+}
+
 /// Serves until the future is dropped.
-pub async fn serve(server: Arc<Server>, listener: TcpListener, mut tls: Option<Acceptor>) -> Infallible {
-    let most = server.settings.max_requests.0 as usize + SPARE_CONNECTIONS;
+pub async fn serve(mut serving: Serving, mut changes: watch::Receiver<Serving>) -> Infallible {
     let mut open: Vec<Connection> = Vec::new();
     loop {
-        let accepted = listener.accept().await;
+        let accepted = tokio::select! {
+            biased;
+            Ok(()) = changes.changed() => {
+                let next = changes.borrow_and_update().clone();
+                if !Arc::ptr_eq(&next.listener, &serving.listener) {
+                    match serving.listener.waiting() {
+                        Ok(streams) => open.extend(streams.into_iter().map(|stream| begin(stream, &mut serving, &changes))),
+                        Err(error) => tracing::warn!("resetting the clients that wait at {}: {error}", serving.origin()),
+                    }
+                }
+                serving = next;
+                continue;
+            }
+            accepted = serving.listener.socket.accept() => accepted,
+        };
         open.retain(|connection| !connection.task.is_finished());
+        let most = serving.server.settings.max_requests.0 as usize + SPARE_CONNECTIONS;
         if accepted.is_err() || open.len() >= most {
             close_idlest(&mut open);
         }
@@ -52,15 +89,17 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener, mut tls: Option<A
             time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let deadline = Deadline::new(Some(Instant::now() + server.settings.timeout.0));
-        let tls = tls.as_mut().map(Acceptor::current);
-        open.push(Connection {
-            task: tokio::spawn(attend(server.clone(), stream, tls, deadline.clone())),
-            deadline,
-        });
+        open.push(begin(stream, &mut serving, &changes));
         // A connection gets to read its request before a burst of others can make it the idlest.
         task::yield_now().await;
     }
+}
+
+fn begin(stream: TcpStream, serving: &mut Serving, changes: &watch::Receiver<Serving>) -> Connection {
+    let deadline = Deadline::new(Some(Instant::now() + serving.server.settings.timeout.0));
+    let link = Link { origin: serving.origin(), changes: changes.clone(), deadline: deadline.clone() };
+    let tls = serving.tls.as_mut().map(Acceptor::current);
+    Connection { task: tokio::spawn(attend(stream, tls, link)), deadline }
 }
 
 fn close_idlest(open: &mut Vec<Connection>) {
@@ -70,14 +109,14 @@ fn close_idlest(open: &mut Vec<Connection>) {
     }
 }
 
-async fn attend(server: Arc<Server>, stream: TcpStream, tls: Option<TlsAcceptor>, deadline: Deadline) {
+async fn attend(stream: TcpStream, tls: Option<TlsAcceptor>, link: Link) {
     let _ = stream.set_nodelay(true);
     let conversation = async {
         match tls {
-            None => converse(&server, stream, &deadline).await,
+            None => converse(stream, &link).await,
             Some(tls) => {
                 if let Ok(stream) = Box::pin(tls.accept(stream)).await {
-                    Box::pin(converse(&server, stream, &deadline)).await;
+                    Box::pin(converse(stream, &link)).await;
                 }
             }
         }
@@ -85,21 +124,37 @@ async fn attend(server: Arc<Server>, stream: TcpStream, tls: Option<TlsAcceptor>
     tokio::select! {
         biased;
         () = conversation => {}
-        () = passed(deadline.subscribe()) => {}
+        () = passed(link.deadline.subscribe()) => {}
     }
 }
 
-async fn converse(server: &Arc<Server>, stream: impl AsyncRead + AsyncWrite + Unpin, deadline: &Deadline) {
+/// Each request is answered under the newest config.
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, link: &Link) {
+    let has_asked = &Notify::new();
     let service = service_fn(|request| async move {
-        deadline.send_replace(None);
+        has_asked.notify_one();
+        link.deadline.send_replace(None);
+        let server = link.changes.borrow().server.clone();
         let response = server.respond(request).await;
-        deadline.send_replace(Some(Instant::now() + server.settings.timeout.0));
+        link.deadline.send_replace(Some(Instant::now() + server.settings.timeout.0));
         Ok::<_, Infallible>(response)
     });
     let mut builder = http1::Builder::new();
     builder.header_read_timeout(None).max_buf_size(MAX_HEAD_BYTES);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let left_behind = async {
+        // Hyper would close a new connection at once, though its request may be on its way.
+        has_asked.notified().await;
+        // The sender is dropped only when the server stops.
+        let _ = link.changes.clone().wait_for(|serving| serving.origin() != link.origin).await;
+    };
     // An error is the client's: it hung up, or does not speak HTTP.
-    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = left_behind => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
 }
 
 async fn passed(mut deadline: watch::Receiver<Option<Instant>>) {

@@ -3,18 +3,20 @@
 mod auth;
 mod body;
 mod connections;
-mod lane;
+mod frontend;
+mod listener;
 mod page;
 mod profiles;
 mod querier;
 mod query;
+mod queue;
 mod reply;
 mod series;
 mod view;
+mod windows;
 
-use std::{convert::Infallible, future::Future, sync::Arc};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{
@@ -22,81 +24,73 @@ use hyper::{
     body::Incoming,
     header::{self, HeaderName},
 };
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
+pub use self::frontend::{Change, Frontend};
 use self::{
-    lane::Lane,
     query::Query,
+    queue::Queue,
     reply::{Outcome, Refusal, Reply, TEXT},
     view::View,
 };
-use super::{Node, push::Report, tls::Acceptor};
+use super::{Node, report::Report};
 use crate::{
-    config::{self, Config, server::Credential},
+    config::{self, Config, plan::Plan, server::Credential},
     export::exposition::Format,
 };
 
 /// The most `?seconds=` profiles in progress. Each gathers stacks of its own.
 const MAX_CAPTURES: usize = 16;
-/// Each lane's unsent answers may take this fraction of `limits.memory`.
-const UNSENT_SHARE: u64 = 16;
-/// One uncompressed answer may take this fraction of it.
-const TEXT_SHARE: u64 = 4;
 
+/// The routes, under one config.
 struct Server {
     node: Arc<dyn Node>,
-    report: Report,
+    report: Arc<Report>,
     view: View,
     settings: config::server::Server,
     credentials: Vec<Credential>,
-    requests: Semaphore,
-    captures: Semaphore,
-    most_text: u64,
-    /// Scrapes have a lane of their own, so that no query delays them.
-    scrapes: Lane,
-    queries: Lane,
-    reloads: Lane,
-}
-
-/// Checks the certificate and the secrets, and returns the future that serves.
-pub fn start(
-    node: Arc<dyn Node>,
-    report: Report,
-    listener: std::net::TcpListener,
-    config: &Config,
-) -> Result<impl Future<Output = Infallible> + use<>> {
-    let settings = config.server.clone();
-    let tls = settings.tls.as_ref().map(Acceptor::new).transpose()?;
-    let credentials = settings.credentials();
-    for credential in &credentials {
-        credential.read().map_err(|problem| anyhow!("server: {problem}"))?;
-    }
-    listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener).context("listening")?;
-    let lane = || Lane::new(config.limits.memory.0 / UNSENT_SHARE, settings.timeout.0);
-    let server = Server {
-        view: View { history: node.history().clone(), common: config.labels.iter().collect() },
-        node,
-        report,
-        credentials,
-        requests: Semaphore::new(settings.max_requests.0 as usize),
-        captures: Semaphore::new(MAX_CAPTURES),
-        most_text: config.limits.memory.0 / TEXT_SHARE,
-        scrapes: lane(),
-        queries: lane(),
-        reloads: lane(),
-        settings,
-    };
-    Ok(connections::serve(Arc::new(server), listener, tls))
+    /// Each request in progress holds a permit, whatever config it began under.
+    requests: Arc<Semaphore>,
+    captures: Arc<Semaphore>,
+    /// The most bytes of one uncompressed answer.
+    largest_answer: usize,
+    /// Scrapes have a queue of their own, so that no query delays them.
+    scrapes: Queue,
+    queries: Queue,
+    reloads: Queue,
 }
 
 impl Server {
+    /// At a reload, the work in progress `before` it counts towards the new limits.
+    fn new(node: Arc<dyn Node>, report: Arc<Report>, config: &Config, before: Option<&Self>) -> Self {
+        let (plan, settings) = (Plan::of(config), config.server.clone());
+        let queue = |before| Queue::new(plan.unsent_answers, settings.timeout.0, before);
+        let permits = |count| Arc::new(Semaphore::new(count));
+        Self {
+            view: View { history: node.history().clone(), common: config.labels.iter().collect() },
+            node,
+            report,
+            credentials: settings.credentials(),
+            requests: before.map_or_else(|| permits(Semaphore::MAX_PERMITS), |own| own.requests.clone()),
+            captures: before.map_or_else(|| permits(MAX_CAPTURES), |own| own.captures.clone()),
+            largest_answer: plan.largest_answer,
+            scrapes: queue(before.map(|own| &own.scrapes)),
+            queries: queue(before.map(|own| &own.queries)),
+            reloads: queue(before.map(|own| &own.reloads)),
+            settings,
+        }
+    }
+
+    fn with_config(&self, config: &Config) -> Self {
+        Self::new(self.node.clone(), self.report.clone(), config, Some(self))
+    }
+
     async fn respond(self: &Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
         let connect = request.uri().path().starts_with(querier::PREFIX);
         self.admit(request).await.map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
     }
 
-    /// The health checks need neither credentials nor room.
+    /// The health checks need no credentials, and do not count as requests.
     async fn admit(self: &Arc<Self>, request: Request<Incoming>) -> Outcome {
         match request.uri().path() {
             "/-/healthy" => return Ok(Reply::new(TEXT, "pilotlight is healthy.\n")),
@@ -107,11 +101,16 @@ impl Server {
             _ => {}
         }
         auth::check(&self.credentials, header_text(&request, header::AUTHORIZATION))?;
-        let _slot = self.requests.try_acquire().map_err(|_| {
-            let most = self.settings.max_requests.0;
-            Refusal::busy(format!("{most} requests are in progress (server.max_requests); try again"))
-        })?;
+        let _permit = self.count_request()?;
         self.route(request).await
+    }
+
+    fn count_request(&self) -> Result<SemaphorePermit<'_>, Refusal> {
+        let most = self.settings.max_requests.0 as usize;
+        let in_progress = Semaphore::MAX_PERMITS - self.requests.available_permits();
+        self.requests.try_acquire().ok().filter(|_| in_progress < most).ok_or_else(|| {
+            Refusal::busy(format!("{most} requests are in progress (server.max_requests); try again"))
+        })
     }
 
     async fn route(self: &Arc<Self>, request: Request<Incoming>) -> Outcome {
@@ -127,15 +126,13 @@ impl Server {
         }
         allow(&request, &[Method::GET, Method::HEAD], "GET, HEAD")?;
         let query = Query::parse(request.uri().query());
-        if let Some(kind) =
-            path.strip_prefix("/debug/pprof/").and_then(|name| profiles::kind_named(&self.view, name))
-        {
+        if let Some(kind) = path.strip_prefix("/debug/pprof/").and_then(|name| self.view.kind_at(name)) {
             return profiles::answer(self, kind, query, gzip).await;
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
             return self.queries.run(move || Ok(page::data(&own, &name, query)?.compressed(gzip))).await;
         }
-        if let Some(file) = page::file(path) {
+        if let Some(file) = page::file(&self.view, path) {
             return Ok(file);
         }
         match path {
@@ -146,10 +143,12 @@ impl Server {
             "/status" => {
                 self.scrapes.run(move || Ok(Reply::json(&own.report.status()).compressed(gzip))).await
             }
-            _ => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "no such route; there are /, /metrics, /status and /debug/pprof/{profile,slow,drops,events}",
-            )),
+            "/windows" => self.queries.run(move || windows::answer(&own, query, gzip)).await,
+            _ => {
+                let kinds = self.view.routes().join(",");
+                let routes = format!("/, /metrics, /status, /windows and /debug/pprof/{{{kinds}}}");
+                Err(Refusal::new(StatusCode::NOT_FOUND, format!("no such route; there are {routes}")))
+            }
         }
     }
 

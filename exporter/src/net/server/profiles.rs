@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use hyper::{StatusCode, header};
+use hyper::StatusCode;
 
 use super::{
     Server,
@@ -13,7 +13,7 @@ use super::{
     reply::{Outcome, Refusal, Reply, TEXT},
 };
 use crate::{
-    export::{flamegraph, folded, gzip::Gzip, pprof},
+    export::{flamegraph, folded, pprof},
     model::{Profile, ProfileKind},
 };
 
@@ -27,11 +27,7 @@ enum Format {
     Svg,
 }
 
-/// The kind of stacks at `/debug/pprof/NAME`.
-pub fn kind_named(view: &super::View, name: &str) -> Option<ProfileKind> {
-    view.history.kinds().into_iter().find(|kind| kind.route == name)
-}
-
+/// Answers from the history, or waits for the next seconds' stacks.
 pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, gzip: bool) -> Outcome {
     let format = match query.take("format")?.as_deref() {
         None | Some("pprof") => Format::Pprof,
@@ -42,7 +38,7 @@ pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, g
         }
     };
     let (seconds, range) = (query.seconds("seconds")?, query.range(SystemTime::now())?);
-    let selector = query.into_selector(|name| server.view.is_common_label(name))?;
+    let selector = query.into_selector(&["seconds", "format"], |name| server.view.is_common_label(name))?;
     let own = server.clone();
     match (seconds, range) {
         (Some(_), Some(_)) => Err(Refusal::bad_request("give either seconds, or a range of the past")),
@@ -79,33 +75,17 @@ pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, g
 }
 
 impl Server {
-    /// Folded text repeats every name, so that of a long range may be larger than the whole history.
-    fn folded(&self, profile: &Profile, gzip: bool) -> Outcome {
-        if gzip {
-            let mut stream = Gzip::default();
-            folded::lines(profile).for_each(|line| stream.write(line.as_bytes()));
-            return Ok(Reply::new(TEXT, stream.finish()).with_header(header::CONTENT_ENCODING, "gzip"));
-        }
-        let mut text = String::new();
-        for line in folded::lines(profile) {
-            text.push_str(&line);
-            if text.len() as u64 > self.most_text {
-                return Err(Refusal::bad_request(
-                    "the answer would not fit in limits.memory; accept gzip (curl --compressed), or ask for less",
-                ));
-            }
-        }
-        Ok(Reply::new(TEXT, text))
-    }
-
     fn encode(&self, profile: &Profile, format: Format, gzip: bool) -> Outcome {
         Ok(match format {
             Format::Pprof => Reply::new("application/octet-stream", pprof::encode(profile)),
-            Format::Folded => self.folded(profile, gzip)?,
+            Format::Folded => Reply::text(TEXT, folded::lines(profile), gzip, self.largest_answer)?,
             Format::Svg => {
                 let name = pprof::ProfileType::from(profile.kind).name;
-                let title =
-                    format!("{name} on {}, {:.0} s", self.report.name, profile.duration().as_secs_f64());
+                let title = format!(
+                    "{name} on {}, {:.0} s",
+                    self.report.node_name(),
+                    profile.duration().as_secs_f64()
+                );
                 let svg = flamegraph::svg(profile, &title)
                     .map_err(|error| Refusal::internal(format!("{error:#}")))?;
                 Reply::new("image/svg+xml", svg).compressed(gzip)

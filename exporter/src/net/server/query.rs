@@ -1,4 +1,4 @@
-//! The query string of a request for stacks.
+//! The query string of a request for stacks or windows.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,8 @@ use std::{
 use super::reply::Refusal;
 use crate::{config::value::Span, export::selector::Selector, model::text::did_you_mean};
 
-const PARAMETERS: [&str; 6] = ["seconds", "since", "from", "until", "format", "selector"];
+/// Those of every route.
+const PARAMETERS: [&str; 4] = ["since", "from", "until", "selector"];
 /// The labels that samples have without any config.
 const LABELS: [&str; 16] = [
     "service_name",
@@ -53,6 +54,11 @@ impl Query {
         }
     }
 
+    /// A parameter that may be repeated.
+    pub fn take_all(&mut self, name: &str) -> Vec<String> {
+        self.0.remove(name).unwrap_or_default()
+    }
+
     /// A parameter that is a number of seconds, with or without a fraction.
     pub fn seconds(&mut self, name: &str) -> Result<Option<Duration>, Refusal> {
         let Some(text) = self.take(name)? else { return Ok(None) };
@@ -86,16 +92,21 @@ impl Query {
     }
 
     /// `selector`, and every parameter still unread as a label filter. One that is no known label
-    /// is refused, since a misspelt parameter would otherwise just match nothing.
-    pub fn into_selector(mut self, is_configured: impl Fn(&str) -> bool) -> Result<Selector, Refusal> {
+    /// is refused, since a misspelt parameter would otherwise just match nothing. `parameters` are the
+    /// route's own, and `is_label` knows the labels beyond the standard ones.
+    pub fn into_selector(
+        mut self,
+        parameters: &[&str],
+        is_label: impl Fn(&str) -> bool,
+    ) -> Result<Selector, Refusal> {
         let text = self.take("selector")?.unwrap_or_default();
         let mut selector: Selector = text.parse().map_err(Refusal::bad_request)?;
         for (name, values) in self.0 {
             let is_split = ["arg_", "field_"].iter().any(|prefix| name.starts_with(prefix));
-            if !(LABELS.contains(&name.as_str()) || is_split || is_configured(&name)) {
+            if !(LABELS.contains(&name.as_str()) || is_split || is_label(&name)) {
                 return Err(Refusal::bad_request(format!(
                     "{name:?} is neither a parameter nor a standard label (selector= takes any label){}",
-                    did_you_mean(&name, PARAMETERS.iter().chain(&LABELS))
+                    did_you_mean(&name, parameters.iter().chain(&PARAMETERS).chain(&LABELS))
                 )));
             }
             selector.require(&name, values);

@@ -7,7 +7,7 @@ use hyper::{
     header::{self, HeaderName, HeaderValue},
 };
 
-use crate::export::gzip;
+use crate::export::gzip::{self, Gzip};
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
@@ -37,6 +37,31 @@ impl Reply {
 
     pub fn json(value: &serde_json::Value) -> Self {
         Self::new(JSON, format!("{value}\n"))
+    }
+
+    /// Text that may be larger than the whole history, because it repeats every name. It is compressed
+    /// as it is made, if the client takes that; if not, it may be no larger than `most_bytes`.
+    pub fn text(
+        content_type: &'static str,
+        pieces: impl Iterator<Item = String>,
+        gzip: bool,
+        most_bytes: usize,
+    ) -> Outcome {
+        if gzip {
+            let mut stream = Gzip::default();
+            pieces.for_each(|piece| stream.write(piece.as_bytes()));
+            return Ok(Self::new(content_type, stream.finish()).with_header(header::CONTENT_ENCODING, "gzip"));
+        }
+        let mut text = String::new();
+        for piece in pieces {
+            text.push_str(&piece);
+            if text.len() > most_bytes {
+                return Err(Refusal::bad_request(
+                    "the answer would not fit in limits.memory; accept gzip (curl --compressed), or ask for less",
+                ));
+            }
+        }
+        Ok(Self::new(content_type, text))
     }
 
     pub fn with_header(mut self, name: HeaderName, value: &'static str) -> Self {

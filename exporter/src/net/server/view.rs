@@ -21,6 +21,15 @@ pub struct View {
 }
 
 impl View {
+    /// The kind of stacks at `/debug/pprof/ROUTE`.
+    pub fn kind_at(&self, route: &str) -> Option<ProfileKind> {
+        self.history.kinds().into_iter().find(|kind| kind.route == route)
+    }
+
+    pub fn routes(&self) -> Vec<&'static str> {
+        self.history.kinds().iter().map(|kind| kind.route).collect()
+    }
+
     pub fn is_common_label(&self, name: &str) -> bool {
         !self.common.get(name).is_empty()
     }
@@ -30,10 +39,13 @@ impl View {
         match name {
             "__profile_type__" => kind.type_id,
             "__name__" => ProfileType::from(kind).name,
-            _ => Some(self.common.get(name))
-                .filter(|common| !common.is_empty())
-                .unwrap_or_else(|| labels.get(name)),
+            _ => self.value(labels, name),
         }
+    }
+
+    /// A label's value in the config, else in `labels`.
+    pub fn value<'a>(&'a self, labels: &'a Labels, name: &str) -> &'a str {
+        Some(self.common.get(name)).filter(|common| !common.is_empty()).unwrap_or_else(|| labels.get(name))
     }
 
     /// Whether a sample is selected. Samples share their labels, so each set is judged once; the

@@ -1,7 +1,8 @@
 // Charts over time: the timeline, on which ranges are chosen, and the heat maps.
 
 import { byId, empty, html, svg, withTip } from "./dom.js";
-import { TYPES, clock, count, duration, span } from "./format.js";
+import { clock, count, duration, span } from "./format.js";
+import { TYPES } from "./kinds.js";
 import { go, linkTo } from "./view.js";
 
 /** @typedef {import("./view.js").Range} Range */

@@ -1,7 +1,8 @@
 // The flame graph, of one range or of two compared.
 
 import { byId, empty, hideTip, html, withTip } from "./dom.js";
-import { TYPES, percent } from "./format.js";
+import { percent } from "./format.js";
+import { TYPES } from "./kinds.js";
 import { go } from "./view.js";
 
 /** @typedef {import("./api.js").Flame} Flame */

@@ -7,6 +7,9 @@ const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notat
 /** @param {number} value */
 export const count = (value) => (value < 100 ? threeDigits : value < 1e5 ? whole : compact).format(value);
 
+/** @param {number} busy CPU seconds in a second */
+export const cpus = (busy) => `${threeDigits.format(busy)} CPUs`;
+
 /** @param {number} share from 0 to 1 */
 export const percent = (share) => `${threeDigits.format(share * 100)}%`;
 
@@ -29,39 +32,3 @@ export function clock(unixSeconds) {
 
 /** @param {import("./view.js").Range} range */
 export const span = ([from, until]) => `${clock(from)} – ${clock(until)}`;
-
-/**
- * @typedef {object} ProfileType
- * @property {string} title
- * @property {(value: number) => string} amount
- * @property {(perSecond: number) => string} rate
- * @property {string} none what it takes to get some
- */
-
-/** By the names of their routes. @type {Record<string, ProfileType>} */
-export const TYPES = {
-  profile: {
-    title: "CPU",
-    amount: (value) => duration(value / 1e9),
-    rate: (value) => `${threeDigits.format(value / 1e9)} CPUs`,
-    none: "No CPU samples here: the targets were idle, or the filters match nothing.",
-  },
-  slow: {
-    title: "Slow calls",
-    amount: (value) => duration(value / 1e9),
-    rate: (value) => `${duration(value / 1e9)}/s`,
-    none: "No slow calls here. A probe keeps the stack of each call that takes longer than its slow: setting.",
-  },
-  drops: {
-    title: "Drops",
-    amount: (value) => `${count(value)} packets`,
-    rate: (value) => `${count(value)} packets/s`,
-    none: "No stacks of dropped packets here.",
-  },
-  events: {
-    title: "Events",
-    amount: (value) => `${count(value)} events`,
-    rate: (value) => `${count(value)} events/s`,
-    none: "No stacks of events here. They are kept for the entries under events: that have stacks: true.",
-  },
-};

@@ -4,7 +4,8 @@ import { fetchJson, query } from "./api.js";
 import { drawLatencies, drawTimeline } from "./charts.js";
 import { byId, field, html, notify } from "./dom.js";
 import { drawFlame } from "./flame.js";
-import { TYPES, clock, duration, span } from "./format.js";
+import { clock, duration, span } from "./format.js";
+import { TYPES } from "./kinds.js";
 import { drawDrops, drawStatus } from "./tables.js";
 import { currentView, go, linkTo } from "./view.js";
 

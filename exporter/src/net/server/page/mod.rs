@@ -9,7 +9,7 @@ use hyper::{StatusCode, header};
 use serde_json::{Value, json};
 
 use super::{
-    Server, profiles,
+    Server,
     query::Query,
     reply::{JSON, Outcome, Refusal, Reply},
     series::{self, SeriesQuery},
@@ -21,7 +21,7 @@ use crate::{
         time::{unix, unix_millis},
         tree::call_tree,
     },
-    model::{self, Metrics, ProfileKind},
+    model::{self, Measure, Metrics, ProfileKind},
 };
 
 const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'";
@@ -31,9 +31,27 @@ const MAX_NODES: usize = 16_384;
 const COLUMNS: i64 = 120;
 
 /// The file at a path.
-pub fn file(path: &str) -> Option<Reply> {
+pub fn file(view: &View, path: &str) -> Option<Reply> {
+    let reply = if path == "/" { Reply::new("text/html; charset=utf-8", index(view)) } else { asset(path)? };
+    Some(reply.with_header(header::CONTENT_SECURITY_POLICY, POLICY))
+}
+
+/// The page, with the kinds of profile written into it.
+fn index(view: &View) -> String {
+    let kinds = view.history.kinds().into_iter().map(|kind| {
+        let measure = match kind.measure {
+            Measure::Count => "count",
+            Measure::SampledTime => "sampled_time",
+            Measure::ElapsedTime => "elapsed_time",
+        };
+        json!({"route": kind.route, "counted": kind.counted, "measure": measure})
+    });
+    include_str!("index.html")
+        .replace("[/* kinds */]", &Value::from_iter(kinds).to_string().replace('<', "\\u003c"))
+}
+
+fn asset(path: &str) -> Option<Reply> {
     let (content_type, content) = match path {
-        "/" => ("text/html; charset=utf-8", include_str!("index.html")),
         "/page/icon.svg" => ("image/svg+xml", include_str!("icon.svg")),
         "/page/style.css" => ("text/css; charset=utf-8", include_str!("style.css")),
         "/page/api.js" => (SCRIPT, include_str!("api.js")),
@@ -41,21 +59,24 @@ pub fn file(path: &str) -> Option<Reply> {
         "/page/dom.js" => (SCRIPT, include_str!("dom.js")),
         "/page/flame.js" => (SCRIPT, include_str!("flame.js")),
         "/page/format.js" => (SCRIPT, include_str!("format.js")),
+        "/page/kinds.js" => (SCRIPT, include_str!("kinds.js")),
         "/page/main.js" => (SCRIPT, include_str!("main.js")),
         "/page/tables.js" => (SCRIPT, include_str!("tables.js")),
         "/page/view.js" => (SCRIPT, include_str!("view.js")),
         _ => return None,
     };
-    Some(Reply::new(content_type, content).with_header(header::CONTENT_SECURITY_POLICY, POLICY))
+    Some(Reply::new(content_type, content))
 }
 
 /// The answer at `/page/api/NAME`.
 pub fn data(server: &Server, name: &str, mut query: Query) -> Outcome {
     let (view, now) = (&server.view, SystemTime::now());
     let range = query.range(now)?.unwrap_or((SystemTime::UNIX_EPOCH, now));
-    let kind = profiles::kind_named(view, query.take("type")?.as_deref().unwrap_or("profile"));
-    let kind = kind.ok_or_else(|| Refusal::bad_request("type is one of profile, slow, drops and events"))?;
-    let selector = query.into_selector(|name| view.is_common_label(name))?;
+    let kind =
+        query.take("type")?.map_or(view.history.kinds().first().copied(), |route| view.kind_at(&route));
+    let kind =
+        kind.ok_or_else(|| Refusal::bad_request(format!("type is one of {}", view.routes().join(", "))))?;
+    let selector = query.into_selector(&["type"], |name| view.is_common_label(name))?;
     Ok(match name {
         "flame" => Reply::new(JSON, flame(view, kind, range, &selector)),
         "timeline" => Reply::json(&timeline(view, kind, range, &selector)?),

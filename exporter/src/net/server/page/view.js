@@ -1,6 +1,6 @@
 // What is being looked at. It lives in the URL's fragment, so every view has a link.
 
-import { TYPES } from "./format.js";
+import { TYPES } from "./kinds.js";
 
 /** @typedef {[from: number, until: number]} Range in Unix seconds */
 

@@ -1,21 +1,27 @@
-//! Back ends, from the config and the standard `OTEL_*` variables. The config wins.
+//! OTLP's settings, from the config and the standard `OTEL_*` variables. The config wins.
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use hyper::Uri;
 use opentelemetry_otlp::{
     OTEL_EXPORTER_OTLP_COMPRESSION, OTEL_EXPORTER_OTLP_ENDPOINT, OTEL_EXPORTER_OTLP_HEADERS,
     OTEL_EXPORTER_OTLP_INSECURE, OTEL_EXPORTER_OTLP_PROTOCOL, OTEL_EXPORTER_OTLP_PROTOCOL_GRPC,
     OTEL_EXPORTER_OTLP_PROTOCOL_HTTP_PROTOBUF, OTEL_EXPORTER_OTLP_TIMEOUT,
-    OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT,
 };
+use opentelemetry_sdk::{Resource, resource::EnvResourceDetector};
 use percent_encoding::percent_decode_str;
 
-use super::{backend::Backend, wire::Wire};
-use crate::config::{
-    export::{Access, Compression, Otlp, Protocol, Pyroscope, parse_url},
-    server::{Secret, SecretSource},
+use super::{
+    backend::{Backend, DEFAULT_TIMEOUT, inline_header, joined},
+    wire::Wire,
+};
+use crate::{
+    config::{
+        Config,
+        export::{Access, Compression, Otlp, Protocol},
+    },
+    model::Labels,
 };
 
 const DEFAULT_METRICS_INTERVAL: Duration = Duration::from_secs(60);
@@ -46,20 +52,8 @@ pub const METRICS: Signal = Signal {
     enabled: |section| section.metrics,
 };
 
-pub fn pyroscope(section: &Pyroscope) -> Result<Backend> {
-    let mut access = section.access();
-    access.headers.extend(section.tenant.iter().map(|tenant| inline_header("x-scope-orgid", tenant)));
-    Ok(Backend {
-        url: joined(&section.url, "/push.v1.PusherService/Push")?,
-        wire: Wire::Connect,
-        access,
-        timeout: section.timeout.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, |span| span.0),
-        gzip: section.compression != Some(Compression::None),
-    })
-}
-
 /// Where a signal goes; nowhere if it is turned off, or neither a section nor a variable asks for it.
-pub fn otlp(section: Option<&Otlp>, signal: &Signal, environment: Environment) -> Result<Option<Backend>> {
+pub fn backend(section: Option<&Otlp>, signal: &Signal, environment: Environment) -> Result<Option<Backend>> {
     let variables = Variables { signal, environment };
     let is_asked_for = section.is_some() || variables.get(OTEL_EXPORTER_OTLP_ENDPOINT).is_some();
     let section = section.cloned().unwrap_or_default();
@@ -69,7 +63,7 @@ pub fn otlp(section: Option<&Otlp>, signal: &Signal, environment: Environment) -
     let protocol = section.protocol.map_or_else(|| variables.protocol(), Ok)?;
     let timeout = match section.timeout {
         Some(span) => span.0,
-        None => milliseconds(variables.get(OTEL_EXPORTER_OTLP_TIMEOUT), OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT)?,
+        None => milliseconds(variables.get(OTEL_EXPORTER_OTLP_TIMEOUT), DEFAULT_TIMEOUT)?,
     };
     Ok(Some(Backend {
         url: variables.url(section.endpoint.as_deref(), protocol)?,
@@ -87,6 +81,15 @@ pub fn metrics_interval(section: Option<&Otlp>, environment: Environment) -> Res
     }
 }
 
+/// `OTEL_RESOURCE_ATTRIBUTES`, and over them the config's labels.
+pub fn resource_attributes(config: &Config) -> Labels {
+    let detected = Resource::builder_empty().with_detector(Box::new(EnvResourceDetector::new())).build();
+    let mut attributes: Labels =
+        detected.iter().map(|(key, value)| (key.as_str(), value.to_string())).collect();
+    attributes.extend(config.labels.iter().filter(|(_, value)| !value.is_empty()));
+    attributes
+}
+
 /// A variable's name and value. An empty one counts as unset.
 fn variable(environment: Environment, name: &str) -> Option<(String, String)> {
     let value = environment(name)?.trim().to_owned();
@@ -99,18 +102,6 @@ fn milliseconds(variable: Option<(String, String)>, default: Duration) -> Result
         Ok(millis @ 100..=3_600_000) => Ok(Duration::from_millis(millis)),
         _ => bail!("{name}={value}: write a number of milliseconds from 100 to 3600000"),
     }
-}
-
-fn inline_header(name: &str, value: &str) -> (String, SecretSource) {
-    (name.to_owned(), SecretSource::Inline(Secret(value.to_owned())))
-}
-
-/// A base URL with a path appended to its own, unless it ends in that already.
-fn joined(base: &str, path: &str) -> Result<Uri> {
-    let (base, query) = base.trim().split_at(base.trim().find('?').unwrap_or(base.trim().len()));
-    let base = base.trim_end_matches('/');
-    let url = format!("{}{path}{query}", base.strip_suffix(path).unwrap_or(base));
-    parse_url(&url).map_err(|problem| anyhow!("the endpoint {problem}"))
 }
 
 struct Variables<'a> {
@@ -202,7 +193,7 @@ mod tests {
             let found = variables.iter().find(|(own, _)| name == format!("OTEL_{own}"));
             found.map(|(_, value)| value.to_string())
         };
-        otlp(section, signal, &environment).unwrap().map(|backend| backend.url.to_string())
+        backend(section, signal, &environment).unwrap().map(|backend| backend.url.to_string())
     }
 
     #[test]

@@ -1,34 +1,54 @@
-//! Histograms as OTLP's exponential ones.
+//! What the SDK cannot put in a request of metrics: histograms that were counted elsewhere, and the
+//! time at which counting began.
 
 use std::time::SystemTime;
 
 use opentelemetry_proto::tonic::{
     collector::metrics::v1::ExportMetricsServiceRequest,
     metrics::v1::{
-        AggregationTemporality, Exemplar, ExponentialHistogram, ExponentialHistogramDataPoint, Metric,
-        ResourceMetrics, ScopeMetrics, exponential_histogram_data_point::Buckets, metric::Data,
+        AggregationTemporality, Exemplar, ExponentialHistogram, ExponentialHistogramDataPoint, Gauge, Metric,
+        Sum, exponential_histogram_data_point::Buckets, metric::Data,
     },
 };
-use opentelemetry_sdk::Resource;
 use prost::Message;
 
-use super::{attribute, scope};
+use super::attribute;
 use crate::{
     export::time::unix_nanos,
     model::{Family, Histogram, Labels, MetricKind, Metrics, Value},
 };
 
-/// An `ExportMetricsServiceRequest` with the histograms, cumulative since `start`; empty if there is none.
-pub fn encode(metrics: &Metrics, resource: &Resource, start: SystemTime, now: SystemTime) -> Vec<u8> {
+/// The histograms of one moment.
+#[derive(Default)]
+pub struct Histograms(Vec<Metric>);
+
+/// The histograms of `metrics`, cumulative since `start`.
+pub fn histograms(metrics: &Metrics, start: SystemTime, now: SystemTime) -> Histograms {
     let families = metrics.families().filter(|family| family.kind == MetricKind::Histogram);
-    let metrics: Vec<_> = families.map(|family| metric(family, start, now)).collect();
-    if metrics.is_empty() {
-        return Vec::new();
+    Histograms(families.map(|family| metric(family, start, now)).collect())
+}
+
+/// Encodes the SDK's request with the histograms in it, and with `start` as the time at which its
+/// counters began. The SDK gives the time at which it first heard of them, and takes no other.
+pub fn complete(
+    mut request: ExportMetricsServiceRequest,
+    histograms: Histograms,
+    start: SystemTime,
+) -> Vec<u8> {
+    for own in &mut request.resource_metrics {
+        for metric in own.scope_metrics.iter_mut().flat_map(|scope| &mut scope.metrics) {
+            if let Some(Data::Sum(Sum { data_points, .. }) | Data::Gauge(Gauge { data_points })) =
+                &mut metric.data
+            {
+                data_points.iter_mut().for_each(|point| point.start_time_unix_nano = unix_nanos(start));
+            }
+        }
     }
-    let scope_metrics =
-        vec![ScopeMetrics { scope: Some((scope(), None).into()), metrics, ..Default::default() }];
-    let own = ResourceMetrics { resource: Some(resource.into()), scope_metrics, ..Default::default() };
-    ExportMetricsServiceRequest { resource_metrics: vec![own] }.encode_to_vec()
+    // It always has pilotlight's one scope, if only for `pilotlight_build_info`.
+    if let Some(scope) = request.resource_metrics.iter_mut().flat_map(|own| &mut own.scope_metrics).next() {
+        scope.metrics.extend(histograms.0);
+    }
+    request.encode_to_vec()
 }
 
 fn metric(family: &Family, start: SystemTime, now: SystemTime) -> Metric {
