@@ -79,7 +79,7 @@ impl Default for Config {
 }
 
 /// A value that has the right type but cannot be used. The loader adds the file and line.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Invalid {
     /// The key's path from the top of the file, such as `probes[2].sample`.
     pub key: String,

@@ -295,10 +295,9 @@ pub fn presets() -> &'static [Preset] {
         };
     }
     static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
-        let read = |(name, text): (&'static str, &str)| {
-            let preset =
-                super::yaml::read(name, text.as_bytes(), |preset: &Preset| validate_list(&preset.probes));
-            Preset { name, ..preset.expect("a built-in preset is valid") }
+        let read = |(name, text): (&'static str, &str)| Preset {
+            name,
+            ..serde_yaml::from_str(text).expect("a built-in preset is valid")
         };
         files!["receive", "tcp", "block", "filesystem", "nfs", "nfsd"].map(read).into()
     });
@@ -373,6 +372,11 @@ mod tests {
         assert_eq!(probes.iter().filter(|probe| probe.name() == "tcp_v4_rcv").count(), 1);
         assert_eq!(probes_of("")[0].slow, Some(Span(Duration::from_millis(1))));
         assert_eq!(probes_of("default_probes: false"), []);
+    }
+
+    #[test]
+    fn every_preset_is_valid() {
+        presets().iter().for_each(|preset| validate_list(&preset.probes).expect(preset.name));
     }
 
     #[test]

@@ -81,6 +81,75 @@ fn other_spellings_of_a_value_equal_the_clean_one() {
 }
 
 #[test]
+fn yaml_1_2_that_libyaml_does_not_scan_equals_its_plain_form() {
+    for (written, plain) in [
+        ("{listen: :9947, cpu:, drops:}", "listen: :9947"),
+        (
+            "events: [{match: [\n  :sched_switch, sched:*]}]",
+            "events: [{match: [':sched_switch', 'sched:*']}]",
+        ),
+        ("window: 5s\n\t\n\t# note\ncpu:\n  enabled: no\n  \t\n", "{window: 5s, cpu: {enabled: no}}"),
+        ("probes:\n-\tf\n- \tg\nnode:\n  \ta", "{probes: [f, g], node: a}"),
+        ("node: |\n  a\n  \t\n  -\tb\n\t\nwindow: 5s", r#"{node: "a\n\t\n-\tb\n", window: 5s}"#),
+        ("node: |\n  a", r#"node: "a\n""#),
+        ("# \x1b \u{85}window: 5s\nnode: a\u{2028}b", r#"node: "a\u2028b""#),
+        ("%YAML 1.3\n%OTHER\n---\n...\nwindow: 5s", "window: 5s"),
+        ("cpu: {enabled: !!bool no, frequency: !!int 1_0}", "cpu: {enabled: no, frequency: 10}"),
+        ("x-a: &größe.1 7\ncpu: {frequency: *größe.1}", "cpu: {frequency: 7}"),
+    ] {
+        assert_eq!(parsed(written), parsed(plain), "{written}");
+    }
+}
+
+#[test]
+fn an_alias_means_the_latest_anchor_of_its_name() {
+    let config = parsed(
+        "x-1: &a 1\ncpu: {frequency: *a}\nx-2: &a 200\nx-3: &b 300\nlimits: {series: *a}\nnode: 'x &a *a' # &a",
+    );
+    assert_eq!((config.cpu.frequency.0, config.limits.series.0), (1, 200));
+    assert_eq!(config.node.unwrap(), "x &a *a");
+}
+
+#[test]
+fn text_keeps_its_spelling_and_numbers_their_value() {
+    for word in ["1.10", "0x10", "True", "1e3", "007", "no", "99999999999999999999999999"] {
+        let config = parsed(format!("labels: {{a: {word}}}\nserver: {{bearer_token: {word}}}"));
+        assert_eq!((&*config.labels["a"], &*config.server.bearer_token.unwrap().0), (word, word));
+    }
+    let config = parsed("cpu: {frequency: 0x10}\nlimits: {memory: 1e9, cpu: False}\nlabels: {a: }");
+    assert_eq!((config.cpu.frequency.0, config.limits.memory.0), (16, 1_000_000_000));
+    assert_eq!((config.limits.cpu, &*config.labels["a"]), (Share(None), ""));
+}
+
+#[test]
+fn loose_shapes_equal_the_strict_ones() {
+    for (loose, strict) in [
+        ("targets: {comms: 'Web Content', pids: 5, pods: ''}", "targets: {comms: [Web Content], pids: [5]}"),
+        ("probes: f", "probes: [f]"),
+        ("probes: [{function: f, slow: , other: }]", "probes: [f]"),
+        ("events: [{match: [[a, b], c], where: }]", "events: [{match: [a, b, c]}]"),
+        ("export: {otlp: [], pyroscope: }", "export: {otlp: {}}"),
+        ("export: {otlp: {protocol: GRPC, metrics: 0}}", "export: {otlp: {protocol: grpc, metrics: false}}"),
+        (
+            "x-a: &a {frequency: 5}\nx-b: &b {<<: *a, enabled: no}\ncpu: {<<: [*b, {frequency: 7}], enabled: y}",
+            "cpu: {frequency: 5}",
+        ),
+    ] {
+        assert_eq!(parsed(loose), parsed(strict), "{loose}");
+    }
+}
+
+#[test]
+fn the_defaults_that_no_file_shows_are_those_of_the_first_release() {
+    let spelt_out = "
+probes: [{function: f, mechanism: auto, sample: 1, max_series: 64}]
+events: [{match: e, max_series: 256, stacks: false, snapshot: false}]
+export: {flush_timeout: 5s}
+server: {max_requests: 256, max_request_size: 32KiB, max_profile_duration: 5m, timeout: 20s}";
+    assert_eq!(parsed("probes: [f]\nevents: [{match: e}]"), parsed(spelt_out));
+}
+
+#[test]
 fn an_empty_file_is_the_default() {
     for text in ["", "\n", "# nothing\n", "---\n", "{}"] {
         assert_eq!(parsed(text), Config::default(), "{text:?}");
@@ -104,7 +173,7 @@ fn an_error_names_the_file_line_key_and_fix() {
         ("\ncpu:\n  frequncy: 5", "3: cpu.frequncy", "did you mean frequency?"),
         ("cpu:\nfrequency: 5", "2: frequency", "belongs under cpu"),
         ("cpu:\n  window: 5s", "2: cpu.window", "belongs at the top level"),
-        ("cpu:\n  zzz:", "2: cpu.zzz", "the keys here are enabled, frequency"),
+        ("cpu:\n  zzz:", "2: cpu.zzz", "the keys here are debug_dirs, debuginfod, enabled"),
         ("cpu:\n  frequency: 0", "2: cpu.frequency", "from 1 to 10000"),
         ("limits:\n  series: 10.000", "2: limits.series", "digits only"),
         ("cpu:\n  enabled: maybe", "2: cpu.enabled", "true or false"),
@@ -128,6 +197,11 @@ fn an_error_names_the_file_line_key_and_fix() {
             "\"kube-controller\"",
         ),
         ("targets:\n  comms: a, b", "2: targets.comms", "[a, b]"),
+        ("targets:\n  comms:\n    -a\n    -b", "2: targets.comms", "[a, b]"),
+        ("x-a: &a\n  frequency: 0\ncpu:\n  <<: *a", "2: cpu.frequency", "from 1 to"),
+        ("probes:\n  - # gone\n  - f\n  - name: g", "4: probes[1]", "function is missing"),
+        ("cpu:\n  <<: 5", "2: cpu.<<", "only keys and values"),
+        ("\nnode: {{ name }}", "2: node", "template"),
         ("targets:\n  comms:\n    - !a", "3: targets.comms[0]", "in quotes"),
         ("targets:\n  runtimes: [crio]", "2: targets.runtimes[0]", "did you mean cri-o?"),
         ("drops:\n  classes:\n    NO_SOCKET: los", "3: drops.classes.NO_SOCKET", "did you mean loss?"),
@@ -148,10 +222,13 @@ fn an_error_names_the_file_line_key_and_fix() {
 fn huge_deep_and_exploding_files_are_refused() {
     assert!(refusal("# padding\n".repeat(110_000)).contains("larger than 1 MiB"));
     assert!(Config::load("/dev/zero".as_ref()).unwrap_err().0.contains("larger than 1 MiB"));
-    for opener in ["[", "{a: ", "- ", "? "] {
+    for opener in ["[", "{", "{a: ", "[']',", "- "] {
         let error = refusal(opener.repeat(200_000));
         assert!(error.contains("nested"), "{opener}: {error}");
     }
+    assert!(refusal("? ".repeat(200_000)).contains("a key must be a name"));
+    let wide = format!("x-a: &a [{}]\nx-b: [{}]", "a,".repeat(5000), "*a,".repeat(5000));
+    assert!(refusal(wide).contains("aliases"));
     let chain =
         |link: fn(usize) -> String| (1..60).fold("x-0: &a0 {k: v}\n".to_owned(), |text, n| text + &link(n));
     let doubling = chain(|n| format!("x-{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
@@ -171,13 +248,17 @@ fn errors_never_repeat_a_secret() {
         "export: {password:hunter2}",
         "export:\n  token: \"hunter2",
         "listen: http://me:hunter2@a",
+        "server: {bearer_token: *hunter2}",
+        "server: {bearer_token: !hunter2 }",
+        "server: {bearer_token hunter2}",
+        "server: {timeout: hunter2, bearer_token: hunter2}",
         "hunter2",
     ] {
         assert!(!refusal(text).contains("hunter2"), "{}", refusal(text));
     }
-    let careless = |_: &serde_json::Value| Err(Invalid::at("headers.key", "hunter2 is bad"));
-    let error = yaml::read("p.yml", b"headers: {key: hunter2}", careless).unwrap_err();
-    assert_eq!(error.0, "p.yml:1: headers.key: <hidden> is bad");
+    let careless = |_: &Config| Err(Invalid::at("server.bearer_token", "hunter2 is bad"));
+    let error = yaml::read("p.yml", b"server: {bearer_token: hunter2}", careless).unwrap_err();
+    assert_eq!(error.0, "p.yml:1: server.bearer_token: <hidden> is bad");
 }
 
 #[test]

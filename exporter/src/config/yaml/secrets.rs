@@ -1,24 +1,28 @@
 //! Keeps secrets out of errors, whichever section worded them.
 
-use super::{
-    error::Error,
-    tree::{Kind, Node},
-};
+use super::document::{Kind, Node};
 
 /// A key that holds one of these words holds secrets.
 const SECRET_WORDS: [&str; 5] = ["header", "password", "token", "secret", "authorization"];
 /// A shorter value would match ordinary words of the message.
 const SHORTEST: usize = 4;
 
-/// Replaces each secret of the document that the error repeats.
-pub fn hide(mut error: Error, root: &Node) -> Error {
+/// The start of a key's path, up to where a value may have run into it, as in `token:abc`.
+pub fn shown_key(key: &str) -> String {
+    let word = key.split([':', '=', ' ']).next().unwrap_or_default();
+    let shown: String = word.chars().take(96).collect();
+    if shown.len() == key.len() { shown } else { shown + "…" }
+}
+
+/// Replaces each secret of the document that the problem repeats.
+pub fn hide(mut problem: String, root: &Node) -> String {
     visit(root, false, &mut |secret| {
         if secret.len() >= SHORTEST {
             let escaped = secret.escape_debug().to_string();
-            error.problem = error.problem.replace(secret, "<hidden>").replace(&escaped, "<hidden>");
+            problem = problem.replace(secret, "<hidden>").replace(&escaped, "<hidden>");
         }
     });
-    error
+    problem
 }
 
 fn visit(node: &Node, is_secret: bool, found: &mut impl FnMut(&str)) {
