@@ -4,13 +4,13 @@ use std::process::Command;
 
 use pilotlight_tests::{Finished, Folded, pilotlight_binary, run, run_pilotlight, unique_name};
 
-use crate::{assert_share, path_of, profile_with};
+use crate::{FREQUENCY, assert_share, path_of, profile_with};
 
-const READS_RANDOM: &str = "dd if=/dev/urandom of=/dev/null bs=64k count=4000 status=none";
+const READS_RANDOM: &str = "dd if=/dev/urandom of=/dev/null bs=64k count=1500 status=none";
 
 fn split(flags: &[&str]) -> Finished {
-    let command = format!("{} split 600", path_of("chain"));
-    run_pilotlight(&[&["profile", "cpu", "-F", "499", "-c", &command], flags].concat()).success()
+    let command = format!("{} split 200", path_of("chain"));
+    run_pilotlight(&[&["profile", "cpu", "-F", FREQUENCY, "-c", &command], flags].concat()).success()
 }
 
 #[test]

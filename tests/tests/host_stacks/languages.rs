@@ -1,10 +1,10 @@
 //! Stacks reach their thread's root.
 
-use std::fs;
+use std::process::Command;
 
-use pilotlight_tests::{Folded, FoldedStack};
+use pilotlight_tests::{Folded, FoldedStack, Process, Signal, Undo, start_one_shot};
 
-use crate::{assert_share, path_of, profile, profile_with, reaches_root};
+use crate::{FREQUENCY, assert_share, path_of, profile, profile_with, reaches_root};
 
 #[track_caller]
 fn assert_whole(what: &str, profile: &Folded, least_with_chain: f64, chain: &[&str]) {
@@ -13,7 +13,7 @@ fn assert_whole(what: &str, profile: &Folded, least_with_chain: f64, chain: &[&s
 }
 
 fn chain(build: &str, mode: &str) -> Folded {
-    profile(&format!("{} {mode} 700", path_of(build)))
+    profile(&format!("{} {mode} 250", path_of(build)))
 }
 
 fn has_part(stack: &FoldedStack, part: &str) -> bool {
@@ -50,10 +50,17 @@ fn stacks_pass_through_plt_stubs_and_the_vdso() {
     let calls = chain("chain", "plt");
     assert_whole("PLT", &calls, 0.97, &through);
     assert!(calls.count(|stack| stack.has_chain(&["_start", "library_calls", "chain@plt"])) > 0, "{calls}");
-    let calls = chain("chain_static", "libc");
-    let is_cut_in_a_stub = |stack: &FoldedStack| stack.leaf() == "chain_static@plt" && !reaches_root(stack);
-    assert_eq!(calls.count(is_cut_in_a_stub), 0, "{calls}");
-    let in_vdso = profile_with(&format!("{} vdso 700", path_of("chain")), &["--binary", "[vdso]"]);
+    for build in ["stub", "stub_static"] {
+        let (stuck, stub) = (profile(&format!("{} 200", path_of(build))), format!("{build}@plt"));
+        assert_whole(build, &stuck, 0.97, &["_start", "main", "outer", &stub]);
+        assert_share(
+            &format!("{build}, in the stub"),
+            &stuck.filter(|stack| stack.has(&stub)),
+            1.0,
+            reaches_root,
+        );
+    }
+    let in_vdso = profile_with(&format!("{} vdso 250", path_of("chain")), &["--binary", "[vdso]"]);
     assert_whole("vDSO", &in_vdso, 0.97, &through);
 }
 
@@ -71,7 +78,7 @@ fn stacks_pass_through_signal_handlers() {
 
 #[test]
 fn a_library_opened_later_is_unwound_and_named() {
-    let profile = profile(&format!("{} dlopen 700 {}", path_of("chain"), path_of("chain_lib.so")));
+    let profile = profile(&format!("{} dlopen 450 {}", path_of("chain"), path_of("chain_lib.so")));
     assert_whole("dlopen", &profile, 0.75, &["_start", "main", "inner", "library_leaf"]);
 }
 
@@ -89,7 +96,7 @@ fn a_stack_deeper_than_the_copy_is_marked_unless_frame_pointers_lead_on() {
 
 #[test]
 fn cpp_is_whole_and_demangled() {
-    let profile = profile(&format!("{} 800", path_of("chain_cpp")));
+    let profile = profile(&format!("{} 300", path_of("chain_cpp")));
     assert_whole("C++", &profile, 0.97, &["_start", "main", "shop::checkout"]);
     assert_share("C++ template", &profile, 0.9, |stack| {
         has_part(stack, "shop::Cart<std::") && !has_part(stack, "_ZN")
@@ -100,7 +107,7 @@ fn cpp_is_whole_and_demangled() {
 fn rust_is_whole_and_demangled() {
     assert_whole(
         "Rust",
-        &profile(&format!("{} 6000", path_of("chain_rust"))),
+        &profile(&format!("{} 1500", path_of("chain_rust"))),
         0.9,
         &["chain::outer", "chain::inner"],
     );
@@ -112,7 +119,7 @@ fn stripped_go_is_whole_and_named() {
         // The rest is the collector's and the scheduler's.
         assert_whole(
             build,
-            &profile(&format!("{} 1500", path_of(build))),
+            &profile(&format!("{} 500", path_of(build))),
             0.5,
             &["runtime.goexit", "main.outer", "main.inner"],
         );
@@ -121,7 +128,7 @@ fn stripped_go_is_whole_and_named() {
 
 #[test]
 fn python_is_whole() {
-    let script = "import json,re,time\nwhile time.process_time() < 1.2: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
+    let script = "import json,re,time\nwhile time.process_time() < 0.6: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
     let profile = profile(&format!("/usr/bin/python3 -c \"{script}\""));
     assert_whole("CPython", &profile, 0.9, &["_start", "Py_RunMain", "_PyEval_EvalFrameDefault"]);
 }
@@ -129,18 +136,31 @@ fn python_is_whole() {
 #[test]
 fn xz_as_debian_ships_it_reaches_start() {
     let profile =
-        profile("head -c 5000000 /dev/urandom | xz -T1 -3 >/dev/null").filter(|stack| stack.comm == "xz");
+        profile("head -c 1500000 /dev/urandom | xz -T1 -3 >/dev/null").filter(|stack| stack.comm == "xz");
     assert_whole("xz", &profile, 0.9, &["_start", "lzma_code"]);
+}
+
+/// Profiles a runtime until it prints `done`. It must then wait for its input to end, since its perf
+/// map is read through its process, however late that is on a busy machine.
+fn profile_runtime(command: &str) -> Folded {
+    let directory = tempfile::tempdir().unwrap();
+    let script = format!("read go; exec {command}");
+    let mut runtime = Process::spawn(Command::new("sh").args(["-c", &script]).current_dir(&directory));
+    let pid = runtime.pid().to_string();
+    let _map = Undo::shell(format!("rm -f /tmp/perf-{pid}.map"));
+    let mut profiler = start_one_shot(&["profile", "cpu", "-F", FREQUENCY, "-o", "folded", "--pid", &pid]);
+    runtime.send_line("");
+    runtime.wait_for_stdout("done");
+    Folded::parse(&profiler.stop(Signal::SIGINT).success().stdout)
 }
 
 #[test]
 fn node_is_whole_through_its_jit_code() {
-    let directory = tempfile::tempdir().unwrap();
     let script = "function inner(n){return JSON.stringify(Array.from({length:n},(_,i)=>i*n).sort()).length};\
-                  function outer(){let t=0;while(process.cpuUsage().user<2e6)t+=inner(3000);return t};outer();\
-                  console.log(process.pid);setTimeout(()=>require('fs').unlinkSync('/tmp/perf-'+process.pid+'.map'),1500)";
-    let profile =
-        profile(&format!("cd {} && node --perf-basic-prof -e \"{script}\"", directory.path().display()));
+                  function outer(){let t=0;while(process.cpuUsage().user<8e5)t+=inner(3000);return t};outer();\
+                  console.log('done');process.stdin.resume()";
+    // Left to itself, V8 would take seconds to compile `outer`.
+    let profile = profile_runtime(&format!("node --perf-basic-prof --always-sparkplug -e \"{script}\""));
     assert_share("Node, whole", &profile, 0.99, reaches_root);
     assert_share("Node, named", &profile, 0.3, |stack| {
         stack.has("_start") && has_part(stack, "outer [eval]")
@@ -149,11 +169,8 @@ fn node_is_whole_through_its_jit_code() {
 
 #[test]
 fn java_is_whole_through_its_jit_code() {
-    let directory = tempfile::tempdir().unwrap();
-    let pid_file = directory.path().join("pid");
-    let java = format!("java -XX:+PreserveFramePointer -XX:-Inline -cp {} Chain 3000", path_of("chain_java"));
-    let profile = profile(&format!("echo $$ >{}; exec {java}", pid_file.display()));
-    fs::remove_file(format!("/tmp/perf-{}.map", fs::read_to_string(pid_file).unwrap().trim())).unwrap();
+    let java = format!("java -XX:+PreserveFramePointer -XX:-Inline -cp {} Chain 1600", path_of("chain_java"));
+    let profile = profile_runtime(&java);
     assert_share("Java, whole", &profile, 0.99, reaches_root);
     assert_share("Java, named", &profile, 0.15, |stack| {
         stack.has("JavaMain") && has_part(stack, "Chain.inner")
@@ -166,12 +183,15 @@ fn musl_is_unwound_without_unwind_data() {
     assert_share("musl, known chain", &profile, 0.9, |stack| {
         stack.has_chain(&["main", "outer", "inner", "library_calls"])
     });
-    assert_share("musl, whole", &profile, 0.9, |stack| stack.frames[0] != "[truncated]");
+    // musl's start-up code reaches the caller of `main` by jumps, so that is the root.
+    assert_share("musl, whole", &profile, 0.9, |stack| {
+        stack.frames[0] != "[truncated]" && stack.frames.get(1).is_some_and(|frame| frame == "main")
+    });
 }
 
 #[test]
 fn processes_that_live_50_ms_are_whole_and_named() {
-    let profile = profile(&format!("for i in $(seq 30); do {} plain 48; done", path_of("chain")));
+    let profile = profile(&format!("for i in $(seq 12); do {} plain 48; done", path_of("chain")));
     let brief = profile.filter(|stack| stack.comm == "chain");
     assert_share("shell loop, whole", &profile, 0.99, reaches_root);
     assert_share("shell loop, named", &brief, 0.95, |stack| {
@@ -182,7 +202,7 @@ fn processes_that_live_50_ms_are_whole_and_named() {
 #[test]
 fn a_parallel_compile_is_whole() {
     let source = pilotlight_tests::checkout().join("tests/workloads/stacks/chain.c");
-    let profile = profile(&format!("seq 24 | xargs -P4 -I@ gcc -O2 -c -o /dev/null {}", source.display()));
+    let profile = profile(&format!("seq 8 | xargs -P4 -I@ gcc -O2 -c -o /dev/null {}", source.display()));
     assert_share("parallel compile, whole", &profile, 0.98, reaches_root);
     let compiler = profile.filter(|stack| stack.comm == "cc1");
     assert_share("parallel compile, named", &compiler, 0.85, |stack| {

@@ -1,49 +1,36 @@
 //! CPU stacks of workloads with known call chains.
+//!
+//! A workload runs for an amount of CPU time, and so gives as many samples on a busy machine.
 
 mod command;
 mod faults;
 mod languages;
 mod names;
+mod roots;
 mod serve;
+mod watched;
 
 use pilotlight_tests::{Folded, FoldedStack, run_pilotlight, workload};
 
-/// The frames at which glibc's and Go's threads begin; the C library's are unnamed without its debug file.
-const ROOTS: [&str; 8] = [
-    "_start",
-    "clone",
-    "runtime.goexit",
-    "runtime.mstart",
-    "runtime.mcall",
-    "runtime.morestack",
-    "runtime.rt0_go",
-    "runtime.sigtramp",
-];
+use self::roots::reaches_root;
+
+/// High, so that a fifth of a second gives 600 samples.
+const FREQUENCY: &str = "2999";
 
 fn path_of(name: &str) -> String {
     workload(name).display().to_string()
 }
 
-/// Profiles a command at 997 Hz.
 fn profile(command: &str) -> Folded {
     profile_with(command, &[])
 }
 
 fn profile_with(command: &str, flags: &[&str]) -> Folded {
     let arguments =
-        [&["profile", "cpu", "--frequency", "997", "-o", "folded", "-c", command], flags].concat();
+        [&["profile", "cpu", "--frequency", FREQUENCY, "-o", "folded", "-c", command], flags].concat();
     let finished = run_pilotlight(&arguments).success();
     assert!(!finished.stderr.contains("the command ended"), "{}", finished.stderr);
     Folded::parse(&finished.stdout)
-}
-
-/// Judged by the outermost frame's name, and not by pilotlight's own verdict alone.
-fn reaches_root(stack: &FoldedStack) -> bool {
-    let root = stack.frames[0].as_str();
-    // A task has no user side while it is in execve or exit.
-    root.ends_with("_[k]")
-        || root.starts_with("libc.so.6+")
-        || ROOTS.iter().any(|name| root.trim_start_matches("__").starts_with(name))
 }
 
 /// Asserts that at least `least` of the samples are as `expected`, and prints the share for the docs.

@@ -14,7 +14,7 @@ use pilotlight_tests::{
 };
 use tempfile::TempDir;
 
-use crate::{assert_share, path_of, profile, profile_with, reaches_root};
+use crate::{FREQUENCY, assert_share, path_of, profile, profile_with, reaches_root};
 
 const CHAIN: [&str; 5] = ["_start", "main", "outer", "inner", "leaf"];
 
@@ -43,8 +43,16 @@ fn profile_waiting(command: &mut Command, ready: &str, meddle: impl FnOnce(&Proc
     let mut program = Process::spawn(command);
     program.wait_for_stdout(ready);
     meddle(&program);
-    let mut profiler =
-        start_one_shot(&["profile", "cpu", "-F", "997", "-o", "folded", "--pid", &program.pid().to_string()]);
+    let mut profiler = start_one_shot(&[
+        "profile",
+        "cpu",
+        "-F",
+        FREQUENCY,
+        "-o",
+        "folded",
+        "--pid",
+        &program.pid().to_string(),
+    ]);
     program.send_line("");
     program.wait();
     Folded::parse(&profiler.stop(Signal::SIGINT).success().stdout)
@@ -59,13 +67,13 @@ fn stripped_code_gets_an_offset_and_never_a_neighbours_name() {
         stack.has_chain(&["_start", "outer", &leaf])
             && stack.frames.iter().filter(|frame| *frame == "outer").count() == 1
     };
-    assert_share("stripped", &profile(&format!("{program} plain 400")), 0.95, right);
+    assert_share("stripped", &profile(&format!("{program} plain 150")), 0.95, right);
 }
 
 #[test]
 fn a_debug_file_is_found_by_debuglink_and_gives_inlined_frames() {
     let (_directory, program) = prepared("objcopy --add-gnu-debuglink=full.debug program");
-    let profile = profile(&format!("{program} plain 400"));
+    let profile = profile(&format!("{program} plain 150"));
     assert_named("debuglink", &profile);
     assert_share("inlined", &profile, 0.8, |stack| stack.has_chain(&["leaf", "burn", "inlined_spin"]));
 }
@@ -78,7 +86,7 @@ fn a_debug_file_is_found_by_build_id() {
     let debug_dir = directory.path().join("debug");
     assert_named(
         "build ID",
-        &profile_with(&format!("{program} plain 400"), &["--debug-dir", debug_dir.to_str().unwrap()]),
+        &profile_with(&format!("{program} plain 150"), &["--debug-dir", debug_dir.to_str().unwrap()]),
     );
 }
 
@@ -87,7 +95,7 @@ fn a_debug_file_of_another_build_is_passed_over() {
     let other = path_of("chain_fixed");
     let (_directory, program) =
         prepared(&format!("objcopy --add-gnu-debuglink=full.debug program; cp {other} full.debug"));
-    assert_share("other build", &profile(&format!("{program} plain 400")), 1.0, |stack| {
+    assert_share("other build", &profile(&format!("{program} plain 150")), 1.0, |stack| {
         !stack.has("outer") && !stack.has("main")
     });
 }
@@ -97,15 +105,23 @@ fn mini_debug_info_gives_names() {
     let (_directory, program) = prepared(
         "strip -g full.debug; xz full.debug; objcopy --add-section .gnu_debugdata=full.debug.xz program",
     );
-    assert_named("MiniDebugInfo", &profile(&format!("{program} plain 400")));
+    assert_named("MiniDebugInfo", &profile(&format!("{program} plain 150")));
 }
 
 #[test]
 fn pprof_has_the_hot_line_and_the_build_id() {
     let (directory, program) = (tempfile::tempdir().unwrap(), path_of("chain_dwarf"));
-    let taken =
-        run(&mut pilotlight(&["profile", "cpu", "-o", "pprof", "-c", &format!("{program} plain 1000")]))
-            .success();
+    let taken = run(&mut pilotlight(&[
+        "profile",
+        "cpu",
+        "-F",
+        FREQUENCY,
+        "-o",
+        "pprof",
+        "-c",
+        &format!("{program} plain 100"),
+    ]))
+    .success();
     let file = directory.path().join("cpu.pb.gz");
     fs::write(&file, taken.stdout_bytes).unwrap();
     let source = fs::read_to_string(checkout().join("tests/workloads/stacks/chain.c")).unwrap();
@@ -124,13 +140,13 @@ fn a_program_that_was_replaced_on_disk_keeps_its_own_names() {
     let replace = |_: &Process| drop(sh(&format!("rm {program}; cp {} {program}", path_of("chain_cpp"))));
     assert_named(
         "replaced",
-        &profile_waiting(Command::new(&program).args(["wait", "1200"]), "ready", replace),
+        &profile_waiting(Command::new(&program).args(["wait", "600"]), "ready", replace),
     );
 }
 
 #[test]
 fn exec_gives_the_new_programs_names() {
-    let profile = profile(&format!("{} exec 300 {}", path_of("chain_fixed"), path_of("chain_static")));
+    let profile = profile(&format!("{} exec 150 {}", path_of("chain_fixed"), path_of("chain_static")));
     assert_named("before exec", &profile.filter(|stack| stack.comm == "chain_fixed"));
     let after = profile.filter(|stack| stack.comm == "chain_static");
     assert_share("after exec", &after, 0.95, |stack| stack.has_chain(&["_start", "main", "split"]));
@@ -147,7 +163,7 @@ fn a_damaged_file_costs_only_its_own_names() {
     };
     for damage in [format!("head -c {offset} full >program"), noise(offset), noise(symbols)] {
         let (_directory, program) = prepared(&damage);
-        let profile = profile(&format!("{program} plain 250; {} plain 250", path_of("chain")));
+        let profile = profile(&format!("{program} plain 100; {} plain 100", path_of("chain")));
         assert_share("damaged", &profile.filter(|stack| stack.comm == "program"), 0.95, reaches_root);
         assert_named("beside it", &profile.filter(|stack| stack.comm == "chain"));
     }
@@ -156,7 +172,7 @@ fn a_damaged_file_costs_only_its_own_names() {
 fn profile_generated_code(write_map: impl FnOnce(&Path, &str)) -> Folded {
     let mut map = None;
     let profile =
-        profile_waiting(Command::new(path_of("chain_fp")).args(["jit", "1200"]), "code at", |program| {
+        profile_waiting(Command::new(path_of("chain_fp")).args(["jit", "600"]), "code at", |program| {
             let path = map.insert(format!("/tmp/perf-{}.map", program.pid()));
             write_map(Path::new(path), program.stdout().trim().trim_start_matches("code at "));
         });
@@ -191,11 +207,14 @@ fn debuginfod_is_asked_only_when_configured_and_never_holds_up_sampling() {
     let serve = |config: &str| {
         let mut command = pilotlight(&["serve", "--pid", &running.pid().to_string()]);
         command.env("XDG_CACHE_HOME", directory.path()).env("DEBUGINFOD_URLS", &url);
-        Exporter::launch(&mut command, Some(&format!("window: 1s\ncpu: {{frequency: 199{config}}}")))
+        Exporter::launch(&mut command, Some(&format!("window: 500ms\ncpu: {{frequency: 499{config}}}")))
     };
-    let sampled = |exporter: &Exporter| exporter.folded("/debug/pprof/profile?seconds=2");
+    let sampled = |exporter: &Exporter| {
+        let next = || exporter.folded("/debug/pprof/profile?seconds=0.5");
+        eventually("20 new samples", || Some(next()).filter(|profile| profile.total() >= 20))
+    };
 
-    assert!(sampled(&serve("")).total() > 0);
+    sampled(&serve(""));
     server.set_nonblocking(true).unwrap();
     assert!(server.accept().is_err(), "debuginfod was asked without being configured");
 

@@ -1,4 +1,5 @@
 // Fills maps under a known call chain, and writes its perf map: java Chain MILLISECONDS.
+// It then prints "done", and waits for its input to end.
 // build chain_java: javac -Xlint:all -Werror -d $OUT $SRC
 import java.lang.management.ManagementFactory;
 import java.util.TreeMap;
@@ -29,5 +30,7 @@ public class Chain {
         ObjectName commands = new ObjectName("com.sun.management:type=DiagnosticCommand");
         ManagementFactory.getPlatformMBeanServer().invoke(commands, "compilerPerfmap", null, null);
         outer(half);
+        System.out.println("done");
+        System.in.read();
     }
 }
