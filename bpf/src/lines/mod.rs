@@ -134,7 +134,8 @@ impl Tracer {
         Ok(Self { batch: None, links: BTreeMap::new(), instance, location, _mapping: mapping })
     }
 
-    /// Attaches these probes, in place of any before. Returns those that the kernel refuses, each with the cause.
+    /// Attaches these probes, in place of any before. Returns those that the kernel refuses, each with
+    /// the cause.
     pub fn attach(&mut self, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
         let programs = &self.instance.progs;
         self.batch = None;

@@ -60,13 +60,16 @@ pub trait Symbols {
         self.each(&mut |symbol| {
             for &address in addresses.range(symbol.address..symbol.address.saturating_add(symbol.size.max(1)))
             {
-                let rank = (Reverse(symbol.address), symbol.name.len(), symbol.name.to_owned());
+                let rank = (Reverse(symbol.address), symbol.name.len(), Reverse(symbol.name.to_owned()));
                 if best.get(&address).is_none_or(|known| rank < *known) {
                     best.insert(address, rank);
                 }
             }
         })?;
-        Ok(best.into_iter().map(|(address, (.., name))| (address, demangle(name.as_bytes()))).collect())
+        Ok(best
+            .into_iter()
+            .map(|(address, (.., Reverse(name)))| (address, demangle(name.as_bytes())))
+            .collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The mangled names are what g++ and rustc give the functions named beside them.
+//! The mangled names are those that `c++filt` reads as the functions named beside them.
 
 use super::*;
 
@@ -144,7 +144,7 @@ fn a_slip_or_an_abbreviation_is_answered_with_full_names() {
 
 #[test]
 fn an_address_is_named_by_the_shortest_alias_that_holds_it() {
-    let symbols = vec![file(&["__libc_read", TOTALS[0]]), file(&["read"])];
+    let symbols = vec![file(&["__libc_read", TOTALS[0]]), file(&["read"]), file(&["peek"])];
     let names = symbols.names_at(&[0x14, 0x18, 0x20].into()).unwrap();
     assert_eq!(names, [(0x14, "read".into()), (0x20, "shop::Cart::total".into())].into());
 }
