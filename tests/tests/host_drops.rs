@@ -11,63 +11,41 @@ use pilotlight_tests::{
 };
 
 #[test]
-fn in_a_flood_every_drop_is_counted_or_reported_lost() {
+fn counts_go_on_through_reloads_that_replace_the_programs() {
     let exporter = Exporter::start(&exact(""));
     let pod = NetNamespace::create();
-    thread::scope(|scope| {
-        let senders = [(); 2].map(|()| scope.spawn(|| send(pod.inner_address, CLOSED_PORT, 250_000)));
-        wait_until("the flood to end", || {
-            exporter.metrics();
-            senders.iter().all(|sender| sender.is_finished())
-        });
-    });
-    eventually_within(PATIENCE, "the counts to agree", || {
-        let (metrics, truth) = (exporter.metrics(), kernel_counter(&pod, "UdpNoPorts"));
-        let counted = metrics.sum(DROPS, &[("netns", &pod.name), ("reason", "NO_SOCKET")]);
-        let lost = metrics.sum("pilotlight_lost_total", &[("source", "drops")]);
-        let agree = truth > 400_000.0 && counted <= truth && truth <= counted + lost;
-        agree.then_some(()).ok_or(format!("{counted} counted and {lost} lost of {truth}"))
-    });
-    exporter.get("/-/healthy").ok();
+    let busy = || exporter.metrics().sum("pilotlight_net_rx_busy_seconds_total", &[]);
+    send(pod.inner_address, CLOSED_PORT, 2000);
+    let (mut sent, busy_at_first) = (2000.0, busy());
+    assert!(busy_at_first > 0.0);
+
+    let with_stacks = exact("").replace("stacks_per_second: 0", "stacks_per_second: 1");
+    let steps = [
+        (exact("reasons: false, net_rx_timing: false"), "counters"),
+        (exact(""), "tracepoint"),
+        (with_stacks, "tracepoint"),
+    ];
+    for (config, source) in steps {
+        exporter.reload(&config).ok();
+        assert_eq!(exporter.status()["drops"]["source"], source);
+        send(pod.inner_address, CLOSED_PORT, 25);
+        sent += 25.0;
+    }
+    await_sum(&exporter, DROPS, &[("netns", &pod.name), ("reason", "NO_SOCKET")], || sent);
+    assert!(busy() > busy_at_first);
 }
 
-/// Every pod has harmless drops and losses on both of its interfaces, more than there are series for.
+/// The first second's eight stacks stand for a few dozen packets, and a later one for all since.
 #[test]
-fn a_node_of_110_pods_and_64_cpus_stays_under_1000_series() {
-    let pods: Vec<NetNamespace> = (0..110).map(|_| NetNamespace::create()).collect();
-    let pauses: Vec<Process> =
-        pods.iter().map(|pod| Process::spawn(pod.command("sleep").arg("600"))).collect();
-    let exporter = Exporter::start_with("", &["--pid", &pauses[0].pid().to_string()]);
-    let on_64_cpus = || {
-        let samples = exporter.metrics().samples;
-        let by_cpu: Vec<&str> =
-            samples.iter().map(|one| one.label("cpu")).filter(|cpu| !cpu.is_empty()).collect();
-        samples.len() - by_cpu.len() + by_cpu.len() / by_cpu.iter().collect::<BTreeSet<_>>().len() * 64
-    };
-    for pod in &pods {
-        send(pod.inner_address, CLOSED_PORT, 1);
-    }
-    wait_until("a denominator for each pod", || {
-        let metrics = exporter.metrics();
-        pods.iter().all(|pod| metrics.matching(OFFERED, &[("netns", &pod.name)]).len() == 1)
+fn drops_whose_stacks_the_quota_held_back_are_weighed_in_a_later_second() {
+    let config = exact("").replace("stacks_per_second: 0", "stacks_per_second: 8");
+    let exporter = Exporter::start(&format!("window: 1s\n{config}"));
+    let pod = NetNamespace::create();
+    send(pod.inner_address, CLOSED_PORT, 3000);
+    wait_until("the stacks to catch up", || {
+        send(pod.inner_address, CLOSED_PORT, 10);
+        exporter.folded("/debug/pprof/drops?since=10m&reason=NO_SOCKET").total() >= 3000
     });
-    let calm = on_64_cpus();
-
-    let sockets: Vec<(UdpSocket, u16)> = pods.iter().map(clogged_socket).collect();
-    for (pod, (_, port)) in pods.iter().zip(&sockets) {
-        pod.enter(|| [*port, CLOSED_PORT].map(|port| send([127, 0, 0, 1].into(), port, 5)));
-    }
-    wait_until("losses to overflow", || {
-        // The budget may have had the program detached while a pod dropped its packets.
-        for (pod, (_, port)) in pods.iter().zip(&sockets) {
-            send(pod.inner_address, *port, 1);
-            pod.enter(|| send([127, 0, 0, 1].into(), *port, 1));
-        }
-        exporter.metrics().sum(DROPS, &[("overflow", "true"), ("class", "loss"), ("direction", "rx")]) > 0.0
-    });
-    let full = on_64_cpus();
-    println!("series on 64 CPUs: {calm} with one kind of drop in each pod, {full} at the limit");
-    assert!(full < 1000, "{full}");
 }
 
 #[test]
@@ -92,4 +70,70 @@ fn the_demo_shows_each_class_of_drop_and_slow_calls_and_leaves_nothing_behind() 
     demo.stop(Signal::SIGTERM).success();
     assert!(!sh("ip netns list").contains(&format!("-{}", demo.pid())));
     assert!(http::get(address, "/-/healthy").is_err());
+}
+
+/// These fill the series and the budgets of every exporter on the machine.
+mod alone {
+    use super::*;
+
+    #[test]
+    fn in_a_flood_every_drop_is_counted_or_reported_lost() {
+        let exporter = Exporter::start(&exact(""));
+        let pod = NetNamespace::create();
+        thread::scope(|scope| {
+            let senders = [(); 2].map(|()| scope.spawn(|| send(pod.inner_address, CLOSED_PORT, 250_000)));
+            wait_until("the flood to end", || {
+                exporter.metrics();
+                senders.iter().all(|sender| sender.is_finished())
+            });
+        });
+        eventually_within(PATIENCE, "the counts to agree", || {
+            let (metrics, truth) = (exporter.metrics(), kernel_counter(&pod, "UdpNoPorts"));
+            let counted = metrics.sum(DROPS, &[("netns", &pod.name), ("reason", "NO_SOCKET")]);
+            let lost = metrics.sum("pilotlight_lost_total", &[("source", "drops")]);
+            let agree = truth > 400_000.0 && counted <= truth && truth <= counted + lost;
+            agree.then_some(()).ok_or(format!("{counted} counted and {lost} lost of {truth}"))
+        });
+        exporter.get("/-/healthy").ok();
+    }
+
+    /// Every pod has harmless drops and losses on both of its interfaces, more than there are series for.
+    #[test]
+    fn a_node_of_110_pods_and_64_cpus_stays_under_1000_series() {
+        let pods: Vec<NetNamespace> = (0..110).map(|_| NetNamespace::create()).collect();
+        let pauses: Vec<Process> =
+            pods.iter().map(|pod| Process::spawn(pod.command("sleep").arg("600"))).collect();
+        let exporter = Exporter::start_with("", &["--pid", &pauses[0].pid().to_string()]);
+        let on_64_cpus = || {
+            let samples = exporter.metrics().samples;
+            let by_cpu: Vec<&str> =
+                samples.iter().map(|one| one.label("cpu")).filter(|cpu| !cpu.is_empty()).collect();
+            samples.len() - by_cpu.len() + by_cpu.len() / by_cpu.iter().collect::<BTreeSet<_>>().len() * 64
+        };
+        for pod in &pods {
+            send(pod.inner_address, CLOSED_PORT, 1);
+        }
+        wait_until("a denominator for each pod", || {
+            let metrics = exporter.metrics();
+            pods.iter().all(|pod| metrics.matching(OFFERED, &[("netns", &pod.name)]).len() == 1)
+        });
+        let calm = on_64_cpus();
+
+        let sockets: Vec<(UdpSocket, u16)> = pods.iter().map(clogged_socket).collect();
+        for (pod, (_, port)) in pods.iter().zip(&sockets) {
+            pod.enter(|| [*port, CLOSED_PORT].map(|port| send([127, 0, 0, 1].into(), port, 5)));
+        }
+        wait_until("losses to overflow", || {
+            // The budget may have had the program detached while a pod dropped its packets.
+            for (pod, (_, port)) in pods.iter().zip(&sockets) {
+                send(pod.inner_address, *port, 1);
+                pod.enter(|| send([127, 0, 0, 1].into(), *port, 1));
+            }
+            exporter.metrics().sum(DROPS, &[("overflow", "true"), ("class", "loss"), ("direction", "rx")])
+                > 0.0
+        });
+        let full = on_64_cpus();
+        println!("series on 64 CPUs: {calm} with one kind of drop in each pod, {full} at the limit");
+        assert!(full < 1000, "{full}");
+    }
 }

@@ -12,6 +12,7 @@
 #define STACK_STRIDE_SHIFT 3
 /* A site with fewer recent drops is quiet. Quiet sites have a stack quota of their own. */
 #define QUIET_DROPS 16
+#define NANOSECONDS_PER_SECOND 1000000000ULL
 
 enum packet_path { PATH_UNKNOWN, PATH_RX, PATH_TX };
 
@@ -43,9 +44,9 @@ struct site_count {
 	/* The low bits of `packets` when a stack was last sent, and when one is next due. */
 	u32 reported;
 	u32 due;
-	/* Drops of late: halved with each `epoch`. */
+	/* Drops of late: halved for each second since `second`. */
 	u32 recent;
-	u32 epoch;
+	u32 second;
 };
 
 /* In a flood the same few sites recur, and this spares them the hash table. */
@@ -62,9 +63,13 @@ struct cpu_row {
 	struct cached_site cache[CACHED_SITES];
 };
 
-/* Shared with user space, which renews the quotas each second. */
+/* Shared with user space. */
 struct control {
-	u64 epoch;
+	/* The stacks that may be sent in a second. */
+	u64 quiet_per_second;
+	u64 busy_per_second;
+	/* The second of the monotonic clock that the quotas are for, and what is left of them. */
+	u64 second;
 	s64 quiet_quota;
 	s64 busy_quota;
 	/* In 256ths: makes up for the time that the program is detached. */
@@ -76,7 +81,6 @@ struct control {
 };
 
 const volatile bool has_rx_socket;
-const volatile u32 host_netns_inode;
 /* 0 for no stacks. */
 const volatile u32 stack_source;
 
@@ -144,6 +148,12 @@ static __always_inline void set_namespace(struct site_key *key, struct victim *v
 	key->netns = net->net_cookie;
 }
 
+static __always_inline void set_socket(struct site_key *key, struct victim *victim, struct sock *sk)
+{
+	set_namespace(key, victim, sk->__sk_common.skc_net.net);
+	key->cgroup = victim->cgroup = socket_cgroup(sk);
+}
+
 /*
  * The receiving socket, where the tracepoint names it, is the surest witness. Next comes the device.
  * Until the IP layer has the packet, skb->sk is still the sender's, so it serves only without one.
@@ -164,11 +174,7 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 
 		*address = (u64)receiver;
 		if (*address && receiver && is_inet(receiver)) {
-			struct net *net = receiver->__sk_common.skc_net.net;
-
-			set_namespace(key, victim, net);
-			if (net->ns.inum == host_netns_inode)
-				key->cgroup = victim->cgroup = socket_cgroup(receiver);
+			set_socket(key, victim, receiver);
 			return;
 		}
 	}
@@ -182,11 +188,7 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	struct sock *owner = skb->sk;
 
 	if (owner && is_inet(owner)) {
-		struct net *net = owner->__sk_common.skc_net.net;
-
-		set_namespace(key, victim, net);
-		if (net->ns.inum == host_netns_inode)
-			key->cgroup = victim->cgroup = socket_cgroup(owner);
+		set_socket(key, victim, owner);
 		if (!arrived_by)
 			key->path = PATH_TX;
 		return;
@@ -268,10 +270,17 @@ static __noinline void take_stack(void *ctx, const struct site_key *key, struct 
 
 	if (!control || !settings)
 		return;
-	u32 age = (u32)control->epoch - count->epoch;
+	u64 second = bpf_ktime_get_ns() / NANOSECONDS_PER_SECOND;
+	u32 age = (u32)second - count->second;
 
+	/* Two CPUs may both renew the quotas, which lets a stack or two more through. */
+	if (control->second < second) {
+		control->second = second;
+		control->quiet_quota = control->quiet_per_second;
+		control->busy_quota = control->busy_per_second;
+	}
 	count->recent = (age < 32 ? count->recent >> age : 0) + (packets - count->due) + 1;
-	count->epoch += age;
+	count->second = second;
 
 	s64 *quota = count->recent < QUIET_DROPS ? &control->quiet_quota : &control->busy_quota;
 	u32 stride = count->recent >> STACK_STRIDE_SHIFT;

@@ -5,7 +5,10 @@ mod reasons;
 use std::{
     mem::{offset_of, size_of},
     os::fd::{AsFd, AsRawFd},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Relaxed, Release},
+    },
 };
 
 use anyhow::{Context, Result};
@@ -60,7 +63,7 @@ impl SiteKey {
 #[repr(C)]
 pub struct SiteNames {
     slot: u64,
-    /// The socket's cgroup in the unified hierarchy, if it is in the host's namespace; else 0.
+    /// The socket's cgroup in the unified hierarchy; 0 if the drop names no socket.
     pub cgroup: u64,
     pub netns_inode: u64,
     pub interface: [u8; 16],
@@ -82,7 +85,7 @@ impl SiteDirectory {
 }
 
 /// The loaded program and its counts.
-pub struct DropTracer {
+pub struct DropProgram {
     link: Option<Link>,
     instance: Instance<skel::DropsSkel<'static>>,
     cpus: Mapped,
@@ -95,25 +98,19 @@ pub struct DropTracer {
     uncounted: u64,
 }
 
-impl DropTracer {
+impl DropProgram {
     /// Loads the program. Its stacks carry `stack_source`; with 0 it sends none.
-    pub fn load(
-        shared: &Shared,
-        tracepoint: &Tracepoint,
-        host_netns_inode: u32,
-        stack_source: u32,
-    ) -> Result<Self> {
+    pub fn load(shared: &Shared, tracepoint: &Tracepoint, stack_source: u32) -> Result<Self> {
         let cpus = kernel::possible_cpus();
         let instance = Instance::load(skel::DropsSkelBuilder::default(), shared, |open| {
             let constants = open.maps.rodata_data.as_mut().context("the program has no constants")?;
             constants.has_rx_socket = tracepoint.names_socket;
-            constants.host_netns_inode = host_netns_inode;
             constants.stack_source = stack_source;
             open.maps.counts.set_max_entries(open.maps.sites.max_entries() * cpus as u32)?;
             Ok(open.maps.cpus.set_max_entries(cpus as u32)?)
         })?;
         let slots = instance.maps.sites.max_entries() as usize;
-        Ok(Self {
+        let program = Self {
             link: None,
             counts: Mapped::array(instance.maps.counts.as_fd(), cpus * slots * size_of::<site_count>())?,
             slots,
@@ -122,7 +119,9 @@ impl DropTracer {
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_row>())?,
             control: Mapped::array(instance.maps.controls.as_fd(), size_of::<control>())?,
             instance,
-        })
+        };
+        program.set_stack_weight(1.0);
+        Ok(program)
     }
 
     /// Starts counting.
@@ -143,11 +142,12 @@ impl DropTracer {
         Ok(SiteDirectory(MapHandle::try_from(&self.instance.maps.sites)?))
     }
 
-    /// The packets dropped at each site since it was added.
-    pub fn counts(&self) -> Vec<(SiteKey, u64)> {
-        let sites = self.instance.maps.sites.lookup_batch(BATCH, MapFlags::ANY, MapFlags::ANY);
-        let count = |names: &[u8]| self.count(pod_read_unaligned::<SiteNames>(names).slot);
-        sites.into_iter().flatten().map(|(key, names)| (pod_read_unaligned(&key), count(&names))).collect()
+    /// Each site, with the packets dropped there since it was added.
+    pub fn sites(&self) -> Result<Vec<(SiteKey, SiteNames, u64)>> {
+        let sites = self.instance.maps.sites.lookup_batch(BATCH, MapFlags::ANY, MapFlags::ANY)?;
+        let sites =
+            sites.map(|(key, names)| (pod_read_unaligned(&key), pod_read_unaligned::<SiteNames>(&names)));
+        Ok(sites.map(|(key, names)| (key, names, self.count(names.slot))).collect())
     }
 
     fn count(&self, slot: u64) -> u64 {
@@ -159,28 +159,26 @@ impl DropTracer {
     }
 
     /// Removes a site whose count was last read as `count`. A later drop adds it anew.
-    pub fn remove(&mut self, key: &SiteKey, count: u64) {
-        let (sites, key) = (&self.instance.maps.sites, bytemuck::bytes_of(key));
-        if let Ok(Some(names)) = sites.lookup(key, MapFlags::ANY)
-            && sites.delete(key).is_ok()
-        {
-            self.retired.push((pod_read_unaligned::<SiteNames>(&names).slot, count));
-            self.clear_caches();
-        }
+    pub fn remove(&mut self, key: &SiteKey, names: &SiteNames, count: u64) -> Result<()> {
+        self.instance.maps.sites.delete(bytemuck::bytes_of(key)).context("cannot remove an idle site")?;
+        self.retired.push((names.slot, count));
+        self.clear_caches();
+        Ok(())
     }
 
-    /// Gives the room of removed sites to new ones. Call it well after [`Self::remove`].
-    pub fn recycle(&mut self) {
+    /// Gives the slots of removed sites to new ones. Call it well after [`Self::remove`].
+    pub fn recycle(&mut self) -> Result<()> {
         if !self.retired.is_empty() {
             self.clear_caches();
         }
-        for (slot, count) in std::mem::take(&mut self.retired) {
+        while let Some((slot, count)) = self.retired.pop() {
             self.uncounted += self.count(slot).saturating_sub(count);
             self.on_each_cpu(slot).flatten().for_each(|word| word.store(0, Relaxed));
-            if self.instance.maps.free_slots.update(&[], &slot.to_ne_bytes(), MapFlags::ANY).is_ok() {
-                self.control(offset_of!(control, sites_removed)).fetch_add(1, Relaxed);
-            }
+            let freed = self.instance.maps.free_slots.update(&[], &slot.to_ne_bytes(), MapFlags::ANY);
+            freed.context("cannot free an idle site's slot")?;
+            self.control(offset_of!(control, sites_removed)).fetch_add(1, Relaxed);
         }
+        Ok(())
     }
 
     /// A key's first word holds a code address, so with a zero there it matches no site.
@@ -195,14 +193,17 @@ impl DropTracer {
         self.control(offset_of!(control, sites_added)).load(Relaxed)
     }
 
-    /// Allows `stacks` more stacks until the next call, which is due in a second, and multiplies
-    /// their weights by `scale`. An eighth of them is for sites that seldom drop.
-    pub fn renew_stack_quota(&self, stacks: u32, scale: f64) {
+    /// Allows `stacks` in each second, this one included. An eighth of them is for sites that seldom drop.
+    pub fn set_stacks_per_second(&self, stacks: u32) {
         let quiet = u64::from(stacks.div_ceil(8));
+        self.control(offset_of!(control, quiet_per_second)).store(quiet, Relaxed);
+        self.control(offset_of!(control, busy_per_second)).store((u64::from(stacks) - quiet).max(1), Relaxed);
+        self.control(offset_of!(control, second)).store(0, Release);
+    }
+
+    /// Multiplies the weights of stacks, to make up for the time that the program is detached.
+    pub fn set_stack_weight(&self, scale: f64) {
         self.control(offset_of!(control, weight_scale)).store((scale * 256.0) as u64, Relaxed);
-        self.control(offset_of!(control, quiet_quota)).store(quiet, Relaxed);
-        self.control(offset_of!(control, busy_quota)).store((u64::from(stacks) - quiet).max(1), Relaxed);
-        self.control(offset_of!(control, epoch)).fetch_add(1, Relaxed);
     }
 
     /// The program's runs on each CPU.

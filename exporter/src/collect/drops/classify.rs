@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// The reason of a drop for which the kernel gives none.
-pub const UNSPECIFIED: &str = "NOT_SPECIFIED";
+const UNSPECIFIED: &str = "NOT_SPECIFIED";
 
 const RX: Option<Direction> = Some(Direction::Rx);
 const TX: Option<Direction> = Some(Direction::Tx);
@@ -20,6 +20,20 @@ pub enum Direction {
     Tx,
     Unknown,
 }
+
+impl Direction {
+    /// The value of the `direction` label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rx => "rx",
+            Self::Tx => "tx",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// The configured classes that replace the default ones, by reason.
+pub type Classes = BTreeMap<String, Class>;
 
 /// Reasons that are alike. A `*` stands for any rest. With no direction, the packet's fields decide.
 type Group = (Class, &'static str, Option<Direction>, &'static str);
@@ -91,7 +105,7 @@ fn find(groups: &[Group], name: &str) -> Option<Group> {
 impl Cause {
     /// Classifies a drop. `seen` is what the packet's fields suggested. A reason that is not known
     /// here counts as a loss.
-    pub fn new(reason: &str, function: &str, seen: Direction, overrides: &BTreeMap<String, Class>) -> Self {
+    pub fn new(reason: &str, function: &str, seen: Direction, overrides: &Classes) -> Self {
         let function = if reason == UNSPECIFIED { function } else { "" };
         let group = find(&FUNCTIONS, function).or_else(|| find(&GROUPS, reason));
         let (class, stage, direction, _) = group.unwrap_or((Loss, "stack", None, ""));
@@ -104,17 +118,12 @@ impl Cause {
         }
     }
 
-    /// The labels of a series, but for the place.
+    /// The labels of a series, but for its location.
     pub fn labels(&self) -> Labels {
-        let direction = match self.direction {
-            Direction::Rx => "rx",
-            Direction::Tx => "tx",
-            Direction::Unknown => "unknown",
-        };
         Labels::from([
             ("reason", self.reason.as_str()),
             ("function", &self.function),
-            ("direction", direction),
+            ("direction", self.direction.name()),
             ("stage", self.stage),
             ("class", self.class.name()),
         ])

@@ -1,32 +1,35 @@
-//! The drop ledger, and the timing of the NET_RX softirq.
+//! Dropped packets, and the timing of the NET_RX softirq.
+//!
+//! [`read`] takes a [`reading::NetworkReading`] from the kernel, and the [`ledger`] turns readings into
+//! counts. A reading is plain data, so the ledger's tests replay readings without a kernel.
 
+mod accounting;
 mod classify;
 mod counters;
-mod interfaces;
+mod health;
 mod ledger;
-mod links;
-mod namespaces;
+mod location;
 mod net_rx;
-mod nic;
-mod series;
-mod sites;
-mod traced;
+mod read;
+mod reading;
+#[cfg(test)]
+mod replay;
+mod stacks;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
+use anyhow::Result;
 use serde_json::json;
 
-use self::{ledger::Ledger, net_rx::NetRx, traced::Traced};
+use self::{accounting::Accounting, net_rx::NetRx, read::Purpose};
 use super::{Collector, Context, Settings, Status};
-use crate::model::{Health, Measure, ProfileKind, Verdict};
 use crate::{
     config,
-    model::{Labels, Metrics, text::did_you_mean},
+    model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict, WindowPart},
 };
 
-/// Dropped packets, by stack.
-pub const PROFILE: ProfileKind = ProfileKind {
+/// The stacks of dropped packets.
+const PROFILE: ProfileKind = ProfileKind {
     route: "drops",
     type_id: "drops:packets:count:drops:count",
     counted: "packets",
@@ -36,154 +39,79 @@ pub const PROFILE: ProfileKind = ProfileKind {
 /// The drops collector.
 pub struct Drops {
     context: Arc<Context>,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
     /// `None` while disabled.
     settings: Option<config::drops::Drops>,
-    ledger: Option<Ledger>,
-    net_rx: Option<NetRx>,
+    accounting: Option<Accounting>,
+    net_rx: NetRx,
     /// Why the ledger or its tracepoint, and why the timing, could not be started.
     ledger_error: Option<String>,
     net_rx_error: Option<String>,
+    /// The increases up to the moment of being disabled, until the window closes.
+    last_increases: WindowPart,
 }
 
-impl State {
+impl Drops {
     /// Keeps what runs already, so that a reload misses nothing.
-    fn apply(&mut self, context: &Context, wanted: &config::drops::Drops) {
+    fn apply(&mut self, settings: &Settings) {
+        let wanted = &settings.config.drops;
         if !wanted.enabled {
-            *self = Self::default();
+            let mut last_increases = WindowPart::default();
+            self.refresh();
+            self.close_window(&mut last_increases);
+            *self = Self { last_increases, ..Self::new(self.context.clone()) };
             return;
         }
-        self.ledger_error = self.apply_ledger(context, wanted).err().map(|error| format!("{error:#}"));
-        self.net_rx_error = None;
-        self.net_rx = match self.net_rx.take() {
-            _ if !wanted.net_rx_timing => None,
-            Some(running) => Some(running),
-            None => NetRx::start(&context.budget)
-                .map_err(|error| self.net_rx_error = Some(format!("{error:#}")))
-                .ok(),
+        let cause = |started: Result<()>| started.err().map(|error| format!("{error:#}"));
+        self.ledger_error = cause(self.configure_accounting(settings));
+        self.net_rx_error = if wanted.net_rx_timing {
+            cause(self.net_rx.start(&self.context.budget))
+        } else {
+            self.net_rx.stop();
+            None
         };
         self.settings = Some(wanted.clone());
     }
 
-    fn apply_ledger(&mut self, context: &Context, wanted: &config::drops::Drops) -> anyhow::Result<()> {
-        let program = |settings: &config::drops::Drops| (settings.reasons, settings.stacks_per_second.0 > 0);
-        let unchanged =
-            self.ledger_error.is_none() && self.settings.as_ref().map(program) == Some(program(wanted));
-        let ledger = match &mut self.ledger {
-            Some(ledger) => {
-                ledger.read_all();
-                ledger
-            }
-            empty => empty.insert(Ledger::open(context)?),
-        };
-        let mut started = Ok(());
-        if !unchanged {
-            ledger.set_traced(None);
-            if let (true, with_stacks) = program(wanted) {
-                started = Traced::start(context, &ledger.namespaces, with_stacks)
-                    .map(|traced| ledger.set_traced(traced));
-            }
-        }
-        ledger.configure(wanted);
-        started
-    }
-
-    fn findings(&self) -> Vec<Health> {
-        let Some(settings) = &self.settings else { return Vec::new() };
-        let mut findings = vec![self.source_finding(settings)];
-        findings.extend(self.ledger.iter().flat_map(|ledger| shortcomings(ledger, settings)));
-        if let Some(error) = &self.net_rx_error {
-            findings.push(Health::new(Verdict::Fails, "NET_RX timing", error));
-        } else if self.net_rx.is_some() {
-            findings.push(Health::new(Verdict::Works, "NET_RX timing", "by the softirq tracepoints"));
-        }
-        findings
-    }
-
-    fn source_finding(&self, settings: &config::drops::Drops) -> Health {
-        const COUNTERS: &str = "from the kernel's counters, with fewer reasons and no stacks";
-        let (verdict, detail) = match (self.ledger.as_ref().map(Ledger::traced), &self.ledger_error) {
-            (None, error) => (Verdict::Fails, error.clone().unwrap_or_default()),
-            (Some(Some(traced)), _) => {
-                let reasons = traced.namer.reasons().len();
-                (Verdict::Works, format!("by the kfree_skb tracepoint, with {reasons} reasons"))
-            }
-            (Some(None), Some(error)) => {
-                (Verdict::Limited, format!("{COUNTERS}: cannot trace kfree_skb: {error}"))
-            }
-            (Some(None), None) if settings.reasons => {
-                (Verdict::Limited, format!("{COUNTERS}: this kernel gives no drop reasons; Linux 5.17 does"))
-            }
-            (Some(None), None) => (Verdict::Works, format!("{COUNTERS}, since drops.reasons is false")),
-        };
-        Health::new(verdict, "packet drops", detail)
-    }
-}
-
-/// What would leave the alerts without a denominator, or a setting without effect.
-fn shortcomings(ledger: &Ledger, settings: &config::drops::Drops) -> Vec<Health> {
-    let mut findings = Vec::new();
-    let mut limited =
-        |subject: &str, detail: String| findings.push(Health::new(Verdict::Limited, subject, detail));
-    if ledger.uplinks().is_empty() {
-        let cause = if settings.uplinks.is_empty() {
-            "there is no physical device or default route"
-        } else {
-            "no interface matches"
-        };
-        limited(
-            "drops.uplinks",
-            format!("{cause}, so the node's drop ratio has no denominator; name one from `ip link`"),
-        );
-    }
-    if ledger.interfaces.unreadable > 0 {
-        let count = ledger.interfaces.unreadable;
-        limited(
-            "packet drops",
-            format!("{count} network namespaces without a process cannot be read; that takes CAP_SYS_ADMIN"),
-        );
-    }
-    if let Some(traced) = ledger.traced() {
-        let mut known = traced.namer.reasons();
-        known.extend(
-            nic::REASONS
-                .into_iter()
-                .chain(counters::COUNTED.iter().map(|counted| counted.reason))
-                .map(str::to_owned),
-        );
-        for reason in settings.classes.keys().filter(|reason| !known.contains(reason)) {
-            let near = did_you_mean(reason, &known);
-            limited(
-                "drops.classes",
-                format!("this kernel has no reason {reason}, unless a module adds it{near}"),
-            );
+    fn configure_accounting(&mut self, settings: &Settings) -> Result<()> {
+        match &mut self.accounting {
+            Some(accounting) => accounting.configure(settings),
+            closed => closed.insert(Accounting::open(&self.context)?).configure(settings),
         }
     }
-    findings
+
+    fn read(&mut self, purpose: Purpose) {
+        if let Some(accounting) = &mut self.accounting {
+            accounting.refresh(purpose);
+        }
+        self.net_rx.refresh();
+    }
 }
 
 impl Collector for Drops {
     const NAME: &str = "drops";
     const PROFILES: &[ProfileKind] = &[PROFILE];
+    /// Nothing here refuses a config: what cannot attach gives way to the counters, or is shown as down.
     type Change = Arc<Settings>;
 
     fn new(context: Arc<Context>) -> Self {
-        Self { context, state: Mutex::default() }
+        Self {
+            context,
+            settings: None,
+            accounting: None,
+            net_rx: NetRx::default(),
+            ledger_error: None,
+            net_rx_error: None,
+            last_increases: WindowPart::default(),
+        }
     }
 
-    fn prepare(&self, settings: &Arc<Settings>) -> anyhow::Result<Self::Change> {
+    fn prepare(&self, settings: &Arc<Settings>) -> Result<Self::Change> {
         Ok(settings.clone())
     }
 
     fn commit(&mut self, settings: Self::Change) {
-        let config = &settings.config;
-        let mut state = self.state.lock();
-        state.apply(&self.context, &config.drops);
-        for Health { verdict, subject, detail } in state.findings() {
+        self.apply(&settings);
+        for Health { verdict, subject, detail } in health::of(self) {
             match verdict {
                 Verdict::Works => tracing::info!("{subject}: {detail}"),
                 Verdict::Limited | Verdict::Fails => tracing::warn!("{subject}: {detail}"),
@@ -191,54 +119,59 @@ impl Collector for Drops {
         }
     }
 
-    fn tick(&mut self) -> Option<std::time::Duration> {
-        if let Some(ledger) = &mut self.state.lock().ledger {
-            ledger.tick();
-        }
-        Some(std::time::Duration::from_secs(1))
+    fn tick(&mut self) -> Option<Duration> {
+        self.accounting.as_mut().map(Accounting::tick)
+    }
+
+    fn refresh(&mut self) {
+        self.read(Purpose::Request);
+    }
+
+    fn refresh_for_window(&mut self) {
+        self.read(Purpose::Routine);
     }
 
     fn metrics(&self, out: &mut Metrics) {
-        let state = &mut *self.state.lock();
-        let Some(settings) = &state.settings else { return };
-        if let Some(ledger) = &mut state.ledger {
+        let Some(settings) = &self.settings else { return };
+        let ledger = self.accounting.as_ref().map(|accounting| &accounting.ledger);
+        if let Some(ledger) = ledger {
             ledger.metrics(out);
         }
-        if let Some(net_rx) = &state.net_rx {
-            let online = state.ledger.as_ref().map(|ledger| &ledger.softnet.squeezes);
-            net_rx.metrics(|cpu| online.is_none_or(|online| online.contains_key(&cpu)), out);
+        if self.net_rx.is_running() {
+            self.net_rx.metrics(|cpu| ledger.is_none_or(|ledger| ledger.has_seen_cpu(cpu)), out);
         }
-        let net_rx = settings.net_rx_timing.then_some(("net_rx", &state.net_rx_error));
-        for (part, error) in [("ledger", &state.ledger_error)].into_iter().chain(net_rx) {
+        let net_rx = settings.net_rx_timing.then_some(("net_rx", &self.net_rx_error));
+        for (part, error) in [("ledger", &self.ledger_error)].into_iter().chain(net_rx) {
             let help =
                 "1 if this part of the drop collector runs as configured; else 0, with the cause at /status.";
-            out.gauge(
-                "pilotlight_drops_up",
-                help,
-                Labels::from([("part", part)]),
-                f64::from(error.is_none()),
-            );
+            out.gauge("pilotlight_drops_up", help, Labels::from([("part", part)]), error.is_none().into());
         }
     }
 
     fn status(&self, out: &mut Status) {
-        let mut state = self.state.lock();
-        let mut status = state.ledger.as_mut().map_or_else(|| json!({}), Ledger::status);
-        let problems = state.findings().into_iter().filter(|finding| finding.verdict != Verdict::Works);
-        let traced = state.ledger.as_ref().and_then(Ledger::traced);
-        status["enabled"] = state.settings.is_some().into();
-        status["net_rx_timing"] = state.net_rx.is_some().into();
+        let mut status = self.accounting.as_ref().map_or_else(|| json!({}), Accounting::status);
+        let problems = health::of(self).into_iter().filter(|health| health.verdict != Verdict::Works);
+        let tracer = self.accounting.as_ref().and_then(|accounting| accounting.tracer.as_ref());
+        status["enabled"] = self.settings.is_some().into();
+        status["net_rx_timing"] = self.net_rx.is_running().into();
         status["problems"] =
-            problems.map(|finding| format!("{}: {}", finding.subject, finding.detail)).collect();
+            problems.map(|health| format!("{}: {}", health.subject, health.detail)).collect();
         status["map_bytes"] =
-            (traced.map_or(0, Traced::map_bytes) + state.net_rx.as_ref().map_or(0, NetRx::map_bytes)).into();
+            (tracer.map_or(0, |tracer| tracer.map_bytes()) + self.net_rx.map_bytes()).into();
         out.insert("drops".to_owned(), status);
     }
 
+    fn close_window(&mut self, part: &mut WindowPart) {
+        part.absorb(std::mem::take(&mut self.last_increases));
+        if let Some(accounting) = &mut self.accounting {
+            accounting.ledger.close_window(part);
+        }
+        self.net_rx.close_window(part);
+    }
+
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
-        let config = &settings.config;
-        let mut state = State::default();
-        state.apply(context, &config.drops);
-        state.findings()
+        let mut trial = Self::new(context.clone());
+        trial.apply(settings);
+        health::of(&trial)
     }
 }

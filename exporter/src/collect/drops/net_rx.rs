@@ -1,15 +1,32 @@
-//! The NET_RX softirq's wait and each CPU's time in it.
+//! The NET_RX softirq's wait, and each CPU's time in it.
 
 use anyhow::Result;
 use pilotlight_bpf::net_rx::NetRxTimer;
 
 use crate::{
     collect::budget::{Budget, Budgeted, HistogramTally, Hook, Tally, Trap},
-    model::{Labels, Metrics},
+    model::{Histogram, Labels, Metrics, WindowPart},
 };
 
-/// The timing, attached under the budget.
-pub struct NetRx(Budgeted<Timed>);
+const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
+
+/// The timing. Its counts go on when it is switched off and on again.
+#[derive(Default)]
+pub struct NetRx {
+    hook: Option<Budgeted<Timed>>,
+    /// Those of the programs that ran before the present ones.
+    earlier: NetRxTimes,
+    total: NetRxTimes,
+    /// Each CPU's busy seconds when a window last closed.
+    in_windows: Vec<f64>,
+}
+
+#[derive(Clone, Default)]
+struct NetRxTimes {
+    waits: Histogram,
+    /// By CPU.
+    busy_seconds: Vec<f64>,
+}
 
 struct Timed {
     timer: NetRxTimer,
@@ -40,37 +57,108 @@ impl Hook for Timed {
     }
 }
 
+impl Timed {
+    fn read(&self, scale: f64) -> NetRxTimes {
+        let busy = self.busy.iter().zip(self.timer.busy_by_cpu());
+        NetRxTimes {
+            waits: self.waits.read(&self.timer.waits(), scale),
+            busy_seconds: busy.map(|(tally, raw)| tally.read(raw, scale) / 1e9).collect(),
+        }
+    }
+}
+
 impl NetRx {
-    /// Loads and attaches the programs.
-    pub fn start(budget: &Budget) -> Result<Self> {
-        let timer = NetRxTimer::load()?;
-        let busy = vec![Tally::default(); timer.busy_by_cpu().len()];
-        budget.add("drops", "net_rx", Timed { timer, waits: HistogramTally::default(), busy }).map(Self)
+    /// Loads and attaches the programs, unless they run already.
+    pub fn start(&mut self, budget: &Budget) -> Result<()> {
+        if self.hook.is_none() {
+            let timer = NetRxTimer::load()?;
+            let (waits, busy) =
+                (HistogramTally::default(), vec![Tally::default(); timer.busy_by_cpu().len()]);
+            self.hook = Some(budget.add("drops", "net_rx", Timed { timer, waits, busy })?);
+        }
+        Ok(())
+    }
+
+    /// Unloads the programs.
+    pub fn stop(&mut self) {
+        self.refresh();
+        (self.hook, self.earlier) = (None, self.total.clone());
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.hook.is_some()
+    }
+
+    /// Reads the programs' counts, which costs no system call.
+    pub fn refresh(&mut self) {
+        if let Some(times) = self.hook.as_ref().map(|hook| hook.with(|timed, scale| timed.read(scale))) {
+            self.record(times);
+        }
+    }
+
+    fn record(&mut self, mut times: NetRxTimes) {
+        times.waits.merge(&self.earlier.waits);
+        let of = |times: &NetRxTimes, cpu| times.busy_seconds.get(cpu).copied().unwrap_or(0.0);
+        for (cpu, seconds) in times.busy_seconds.iter_mut().enumerate() {
+            // An estimate may fall, which a counter must not.
+            *seconds = (*seconds + of(&self.earlier, cpu)).max(of(&self.total, cpu));
+        }
+        self.total = times;
     }
 
     /// Adds the wait, and the time of each CPU that `has_been_online`.
     pub fn metrics(&self, has_been_online: impl Fn(usize) -> bool, out: &mut Metrics) {
-        self.0.with(|hook, scale| {
-            let help = "The time from raising the NET_RX softirq to running it.";
-            let waits = hook.waits.read(&hook.timer.waits(), scale);
-            out.histogram("pilotlight_net_rx_wait_seconds", help, Labels::new(), waits);
-            for (cpu, (tally, raw)) in hook.busy.iter().zip(hook.timer.busy_by_cpu()).enumerate() {
-                if raw > 0 || has_been_online(cpu) {
-                    let (help, labels) =
-                        ("Time spent in the NET_RX softirq.", Labels::from([("cpu", cpu.to_string())]));
-                    out.counter(
-                        "pilotlight_net_rx_busy_seconds_total",
-                        help,
-                        labels,
-                        tally.read(raw, scale) / 1e9,
-                    );
-                }
+        let help = "The time from raising the NET_RX softirq to running it.";
+        out.histogram("pilotlight_net_rx_wait_seconds", help, Labels::new(), self.total.waits.clone());
+        for (cpu, &seconds) in self.total.busy_seconds.iter().enumerate() {
+            if seconds > 0.0 || has_been_online(cpu) {
+                out.counter(BUSY, "Time spent in the NET_RX softirq.", labels(cpu), seconds);
             }
-        });
+        }
+    }
+
+    /// Adds each CPU's busy time since the last call.
+    pub fn close_window(&mut self, part: &mut WindowPart) {
+        self.in_windows.resize(self.total.busy_seconds.len(), 0.0);
+        for (cpu, (given, &total)) in self.in_windows.iter_mut().zip(&self.total.busy_seconds).enumerate() {
+            part.add_increase(BUSY, labels(cpu), total - std::mem::replace(given, total));
+        }
     }
 
     /// The kernel memory of its maps.
     pub fn map_bytes(&self) -> u64 {
-        self.0.with(|hook, _| hook.timer.map_bytes())
+        self.hook.as_ref().map_or(0, |hook| hook.with(|timed, _| timed.timer.map_bytes()))
+    }
+}
+
+fn labels(cpu: usize) -> Labels {
+    Labels::from([("cpu", cpu.to_string())])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Value;
+
+    #[test]
+    fn windows_share_out_each_cpus_busy_time_across_a_restart_and_a_falling_estimate() {
+        let mut net_rx = NetRx::default();
+        let window = |net_rx: &mut NetRx, busy_seconds: [f64; 2]| {
+            net_rx.record(NetRxTimes { busy_seconds: busy_seconds.to_vec(), ..NetRxTimes::default() });
+            let mut part = WindowPart::default();
+            net_rx.close_window(&mut part);
+            let increases = part.into_sums().1.into_iter();
+            increases.map(|one| format!("{}: {}", one.labels.get("cpu"), one.amount)).collect::<Vec<_>>()
+        };
+        assert_eq!(window(&mut net_rx, [1.5, 0.0]), ["0: 1.5"]);
+        assert_eq!(window(&mut net_rx, [1.25, 2.0]), ["1: 2"]);
+        assert_eq!(window(&mut net_rx, [2.0, 2.0]), ["0: 0.5"]);
+        net_rx.stop();
+        assert_eq!(window(&mut net_rx, [0.25, 1.0]), ["0: 0.25", "1: 1"]);
+
+        let mut metrics = Metrics::default();
+        net_rx.metrics(|_| true, &mut metrics);
+        let totals: Vec<_> = metrics.family(BUSY).unwrap().series.values().collect();
+        assert_eq!(totals, [&Value::Number(2.25), &Value::Number(3.0)]);
     }
 }
