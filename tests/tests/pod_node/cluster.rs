@@ -1,17 +1,31 @@
 //! The guest's Kubernetes, which starts with the first test that needs it and ends with the guest.
 
-use std::{fs, path::PathBuf, process::Command, sync::LazyLock, time::Duration};
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    process::Command,
+    sync::LazyLock,
+    thread,
+    time::Duration,
+};
 
-use pilotlight_tests::{Process, assert_in_guest, checkout, eventually_within, run, target_dir};
+use pilotlight_tests::{
+    Process, assert_in_guest, checkout, eventually_within,
+    http::{self, Response},
+    run, target_dir, wait_until,
+};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 /// Kubernetes is slow under emulation.
 pub const LONG: Duration = Duration::from_secs(600);
+/// Busybox's `cat` hardly ever leaves `sendfile`. Removing an fentry probe waits until each task has slept or
+/// been seen in user code, so an exporter that used one beside it would not stop.
 pub const READ_RANDOM: &str = "cat /dev/urandom >/dev/null";
-/// For an exporter beside that `cat`. Removing an fentry probe waits until each task has slept or been
-/// seen in user code, and busybox's hardly leaves `sendfile`.
-pub const NO_PROBES: &str = "window: 1s\ndefault_probes: false\n";
+/// Where the API has the chart's objects for the Prometheus Operator.
+pub const MONITORING: &str = "/apis/monitoring.coreos.com/v1/namespaces/pilotlight";
+/// The `kubectl proxy` of `start.sh`.
+const API: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8001);
 
 /// A file that `tests/prepare/pod_node` made.
 pub fn kit(name: &str) -> PathBuf {
@@ -27,31 +41,31 @@ pub fn start(what: &str) {
 
 static STARTED: LazyLock<()> = LazyLock::new(|| start("cluster"));
 
-/// Runs kubectl with these words, and returns its output.
+/// The API server's answer to a GET, whatever its status.
 #[track_caller]
-pub fn kubectl(words: &str) -> String {
+fn ask(path: &str) -> Response {
     *STARTED;
-    run(Command::new("kubectl").args(words.split(' '))).success().stdout
+    http::get(API, path).unwrap()
 }
 
-/// An object, as the API server has it.
+/// The object at a path of the API.
 #[track_caller]
-pub fn get(words: &str) -> Value {
-    serde_json::from_str(&kubectl(&format!("get --output=json {words}"))).unwrap()
+pub fn get(path: &str) -> Value {
+    ask(path).ok().json()
 }
 
-/// Has kubectl `create` or `replace` an object.
+/// Creates an object with a POST, or replaces one with a PUT.
 #[track_caller]
-pub fn submit(verb: &str, object: &Value) {
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, object.to_string()).unwrap();
-    kubectl(&format!("{verb} --validate=false --filename={}", file.path().display()));
+pub fn submit(method: &str, path: &str, object: &Value) {
+    *STARTED;
+    let headers = [("content-type", "application/json")];
+    let response = http::request(API, method, path, &headers, object.to_string().as_bytes()).unwrap();
+    assert!((200..300).contains(&response.status), "{}", response.text());
 }
 
 /// A running pod, deleted on drop.
 pub struct Pod {
-    /// Its name and namespace, for kubectl.
-    pub words: String,
+    path: String,
     pub address: String,
 }
 
@@ -62,10 +76,11 @@ impl Pod {
         (template["metadata"]["name"], template["metadata"]["namespace"]) = (name.into(), namespace.into());
         template["spec"]["nodeName"] = "guest".into();
         template["spec"]["terminationGracePeriodSeconds"] = 1.into();
-        submit("create", &template);
-        let mut pod = Self { words: format!("--namespace={namespace} {name}"), address: String::new() };
+        let pods = format!("/api/v1/namespaces/{namespace}/pods");
+        submit("POST", &pods, &template);
+        let mut pod = Self { path: format!("{pods}/{name}"), address: String::new() };
         pod.address = eventually_within(LONG, name, || {
-            let status = get(&format!("pod {}", pod.words))["status"].take();
+            let status = get(&pod.path)["status"].take();
             let container = &status["containerStatuses"][0];
             assert!(container["restartCount"].as_u64().unwrap_or(0) == 0, "{status:#}\n{}", pod.log());
             let address = status["podIP"].as_str().filter(|_| container["ready"] == true);
@@ -82,20 +97,32 @@ impl Pod {
     }
 
     pub fn log(&self) -> String {
-        kubectl(&format!("logs {}", self.words))
+        ask(&format!("{}/log", self.path)).ok().text()
     }
 }
 
 impl Drop for Pod {
     fn drop(&mut self) {
-        let _ = Command::new("kubectl").args(["delete", "pod"]).args(self.words.split(' ')).output();
+        let _ = http::request(API, "DELETE", &self.path, &[], &[]);
+        let is_gone = || http::get(API, &self.path).is_ok_and(|response| response.status == 404);
+        if !thread::panicking() {
+            wait_until("the pod to go", is_gone);
+        }
     }
 }
 
 /// The chart with everything switched on, beside the Operator's own definitions and the Secret.
 pub static CHART: LazyLock<()> = LazyLock::new(|| {
-    kubectl(&format!("create --filename={}", kit("definitions").display()));
-    kubectl("wait --for=condition=Established --timeout=100s customresourcedefinitions --all");
-    kubectl(&format!("create --validate=strict --filename={}", kit("chart.yaml").display()));
-    kubectl("create secret generic scrape --namespace=pilotlight --from-literal=token=sesame");
+    let definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+    for file in fs::read_dir(kit("definitions")).unwrap() {
+        let text = fs::read_to_string(file.unwrap().path()).unwrap();
+        let definition: Value = serde_yaml::from_str(&text).unwrap();
+        submit("POST", definitions, &definition);
+        let plural = definition["spec"]["names"]["plural"].as_str().unwrap();
+        wait_until(plural, || ask(&format!("{MONITORING}/{plural}")).status == 200);
+    }
+    run(Command::new("kubectl").args(["create", "--validate=strict", "--filename"]).arg(kit("chart.yaml")))
+        .success();
+    let secret = json!({"metadata": {"name": "scrape"}, "stringData": {"token": "sesame"}});
+    submit("POST", "/api/v1/namespaces/pilotlight/secrets", &secret);
 });

@@ -3,8 +3,8 @@
 use pilotlight_tests::{Exporter, Undo, run_pilotlight, sh, wait_until};
 
 use crate::{
-    assert_reads_random_numbers,
-    cluster::{NO_PROBES, READ_RANDOM, kit, start},
+    assert_reads_random_numbers, assert_stops_with_its_default_probe,
+    cluster::{READ_RANDOM, kit, start},
 };
 
 const HEADER: &str = "RUNTIME.CONTAINERNAME PID COMM COUNT";
@@ -28,10 +28,11 @@ fn docker_and_podman_containers_go_by_their_names() {
     assert_reads_random_numbers(&profile("third", "podman").stdout, HEADER, &["third"]);
     assert!(profile("third", "docker").stderr.contains("nothing on this node matched"));
 
-    let exporter = Exporter::start(NO_PROBES);
+    let exporter = Exporter::start("");
     wait_until("each container's samples", || {
         ["random", "other", "third"].iter().all(|name| {
             exporter.folded(&format!("/debug/pprof/profile?since=5m&comm=cat&container={name}")).total() > 0
         })
     });
+    assert_stops_with_its_default_probe(exporter);
 }

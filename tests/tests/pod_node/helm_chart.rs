@@ -9,9 +9,10 @@ use pilotlight_tests::{
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::cluster::{CHART, LONG, Pod, get, submit};
+use crate::cluster::{CHART, LONG, MONITORING, Pod, get, submit};
 
 const PORT: u16 = 9947;
+const CONFIG_MAP: &str = "/api/v1/namespaces/pilotlight/configmaps/pilotlight";
 const DEAF_SOCKET: &str = "import socket, time
 deaf = socket.socket(type=socket.SOCK_DGRAM)
 deaf.bind(('', 5000))
@@ -33,14 +34,14 @@ fn start_shop() -> Pod {
 /// A Prometheus with the job that the Operator makes of the PodMonitor, and the PrometheusRule's
 /// rules, which here wait seconds instead of minutes.
 fn prometheus_of_the_operator(address: SocketAddr) -> (Prometheus, NamedTempFile) {
-    let endpoint = &get("podmonitor --namespace=pilotlight pilotlight")["spec"]["podMetricsEndpoints"][0];
+    let endpoint = &get(&format!("{MONITORING}/podmonitors/pilotlight"))["spec"]["podMetricsEndpoints"][0];
     let relabelings = endpoint["relabelings"].to_string();
     let relabelings =
         relabelings.replace("sourceLabels", "source_labels").replace("targetLabel", "target_label");
     let discovered = json!({"__meta_kubernetes_pod_node_name": "guest",
         "namespace": "pilotlight", "pod": "pilotlight-abcde", "container": "pilotlight"});
     let rules = NamedTempFile::new().unwrap();
-    let groups = get("prometheusrule --namespace=pilotlight pilotlight")["spec"].to_string();
+    let groups = get(&format!("{MONITORING}/prometheusrules/pilotlight"))["spec"].to_string();
     fs::write(&rules, groups.replace(r#""for":"5m""#, r#""for":"5s""#)).unwrap();
     let prometheus = Prometheus::scraping(address)
         .job_setting("scrape_interval", "5s".into())
@@ -64,7 +65,8 @@ fn panel_queries() -> Vec<String> {
 #[test]
 fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map() {
     *CHART;
-    let template = get("daemonset --namespace=pilotlight pilotlight")["spec"]["template"].take();
+    let template =
+        get("/apis/apps/v1/namespaces/pilotlight/daemonsets/pilotlight")["spec"]["template"].take();
     let exporter = Pod::start("pilotlight", "pilotlight-abcde", template);
     let address = SocketAddr::new(exporter.address.parse().unwrap(), PORT);
     assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
@@ -110,11 +112,11 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     }
     drop((prometheus, listener, victim));
 
-    let mut config_map = get("configmap --namespace=pilotlight pilotlight");
+    let mut config_map = get(CONFIG_MAP);
     let file = &mut config_map["data"]["pilotlight.yml"];
     *file =
         format!("{}probes: [vfs_open]\nevents: [{{match: sched_switch}}]\n", file.as_str().unwrap()).into();
-    submit("replace", &config_map);
+    submit("PUT", CONFIG_MAP, &config_map);
     eventually_within(LONG, "the new probe and event", || {
         let metrics = Metrics::parse(&fetch(address, "/metrics"));
         let calls = metrics.sum("pilotlight_probe_calls_total", &[("probe", "vfs_open")]);

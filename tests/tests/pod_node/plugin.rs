@@ -7,7 +7,7 @@ use pilotlight_tests::{Process, Signal, checkout, wait_until};
 
 use crate::{
     POD_HEADER, assert_reads_random_numbers,
-    cluster::{CHART, LONG, Pod, READ_RANDOM, kubectl},
+    cluster::{CHART, LONG, Pod, READ_RANDOM, get},
 };
 
 /// In a process group of its own, as under a shell.
@@ -21,7 +21,7 @@ fn plugin(words: &str) -> Process {
 
 fn await_clean_up() {
     wait_until("the plugin's pod to go", || {
-        !kubectl("get pods --namespace=pilotlight").contains("pilotlight-run")
+        !get("/api/v1/namespaces/pilotlight/pods").to_string().contains("pilotlight-run")
     });
 }
 

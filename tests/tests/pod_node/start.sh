@@ -7,6 +7,9 @@ set -euo pipefail
 [[ -n ${PILOTLIGHT_GUEST:-} ]] || { echo "this runs only in a guest" >&2 && exit 1; }
 kit=$1
 
+# Under emulation, collecting garbage is a large part of what the Go daemons do.
+export GOGC=300
+
 declare -A daemons
 daemon() {
     setsid "$@" </dev/null &>"/var/log/$1.log" &
@@ -20,9 +23,12 @@ await() {
         for name in "${!daemons[@]}"; do
             kill -0 "${daemons[$name]}" || { tail "/var/log/$name.log" >&2 && exit 1; }
         done
-        sleep 3
+        sleep 2
     done
 }
+
+# Starting kubectl takes seconds here, so whatever polls goes through one `kubectl proxy`.
+api_says() { [[ $(busybox wget -q -O - "http://127.0.0.1:8001$1") == *"$2"* ]]; }
 
 install_programs() {
     [[ ! -e /usr/local/bin/kubectl ]] || return 0
@@ -39,12 +45,11 @@ install_programs() {
 
 start_docker() {
     daemon dockerd --iptables=false --bridge=none
-    await docker info
+    await test -S /run/docker.sock
     docker load --quiet --input "$kit/busybox.tar"
 }
 
 start_api_server() {
-    openssl genrsa -out account.key 2048
     echo 'token,admin,1,system:masters' >tokens.csv
     cat >kubeconfig <<END
 apiVersion: v1
@@ -55,13 +60,15 @@ contexts: [{name: it, context: {cluster: it, user: it}}]
 current-context: it
 END
     install -D kubeconfig "$HOME/.kube/config"
-    daemon etcd --data-dir=/var/lib/etcd --heartbeat-interval=1000 --election-timeout=5000
-    daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certificates \
+    daemon etcd --data-dir=/var/lib/etcd --heartbeat-interval=1000 --election-timeout=5000 --unsafe-no-fsync
+    daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
+        --tls-cert-file="$kit/node.crt" --tls-private-key-file="$kit/node.key" \
         --advertise-address=192.0.2.1 --service-cluster-ip-range=10.96.0.0/24 --endpoint-reconciler-type=none \
-        --token-auth-file=tokens.csv --service-account-issuer=test --service-account-key-file=account.key \
-        --service-account-signing-key-file=account.key --kubelet-preferred-address-types=InternalIP \
+        --token-auth-file=tokens.csv --service-account-issuer=test --service-account-key-file="$kit/node.key" \
+        --service-account-signing-key-file="$kit/node.key" --kubelet-preferred-address-types=InternalIP \
         --allow-privileged=false --disable-admission-plugins=ServiceAccount,TaintNodesByCondition \
         --enable-priority-and-fairness=false --watch-cache=false
+    daemon kubectl proxy --port=8001
 }
 
 start_containerd() {
@@ -78,7 +85,7 @@ disable_apparmor = true
 cni = {bin_dir = "/usr/lib/cni", conf_dir = "$PWD/networks"}
 END
     daemon containerd --config containerd.toml
-    await ctr version
+    await test -S /run/containerd/containerd.sock
     for image in "$kit"/*.tar; do ctr --namespace k8s.io images import "$image"; done
 }
 
@@ -88,14 +95,16 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
+tlsCertFile: $kit/node.crt
+tlsPrivateKeyFile: $kit/node.key
 syncFrequency: 10s
 localStorageCapacityIsolation: false
 makeIPTablesUtilChains: false
 evictionHard: {memory.available: 1Mi}
 END
-    await kubectl get namespace default
+    await api_says /api/v1/namespaces/default Active
     daemon kubelet --config=kubelet.yaml --kubeconfig=kubeconfig --node-ip=192.0.2.1 --housekeeping-interval=1m
-    await kubectl wait --for=condition=Ready node/guest
+    await api_says /api/v1/nodes/guest KubeletReady
 }
 
 install_programs
