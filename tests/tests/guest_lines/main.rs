@@ -1,5 +1,6 @@
-//! `pilotlight lines` on the kernel and on nfsd. Only the 6.1 guest has debug files.
+//! `pilotlight lines` on the kernel and on nfsd. The tests that need debug files are in `linux_6_1`.
 
+mod linux_6_1;
 #[path = "../host_lines/report.rs"]
 mod report;
 
@@ -12,8 +13,7 @@ use std::{
 };
 
 use pilotlight_tests::{
-    Process, Signal, Undo, assert_in_guest, cache_dir, checkout, guest_kernel, pilotlight, sh,
-    start_one_shot, workload,
+    Process, Signal, Undo, assert_in_guest, checkout, pilotlight, sh, start_one_shot, workload,
 };
 use report::{Report, calls, number};
 use serde_json::Value;
@@ -23,23 +23,9 @@ const PATCHING_PATIENCE: Duration = Duration::from_secs(900);
 /// Each write of the exported disk takes this long.
 const DISK_DELAY_NS: u64 = 50_000_000;
 
-/// A file that tests/prepare/guest_lines fetched; `None` in the guest that is tested without any.
-fn debug_file(name: &str) -> Option<String> {
-    let kernel = guest_kernel();
-    let folder = cache_dir().join(format!("kernel-debug/{}_{}", kernel.package, kernel.version));
-    (kernel.series == "6.1").then(|| folder.join(name).display().to_string())
-}
-
 fn lines(arguments: &[&str]) -> Report {
     let mut command = pilotlight(&["lines", "-o", "json", "--cpu-per-core", "off"]);
     Report(Process::spawn(command.args(arguments)).wait_within(PATCHING_PATIENCE).success().json())
-}
-
-/// Removing a kprobe waits for several grace periods, and `nfsd4_open` takes over a hundred.
-fn expedite_rcu() -> Undo {
-    let before = fs::read_to_string("/sys/kernel/rcu_expedited").unwrap();
-    fs::write("/sys/kernel/rcu_expedited", "1").unwrap();
-    Undo::shell(format!("echo {} >/sys/kernel/rcu_expedited", before.trim()))
 }
 
 fn opens_that_the_server_counted() -> u64 {
@@ -49,7 +35,12 @@ fn opens_that_the_server_counted() -> u64 {
 }
 
 /// Times `nfsd4_open` over eight opens by name, which wait for the disk, and four by file handle.
-fn time_opens(script: &str, flags: &[&str]) -> Report {
+fn time_opens(flags: &[&str]) -> Report {
+    assert_in_guest();
+    let script = checkout().join("tests/tests/guest_lines/nfs.sh").display().to_string();
+    let _server = Undo::shell(format!("{script} stop"));
+    sh(&format!("{script} start"));
+
     let before = opens_that_the_server_counted();
     let report =
         lines(&[&["module:nfsd", "nfsd4_open", "--all", "-c", &format!("{script} opens")], flags].concat());
@@ -72,32 +63,12 @@ fn time_opens(script: &str, flags: &[&str]) -> Report {
 }
 
 #[test]
-fn twelve_nfs_opens_are_followed_by_line_and_by_block() {
-    assert_in_guest();
-    let script = checkout().join("tests/tests/guest_lines/nfs.sh").display().to_string();
-    let _expedited = expedite_rcu();
-    let _server = Undo::shell(format!("{script} stop"));
-    sh(&format!("{script} start"));
-
-    let by_block = time_opens(&script, &[]);
+fn twelve_nfs_opens_are_followed_by_block_without_a_debug_file() {
+    let by_block = time_opens(&[]);
     assert!(
         by_block.lines().iter().all(|block| block["line"].is_null() && block["offset"].is_i64()),
         "{by_block}"
     );
-
-    if let Some(module) = debug_file("nfsd.ko") {
-        let by_line = time_opens(&script, &["--debuginfo", &module]);
-        assert!(
-            by_line.lines().iter().all(|line| line["file"].as_str().unwrap().ends_with("fs/nfsd/nfs4proc.c"))
-        );
-        // binutils reads the same debug file: each line is one that it finds in the function.
-        let known = sh(&format!(
-            "objdump --disassemble=nfsd4_open --line-numbers --inlines {module} | grep -o 'nfs4proc.c:[0-9]*'"
-        ));
-        for line in by_line.lines() {
-            assert!(known.lines().any(|known| known == format!("nfs4proc.c:{}", line["line"])), "{line}");
-        }
-    }
 
     sh("mount --bind /dev/null /proc/kcore");
     let _masked = Undo::shell("umount /proc/kcore");
@@ -107,22 +78,22 @@ fn twelve_nfs_opens_are_followed_by_line_and_by_block() {
     assert!(from_file.lines().iter().any(same), "{waiting} is not in {from_file}");
 }
 
-#[test]
-fn a_core_function_that_sleeps_is_timed_for_its_target_alone() {
+/// Times `hrtimer_nanosleep` for a program that sleeps twelve times, and returns the line that sleeps.
+fn time_sleeps(flags: &[&str]) -> Value {
     assert_in_guest();
     let command = format!("{} work", workload("lines_O2").display());
-    let vmlinux = debug_file("vmlinux");
-    let flags = vmlinux.iter().flat_map(|file| ["--debuginfo", file]);
-    let report =
-        lines(&["kernel", "hrtimer_nanosleep", "-c", &command].into_iter().chain(flags).collect::<Vec<_>>());
+    let report = lines(&[&["kernel", "hrtimer_nanosleep", "-c", &command], flags].concat());
     assert_eq!(report.calls(), 12, "{report}");
     report.assert_balanced();
     let sleep = report.calling("do_nanosleep");
     assert!(sleep == report.costliest() && number(sleep, "avg_ns") > 3_500_000, "{report}");
-    assert_eq!(
-        sleep["file"].as_str().is_some_and(|file| file.ends_with("kernel/time/hrtimer.c")),
-        vmlinux.is_some()
-    );
+    sleep.clone()
+}
+
+#[test]
+fn a_core_function_that_sleeps_is_timed_by_block_for_its_target_alone() {
+    let sleep = time_sleeps(&[]);
+    assert!(sleep["file"].is_null(), "{sleep}");
 }
 
 fn net_rx_runs() -> u64 {
