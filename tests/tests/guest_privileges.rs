@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, fs, process::Command};
 
 use pilotlight_tests::{
-    Exporter, Process, Undo, assert_in_guest, eventually, guest_kernel, pilotlight_binary, run, sh, workload,
+    Exporter, Process, Signal, Undo, assert_in_guest, eventually, guest_kernel, pilotlight_binary, run, sh,
+    wait_until, workload,
 };
 use tempfile::TempDir;
 
@@ -27,7 +28,14 @@ impl Scene {
         ));
         let mut program = Command::new("setpriv");
         program.args(["--reuid=4321", "nice"]).arg(folder.path().join("chain")).args(["libc", "900000"]);
-        Self { program: Process::spawn(&mut program), folder }
+        let program = Process::spawn(&mut program);
+        wait_until("the program to start", || {
+            let maps = fs::read_to_string(format!("/proc/{}/maps", program.pid())).unwrap();
+            maps.contains("/chain") && maps.contains("/libc.so")
+        });
+        // It runs only while it is sampled, since it would take half of the emulator's time.
+        program.signal(Signal::SIGSTOP);
+        Self { program, folder }
     }
 
     /// pilotlight as an ordinary user with all capabilities but those `withheld`.
@@ -45,23 +53,27 @@ impl Scene {
     fn lost_without(&self, withheld: &[&str]) -> BTreeSet<&'static str> {
         let config = format!(
             "window: 1s\ncpu: {{frequency: 97}}\nevents: [{{match: sched_switch}}]\n\
-             probes: [{{function: main, binary: {}/chain}}, {{function: vfs_open, mechanism: kprobe}}]",
+             probes: [{{function: main, binary: {}/chain}}, {{function: vfs_open, mechanism: kprobe}}, \
+             {{function: vfs_fallocate, mechanism: fentry}}]",
             self.folder.path().display()
         );
         let mut serve = self.pilotlight(withheld);
         let exporter =
             Exporter::launch(serve.arg("serve").arg(format!("--pid={}", self.program.pid())), Some(&config));
+        self.program.signal(Signal::SIGCONT);
         let stacks = eventually("samples in the kernel", || {
             let stacks = exporter.folded("/debug/pprof/profile?since=1m");
             (stacks.count(|stack| stack.leaf().ends_with("_[k]")) >= 5).then_some(stacks)
         });
+        self.program.signal(Signal::SIGSTOP);
         let metrics = exporter.metrics();
         let is_up = |probe| metrics.sum("pilotlight_probe_up", &[("probe", probe)]) == 1.0;
         let has = |frames: &[&str]| stacks.count(|stack| stack.has_chain(frames)) > 0;
         let is_kernel_entry =
             |frame: &String| frame.starts_with("asm_") || frame.starts_with("entry_SYSCALL");
         let features = [
-            ("fentry", is_up("net_rx_action")),
+            ("the default probe", is_up("net_rx_action")),
+            ("fentry", is_up("vfs_fallocate")),
             ("kprobes", is_up("vfs_open")),
             ("uprobes", is_up("main")),
             ("events", metrics.sum("pilotlight_events_total", &[]) > 0.0),
@@ -72,8 +84,11 @@ impl Scene {
         features.into_iter().filter(|(_, works)| !works).map(|(name, _)| name).collect()
     }
 
+    /// What `check` says of CPU stacks. To try out the rest would take three times as long.
     fn check(&self, withheld: &[&str]) -> String {
-        run(self.pilotlight(withheld).arg("check")).stdout
+        let config = self.folder.path().join("stacks.yml");
+        fs::write(&config, "default_probes: false\ndrops: {enabled: false}").unwrap();
+        run(self.pilotlight(withheld).args(["check", "--config"]).arg(config)).stdout
     }
 }
 
@@ -81,7 +96,7 @@ impl Scene {
 fn the_shipped_capabilities_suffice_and_each_of_the_lesser_ones_costs_what_check_says() {
     let scene = Scene::set();
     assert_eq!(scene.lost_without(&[]), [].into());
-    let verdicts = scene.check(&[]);
+    let verdicts = run(scene.pilotlight(&[]).arg("check")).success().stdout;
     // The guest has no uplink.
     assert!(
         verdicts.lines().all(|line| line.starts_with("ok") || line.contains("drops.uplinks")),

@@ -40,7 +40,9 @@ fn the_default_config_profiles_every_process_and_leaves_idle_time_out() {
         0,
         "{profile}"
     );
-    assert_eq!(exporter.metrics().sum("pilotlight_probe_up", &[("probe", "net_rx_action")]), 1.0);
+    // This kernel has fentry too, but removing that can wait for ever.
+    let by_tracepoints = [("probe", "net_rx_action"), ("mechanism", "tracepoint")];
+    assert_eq!(exporter.metrics().sum("pilotlight_probe_up", &by_tracepoints), 1.0);
 }
 
 #[test]

@@ -49,12 +49,7 @@ fn the_binary_alone_with_busybox_does_the_main_job_and_resolves_host_names() {
     }
     for series in ["6.1", "6.12"] {
         let output = in_guest(|guest| {
-            guest.args(["--timeout", "200", "--bare"]).arg(root.path()).args([
-                series,
-                "/bin/busybox",
-                "sh",
-                "/bare.sh",
-            ])
+            guest.args(["--bare"]).arg(root.path()).args([series, "/bin/busybox", "sh", "/bare.sh"])
         });
         let parts: Vec<_> = output.split("@@\n").collect();
         assert_main_job(&Metrics::parse(parts[0]), &Folded::parse(parts[1]));
