@@ -21,6 +21,7 @@ func inBrowser(t *testing.T, script string, environment ...string) {
 }
 
 func TestGrafanasFlameGraphComponentDrawsOurAnswer(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig()})
 	e.waitForStacks(t)
 	start, end, _ := e.closedWindows(t, cpuType)
@@ -31,6 +32,7 @@ func TestGrafanasFlameGraphComponentDrawsOurAnswer(t *testing.T) {
 }
 
 func TestThePageInChromium(t *testing.T) {
+	t.Parallel()
 	config := strings.Replace(usualConfig(), "probes: [", `probes: [{function: no_such_function_here}, `, 1)
 	e := start(t, setup{config: strings.Replace(config, "test-node", `"<img src=x>"`, 1) + `
 events: [{name: first_nap, match: "syscalls:sys_enter_clock_nanosleep", snapshot: true}]

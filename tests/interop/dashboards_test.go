@@ -12,9 +12,12 @@ import (
 
 	"connectrpc.com/connect"
 	"github.com/grafana/grafana-foundation-sdk/go/cog"
-	"github.com/grafana/grafana-foundation-sdk/go/cog/plugins"
 	"github.com/grafana/grafana-foundation-sdk/go/dashboard"
+	"github.com/grafana/grafana-foundation-sdk/go/datasource"
 	"github.com/grafana/grafana-foundation-sdk/go/grafanapyroscope"
+	"github.com/grafana/grafana-foundation-sdk/go/heatmap"
+	promql "github.com/grafana/grafana-foundation-sdk/go/prometheus"
+	"github.com/grafana/grafana-foundation-sdk/go/timeseries"
 	querierv1 "github.com/grafana/pyroscope/api/gen/proto/go/querier/v1"
 	typesv1 "github.com/grafana/pyroscope/api/gen/proto/go/types/v1"
 )
@@ -42,18 +45,38 @@ func strictComplaints(content string) string {
 	return ""
 }
 
-func TestDashboardsPassTheFoundationSDKsStrictDecoding(t *testing.T) {
-	plugins.RegisterDefaultPlugins()
+// Registers the schemas that the dashboards use. All of the SDK's would add minutes of compiling.
+func registerSchemas() *cog.Runtime {
+	schemas := cog.NewRuntime()
+	schemas.RegisterPanelcfgVariant(heatmap.VariantConfig())
+	schemas.RegisterPanelcfgVariant(timeseries.VariantConfig())
+	schemas.RegisterDataqueryVariant(datasource.VariantConfig())
+	schemas.RegisterDataqueryVariant(promql.VariantConfig())
 	// The SDK knows these queries by another name than their data source's type.
 	profiles := grafanapyroscope.VariantConfig()
 	profiles.Identifier = "grafana-pyroscope-datasource"
-	cog.NewRuntime().RegisterDataqueryVariant(profiles)
+	schemas.RegisterDataqueryVariant(profiles)
+	return schemas
+}
+
+// Not parallel: the SDK's schemas are global.
+func TestDashboardsPassTheFoundationSDKsStrictDecoding(t *testing.T) {
+	schemas := registerSchemas()
 	files := dashboardFiles(t)
 	for name, content := range files {
 		var decoded dashboard.Dashboard
 		check(t, json.Unmarshal(content, &decoded))
 		if complaints := strictComplaints(string(content)); complaints != "" {
 			t.Errorf("%s: %s", name, complaints)
+		}
+		for _, one := range decoded.Panels {
+			// The SDK has no schema for flame graphs.
+			if one.Panel == nil || one.Panel.Type == "flamegraph" {
+				continue
+			}
+			if _, known := schemas.ConfigForPanelcfgVariant(one.Panel.Type); !known {
+				t.Errorf("%s: add the panel type %s to registerSchemas", name, one.Panel.Type)
+			}
 		}
 		if err := decoded.Validate(); err != nil || *decoded.Uid != "pilotlight-"+name {
 			t.Errorf("%s has the uid %s: %v", name, *decoded.Uid, err)
@@ -67,6 +90,7 @@ func TestDashboardsPassTheFoundationSDKsStrictDecoding(t *testing.T) {
 }
 
 func TestAlertsLinkToDashboardsAndVariablesThatExist(t *testing.T) {
+	t.Parallel()
 	alerts, err := os.ReadFile("../../config/alerts.yml")
 	check(t, err)
 	files := dashboardFiles(t)
@@ -164,6 +188,7 @@ func (e *exporter) hasProfiles(t *testing.T, query target, selector string) bool
 }
 
 func TestEveryPanelHasDataInALiveRun(t *testing.T) {
+	t.Parallel()
 	// Often enough to catch the shop in a softirq.
 	config := strings.Replace(usualConfig(), "frequency: 199", "frequency: 997", 1)
 	e := start(t, setup{config: config + fmt.Sprintf("drops: {uplinks: [lo]}\nexport: {pyroscope: {url: %q}}", startPyroscope(t).url)})

@@ -32,6 +32,7 @@ func otlpConfig(c *collector, transport, more string) string {
 }
 
 func TestTheCollectorGetsEveryWindowOnceThroughAnOutage(t *testing.T) {
+	t.Parallel()
 	forEachTransport(t, func(t *testing.T, transport string) {
 		c := startCollector(t, transport, nil)
 		e := start(t, setup{config: usualConfig() + "labels: {cluster: test}\n" + otlpConfig(c, transport, "")})
@@ -54,6 +55,7 @@ func TestTheCollectorGetsEveryWindowOnceThroughAnOutage(t *testing.T) {
 }
 
 func TestTheCollectorGetsCountersGaugesAndExponentialHistograms(t *testing.T) {
+	t.Parallel()
 	forEachTransport(t, func(t *testing.T, transport string) {
 		c := startCollector(t, transport, nil)
 		config := otlpConfig(c, transport, "profiles: false, metrics_interval: 1s, compression: none")
@@ -106,6 +108,7 @@ func TestTheCollectorGetsCountersGaugesAndExponentialHistograms(t *testing.T) {
 }
 
 func TestTheStandardVariablesAloneSetUpMutualTLSAndHeaders(t *testing.T) {
+	t.Parallel()
 	forEachTransport(t, func(t *testing.T, transport string) {
 		files := newCertificates(t)
 		c := startCollector(t, transport, map[string]any{"tls": map[string]any{
@@ -139,6 +142,7 @@ func TestTheStandardVariablesAloneSetUpMutualTLSAndHeaders(t *testing.T) {
 }
 
 func TestAServerFromAnUnknownAuthorityGetsNothing(t *testing.T) {
+	t.Parallel()
 	files := newCertificates(t)
 	c := startCollector(t, "http", map[string]any{"tls": map[string]any{"cert_file": files.certificate, "key_file": files.key}})
 	config := fmt.Sprintf("export: {otlp: {endpoint: 'https://%s', tls: {ca_file: %q}}}", c.address, newCertificates(t).authority)
@@ -150,6 +154,7 @@ func TestAServerFromAnUnknownAuthorityGetsNothing(t *testing.T) {
 }
 
 func TestAThrottledSinkWaitsAsLongAsItIsTold(t *testing.T) {
+	t.Parallel()
 	forEachTransport(t, func(t *testing.T, transport string) {
 		c := startCollector(t, transport, nil)
 		throttled, err := status.New(codes.ResourceExhausted, "slow down").
@@ -168,6 +173,7 @@ func TestAThrottledSinkWaitsAsLongAsItIsTold(t *testing.T) {
 }
 
 func TestRejectedWindowsAreCountedAndARotatedSecretIsUsedButNeverShown(t *testing.T) {
+	t.Parallel()
 	forEachTransport(t, func(t *testing.T, transport string) {
 		c := startCollector(t, transport, nil)
 		c.failWith(status.Error(codes.Unauthenticated, "token first-secret and key inline-secret are unknown"))
@@ -192,6 +198,7 @@ func TestRejectedWindowsAreCountedAndARotatedSecretIsUsedButNeverShown(t *testin
 }
 
 func TestSIGTERMFlushesTheOpenWindow(t *testing.T) {
+	t.Parallel()
 	c := startCollector(t, "grpc", nil)
 	config := strings.Replace(usualConfig(), "window: 1s", "window: 5m", 1) +
 		fmt.Sprintf("export: {flush_timeout: 1m, otlp: {endpoint: 'http://%s', protocol: grpc}}", c.address)

@@ -14,6 +14,7 @@ import (
 )
 
 func TestGooglesPprofReadsTheProfiles(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig()})
 	e.waitForStacks(t)
 

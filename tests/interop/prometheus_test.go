@@ -105,6 +105,7 @@ func (e *exporter) scrape(t *testing.T, accept string) scrape {
 }
 
 func TestTheCurrentPrometheusParserReadsEveryFormatAlike(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig(), mode: "calls"})
 	const series = `{__name__="pilotlight_probe_duration_seconds", probe="wait_for_disk"}`
 	if empty := e.scrape(t, acceptProtobuf).natives[series]; empty == nil || empty.Count != 0 {
@@ -205,6 +206,7 @@ func (p prometheus) waitFor(t *testing.T, query string) (value float64) {
 }
 
 func TestDebiansPrometheusFindsTheQuantilesOfNativeHistograms(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig(), mode: "calls"})
 	p := startPrometheus(t, e, "--enable-feature=native-histograms,exemplar-storage")
 	calls := e.makeKnownCalls(t)

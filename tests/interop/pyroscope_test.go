@@ -81,6 +81,7 @@ func (e *exporter) waitForBacklog(t *testing.T, windows float64) {
 }
 
 func TestPyroscopeGetsEveryWindowOnceAfterBeingDownAndThrottling(t *testing.T) {
+	t.Parallel()
 	p := startPyroscope(t)
 	p.down.Store(true)
 	e := start(t, setup{config: usualConfig() + fmt.Sprintf(`
@@ -108,6 +109,7 @@ export:
 }
 
 func TestWindowsThatLeaveTheHistoryDuringAnOutageAreCounted(t *testing.T) {
+	t.Parallel()
 	p := startPyroscope(t)
 	p.failure.Store(uint32(connect.CodeUnavailable))
 	e := start(t, setup{config: usualConfig() + fmt.Sprintf("history: 2s\nexport: {pyroscope: {url: %q}}", p.url)})
@@ -119,6 +121,7 @@ func TestWindowsThatLeaveTheHistoryDuringAnOutageAreCounted(t *testing.T) {
 }
 
 func TestAHangingBackEndHoldsUpNeitherAnotherSinkNorScrapesNorTheExit(t *testing.T) {
+	t.Parallel()
 	// The kernel completes its connections, and nobody reads them.
 	hanging, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
@@ -140,6 +143,7 @@ export:
 }
 
 func TestARequestThatIsNeverAnsweredTimesOut(t *testing.T) {
+	t.Parallel()
 	hanging, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	defer hanging.Close()

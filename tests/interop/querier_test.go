@@ -70,6 +70,7 @@ func (e *exporter) flameGraph(t *testing.T, request *querierv1.SelectMergeStackt
 }
 
 func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig() + "labels: {cluster: test}"})
 	e.waitForStacks(t)
 	client := e.querier(connect.WithSendGzip())
@@ -175,6 +176,7 @@ func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
 }
 
 func TestAPrunedFlameGraphKeepsItsTotal(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig(), mode: "tree"})
 	eventually(t, "many stacks", func() bool { return len(e.pprof(t, "profile?since=1h").Sample) > 100 })
 	start, end, parsed := e.closedWindows(t, cpuType)

@@ -56,6 +56,7 @@ func (e *exporter) peakKiB(t *testing.T) (peak int) {
 }
 
 func TestTLSAndCredentialsGuardEveryRouteButTheHealthChecks(t *testing.T) {
+	t.Parallel()
 	files, renewed, token := newCertificates(t), newCertificates(t), writeFile(t, "token", "token-secret\n")
 	trusting := func(files certificates) *http.Client {
 		return &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: files.pool}}}
@@ -99,6 +100,7 @@ server:
 }
 
 func TestABadServerOrExportSectionStopsTheStartAndNamesTheCause(t *testing.T) {
+	t.Parallel()
 	for config, cause := range map[string]string{
 		"server: {bearer_token_file: /no/such/token}":                       "cannot read /no/such/token",
 		"server: {tls: {cert_file: /dev/null, key_file: /dev/null}}":        "holds no certificate",
@@ -119,6 +121,7 @@ func TestABadServerOrExportSectionStopsTheStartAndNamesTheCause(t *testing.T) {
 }
 
 func TestRequestsPastALimitGetAClearRefusal(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig() + "server: {max_requests: 2, max_request_size: 2KiB}"})
 	var bomb bytes.Buffer
 	compressor := gzip.NewWriter(&bomb)
@@ -150,6 +153,7 @@ func TestRequestsPastALimitGetAClearRefusal(t *testing.T) {
 }
 
 func TestClientsThatStallAreDisconnected(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig() + "server: {timeout: 3s}"})
 	before := e.descriptors(t)
 	silent := []net.Conn{e.dial(t, ""), e.dial(t, "GET /metrics HTTP/1.1\r\nHo")}
@@ -171,6 +175,7 @@ func TestClientsThatStallAreDisconnected(t *testing.T) {
 }
 
 func TestHundredsOfSilentConnectionsDoNotKeepAScrapeOut(t *testing.T) {
+	t.Parallel()
 	e := start(t, setup{config: usualConfig() + "server: {timeout: 1h}"})
 	for range 600 {
 		e.dial(t, "GET /met")
@@ -181,6 +186,7 @@ func TestHundredsOfSilentConnectionsDoNotKeepAScrapeOut(t *testing.T) {
 	}
 }
 
+// Not parallel: it takes both cores, and would starve the others.
 func TestTwoHundredScrapesAndProfilesAtOnceAreAllAnsweredInBoundedMemory(t *testing.T) {
 	patient := &http.Client{Timeout: 5 * patience, Transport: &http.Transport{DisableKeepAlives: true}}
 	config := strings.NewReplacer("frequency: 199", "frequency: 997", "512MiB", "128MiB").Replace(usualConfig())
