@@ -33,6 +33,10 @@ as_root() {
     fi
 }
 
+# features_of_tests PROFILE: what the exporter's dev-dependencies switch on in its other dependencies.
+# A dev build that asks for the same reuses the tests' build, instead of compiling tokio and all above it again.
+features_of_tests() { [[ $1 != dev ]] || echo tokio/test-util; }
+
 # cached DIRECTORY FUNCTION [ARGUMENT...]: unless DIRECTORY exists, has FUNCTION fill it.
 # The function gets an empty directory as its first argument. Concurrent callers wait for
 # the first, and nobody sees a half-filled directory.
