@@ -5,7 +5,7 @@ PILOTLIGHT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pilotlight
 export PILOTLIGHT_CACHE
 export PATH := $(PILOTLIGHT_CACHE)/bin:$(HOME)/.cargo/bin:$(PATH):/usr/local/go/bin:/usr/sbin:/sbin
 
-.PHONY: help run demo test test-package lint bench soak package build-tools test-tools
+.PHONY: help run demo test test-extended test-package lint bench soak package build-tools test-tools
 
 help: ## this list
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -16,8 +16,11 @@ run: build-tools ## build and start the exporter; ARGS='--config FILE' passes fl
 demo: test-tools ## cause packet drops, and follow them to their cause
 	@scripts/demo $(ARGS)
 
-test: test-tools ## the test suite; ONLY=SUITE TEST=NAME KERNEL=6.1 narrow it
+test: test-tools ## unit tests, this kernel and one guest; ONLY=SUITE TEST=NAME KERNEL=6.1 choose others
 	@tests/run $(if $(KERNEL),--kernel $(KERNEL)) '$(ONLY)' $(TEST)
+
+test-extended: test-tools ## the other suites: the older guest, pods, real clients and packages
+	@PROFILE=$(or $(PROFILE),dev) tests/run --extended $(if $(KERNEL),--kernel $(KERNEL)) '$(ONLY)' $(TEST)
 
 test-package: test-tools ## the tests of what `make package` builds
 	@tests/run package_ $(TEST)

@@ -5,14 +5,14 @@ mod report;
 
 use std::{fs, process::Command};
 
-use pilotlight_tests::{Finished, checkout, pilotlight, run, run_pilotlight, workload};
+use pilotlight_tests::{Finished, checkout, pilotlight, private_workload, run, run_pilotlight, workload};
 use report::{Report, calls, number};
 use serde_json::Value;
 
 const SLEEP_NS: u64 = 4_000_000;
 
 fn lines(build: &str, function: &str, mode: &str, flags: &[&str]) -> Command {
-    let program = workload(build);
+    let program = private_workload(build);
     let (path, command) = (program.to_str().unwrap(), format!("{} {mode}", program.display()));
     let mut lines = pilotlight(&["lines", path, function, "--cpu-per-core", "off", "-c", &command]);
     lines.args(flags).env_remove("DEBUGINFOD_URLS");
@@ -120,20 +120,9 @@ fn a_refused_address_is_reported_and_the_rest_still_run() {
 }
 
 #[test]
-fn the_probes_own_time_is_measured_and_taken_off() {
-    let (report, finished) = timed("lines_O0", "quick", "quick");
-    let (cost, took) = (number(&report.0, "probe_cost_ns"), printed(&finished, "took") as u64);
-    let reported: u64 =
-        report.lines().iter().map(|line| number(line, "count") * number(line, "avg_ns")).sum();
-    // Each line holds at least one probe, whose time the workload's own clock includes.
-    let least_taken_off = 2000 * report.lines().len() as u64 * cost / 2;
-    assert!(cost > 0 && reported + least_taken_off < took, "of {took} ns: {report}");
-}
-
-#[test]
 fn the_probed_program_computes_what_it_does_alone() {
     for (function, mode) in [("work", "work"), ("quick", "quick"), ("count_down", "odd_code")] {
-        let alone = run(Command::new(workload("lines_O2")).arg(mode)).success();
+        let alone = run(Command::new(private_workload("lines_O2")).arg(mode)).success();
         assert_eq!(printed(&timed("lines_O2", function, mode).1, "checksum"), printed(&alone, "checksum"));
     }
 }
@@ -177,5 +166,20 @@ fn what_cannot_be_timed_is_refused_with_the_cause() {
     for (target, function, cause, hint) in cases {
         let error = run_pilotlight(&["lines", target, function, "--timeout", "1"]).exits_with(1).stderr;
         assert!(error.contains(cause) && error.contains(hint), "{error}");
+    }
+}
+
+mod alone {
+    use super::*;
+
+    #[test]
+    fn the_probes_own_time_is_measured_and_taken_off() {
+        let (report, finished) = timed("lines_O0", "quick", "quick");
+        let (cost, took) = (number(&report.0, "probe_cost_ns"), printed(&finished, "took") as u64);
+        let reported: u64 =
+            report.lines().iter().map(|line| number(line, "count") * number(line, "avg_ns")).sum();
+        // Each line holds at least one probe, whose time the workload's own clock includes.
+        let least_taken_off = 2000 * report.lines().len() as u64 * cost / 2;
+        assert!(cost > 0 && reported + least_taken_off < took, "of {took} ns: {report}");
     }
 }

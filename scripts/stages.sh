@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Timed stages that run side by side, and whose output is never mixed.
+
+stage_records=$(mktemp -d)
+trap 'rm -rf "$stage_records"' EXIT
+background_jobs=()
+
+# stage NAME COMMAND...: runs and times the command. `summarize` reports a failure.
+stage() {
+    local name=$1 start=$SECONDS verdict=ok
+    shift
+    echo "=== $name"
+    "$@" || verdict=FAILED
+    printf '%-24s %5d s  %s\n' "$name" $((SECONDS - start)) "$verdict" | tee -a "$stage_records/summary" |
+        sed 's/^/=== /'
+}
+
+# in_background COMMAND...: starts the command, and keeps its output for `await_background`.
+in_background() {
+    local log=$stage_records/${#background_jobs[@]}.log
+    : >"$log"
+    {
+        # Bash has background jobs ignore Ctrl-C, and their children would inherit that.
+        trap - INT QUIT
+        "$@"
+    } &>>"$log" &
+    background_jobs+=($!)
+}
+
+# Follows each job's output to its end, in the order in which they were started.
+await_background() {
+    local index
+    for index in "${!background_jobs[@]}"; do
+        tail --lines=+1 --follow --sleep-interval=0.2 --pid="${background_jobs[index]}" "$stage_records/$index.log"
+        wait "${background_jobs[index]}" || echo "a background job FAILED" >>"$stage_records/summary"
+    done
+    background_jobs=()
+}
+
+all_stages_passed() { ! grep -q 'FAILED$' "$stage_records/summary"; }
+
+# Prints each stage's time and verdict, and fails if any stage did.
+summarize() {
+    echo
+    cat "$stage_records/summary"
+    printf '%-24s %5d s\n' 'from start to end' "$SECONDS"
+    all_stages_passed
+}
