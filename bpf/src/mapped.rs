@@ -8,8 +8,6 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-pub use crate::arch::PAGE_BYTES as PAGE;
-
 /// A mapping of a BPF array, a ring or a perf buffer. None of them can shrink under it.
 pub struct Mapped {
     start: NonNull<u8>,

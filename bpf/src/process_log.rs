@@ -8,10 +8,7 @@ use std::{
 
 use perf_event_open_sys::bindings as sys;
 
-use crate::{
-    mapped::{Mapped, PAGE},
-    perf,
-};
+use crate::{arch::PAGE_BYTES, mapped::Mapped, perf};
 
 const HEAD: usize = std::mem::offset_of!(sys::perf_event_mmap_page, data_head) / 8;
 const TAIL: usize = std::mem::offset_of!(sys::perf_event_mmap_page, data_tail) / 8;
@@ -83,7 +80,7 @@ impl ProcessLog {
             attributes.set_watermark(1);
             attributes.__bindgen_anon_2.wakeup_watermark = size as u32 / 4;
         })?;
-        let buffer = Mapped::new(event.as_fd(), 0, PAGE + size, libc::PROT_READ | libc::PROT_WRITE)?;
+        let buffer = Mapped::new(event.as_fd(), 0, PAGE_BYTES + size, libc::PROT_READ | libc::PROT_WRITE)?;
         Ok(Self { event, buffer, size })
     }
 
@@ -94,7 +91,8 @@ impl ProcessLog {
         let mut record = Vec::new();
         while tail < head {
             // Records are whole words long, and may wrap around the end.
-            let word = |index: u64| words[(PAGE + (tail + 8 * index) as usize % self.size) / 8].load(Acquire);
+            let word =
+                |index: u64| words[(PAGE_BYTES + (tail + 8 * index) as usize % self.size) / 8].load(Acquire);
             let length = (word(0) >> 48).max(8);
             record.clear();
             record.extend((0..length / 8).map(word));

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::mapped::PAGE;
+use crate::arch::PAGE_BYTES;
 
 /// In whose time a stack was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,9 +72,9 @@ impl UserStack<'_> {
     /// The word at `address`, if it was copied or lies on the frame-pointer chain.
     pub fn word(&self, address: u64) -> Option<u64> {
         if address >= self.start && address.saturating_add(8) <= self.end {
-            let offset = (address - (self.start & !(PAGE as u64 - 1))) as usize;
+            let offset = (address - (self.start & !(PAGE_BYTES as u64 - 1))) as usize;
             let word = self.pages.get(offset..offset + 8)?;
-            return (self.missing_pages >> (offset / PAGE) & 1 == 0)
+            return (self.missing_pages >> (offset / PAGE_BYTES) & 1 == 0)
                 .then(|| bytemuck::pod_read_unaligned(word));
         }
         let mut links = self.chain.iter().take_while(|[frame, ..]| *frame != 0);

@@ -12,8 +12,9 @@ use anyhow::{Context as _, Result};
 use libbpf_rs::{MapHandle, MapType};
 
 use crate::{
+    arch::PAGE_BYTES,
     instance::create_map,
-    mapped::{Mapped, PAGE},
+    mapped::Mapped,
     raw_sample::{Context, Origin, RawSample, SampleQueue, UserStack},
     shared::skel::types::{frame_chain, stack_flag, stack_record},
 };
@@ -21,7 +22,7 @@ use crate::{
 const BUSY: u64 = 1 << 31;
 const DISCARDED: u64 = 1 << 30;
 const HEADER_BYTES: usize = 8;
-const LARGEST_RECORD: usize = 66 * PAGE;
+const LARGEST_RECORD: usize = 66 * PAGE_BYTES;
 
 /// The reading end of one ring.
 pub struct StackRing {
@@ -40,8 +41,8 @@ impl StackRing {
             Mapped::new(map.as_fd(), offset, bytes, access).context("cannot map a ring")
         };
         Ok(Self {
-            consumer: map_part(0, PAGE, libc::PROT_READ | libc::PROT_WRITE)?,
-            producer: map_part(PAGE, PAGE + size + LARGEST_RECORD.min(size), libc::PROT_READ)?,
+            consumer: map_part(0, PAGE_BYTES, libc::PROT_READ | libc::PROT_WRITE)?,
+            producer: map_part(PAGE_BYTES, PAGE_BYTES + size + LARGEST_RECORD.min(size), libc::PROT_READ)?,
             map,
             size,
         })
@@ -50,7 +51,8 @@ impl StackRing {
     fn oldest(&self) -> Option<(usize, u64)> {
         let (position, words) = (self.consumer.words()[0].load(Acquire), self.producer.words());
         let offset = position as usize & (self.size - 1);
-        let header = (position < words[0].load(Acquire)).then(|| words[(PAGE + offset) / 8].load(Acquire))?;
+        let header =
+            (position < words[0].load(Acquire)).then(|| words[(PAGE_BYTES + offset) / 8].load(Acquire))?;
         (header & BUSY == 0).then_some((offset, header))
     }
 }
@@ -60,7 +62,7 @@ impl SampleQueue for StackRing {
         let (offset, header) = self.oldest()?;
         // SAFETY: the kernel does not reuse a record's space before `advance`, which needs `&mut self`.
         let bytes = unsafe {
-            self.producer.bytes(PAGE + offset + HEADER_BYTES, (header & (DISCARDED - 1)) as usize)
+            self.producer.bytes(PAGE_BYTES + offset + HEADER_BYTES, (header & (DISCARDED - 1)) as usize)
         }?;
         let (fixed, user) = bytes.split_at_checked(size_of::<stack_record>())?;
         // SAFETY: records are 8-byte aligned, and any bytes are a valid `stack_record`.

@@ -17,8 +17,8 @@ use anyhow::{Context as _, Result, ensure};
 use flate2::{Compression, write::GzEncoder};
 use pilotlight_bpf::{
     Shared,
+    arch::PAGE_BYTES,
     kernel::possible_cpus,
-    mapped::PAGE,
     process_log::{Change, ProcessLog},
     raw_sample::{Context, Origin, RawSample, SampleQueue, UserStack},
     sampler::{Sampler, Timer},
@@ -104,7 +104,7 @@ fn record(folder: &Path, recording: &mut Recording) -> Result<()> {
 
 /// The stack, without the bytes of the ring that lie around it.
 fn owned(stack: UserStack<'_>) -> User {
-    let skipped = stack.start as usize % PAGE;
+    let skipped = stack.start as usize % PAGE_BYTES;
     let mut pages = stack.pages.to_vec();
     pages.truncate(skipped + (stack.end - stack.start) as usize);
     pages.iter_mut().take(skipped).for_each(|byte| *byte = 0);

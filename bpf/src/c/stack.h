@@ -111,7 +111,7 @@ static __always_inline bool ring_is_fuller_than(void *ring, u64 parts)
 
 static __always_inline bool may_be_user_pointer(u64 address)
 {
-	return address >= 16 * PAGE_BYTES && !(address >> 47) && !(address & 7);
+	return address >= 16 * PAGE_BYTES && !(address >> USER_ADDRESS_BITS) && !(address & 7);
 }
 
 /* The chain leads past the cap, and from Go's system stack back to the goroutine's. */

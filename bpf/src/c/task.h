@@ -37,12 +37,6 @@ struct css_set {
 	struct cgroup_subsys_state *subsys[1];
 	struct cgroup *dfl_cgrp;
 } KERNEL_TYPE;
-struct cfs_rq {
-	struct rq *rq;
-} KERNEL_TYPE;
-struct sched_entity {
-	struct cfs_rq *cfs_rq;
-} KERNEL_TYPE;
 struct mm_struct {
 	unsigned long start_stack;
 } KERNEL_TYPE;
@@ -56,7 +50,6 @@ struct task_struct {
 	struct pid *thread_pid;
 	struct css_set *cgroups;
 	struct mm_struct *mm;
-	struct sched_entity se;
 	struct thread_struct thread;
 } KERNEL_TYPE;
 
@@ -128,21 +121,9 @@ static __always_inline struct settings *get_settings(void)
 	return bpf_map_lookup_elem(&shared_settings, &zero);
 }
 
-/*
- * The kernel exports the preempt count's address only with CONFIG_KALLSYMS_ALL. But it lies at a
- * distance from this CPU's run queue that BTF tells, and the running task points to that queue.
- */
 static __always_inline u32 preempt_count(const struct settings *settings)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
-	u32 count = 0;
-
-	if (settings->preempt_count_from_rq && bpf_core_field_exists(task->se.cfs_rq)) {
-		char *rq = (char *)BPF_CORE_READ(task, se.cfs_rq, rq);
-
-		bpf_probe_read_kernel(&count, sizeof(count), rq + settings->preempt_count_from_rq);
-	}
-	return count;
+	return read_preempt_count(settings->preempt_count_from_rq);
 }
 
 /* The context beneath `own_irqs` hard interrupts: 1 for a timer's handler, else 0. */
