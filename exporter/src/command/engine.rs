@@ -115,12 +115,13 @@ impl Engine {
         self.settings.lock().clone()
     }
 
-    /// Weighs the BPF maps, shares out the rest of the limit, and returns what is free to the kernel.
+    /// Weighs the code and the BPF maps, shares out the rest of the limit, and returns what is free to the kernel.
     pub fn divide_memory(&self) {
         let (settings, map_bytes) = (self.settings(), pilotlight_bpf::all_map_bytes() as usize);
         self.map_bytes.store(map_bytes, Relaxed);
-        self.context.stacks.set_shares(settings.plan.shares(map_bytes));
-        self.context.recorder.configure(recording(&settings, map_bytes));
+        let taken = map_bytes + self.context.host.own_mapped_bytes();
+        self.context.stacks.set_shares(settings.plan.shares(taken));
+        self.context.recorder.configure(recording(&settings, taken));
         pilotlight_bpf::allocator::release();
     }
 
@@ -162,8 +163,8 @@ impl Engine {
     }
 }
 
-fn recording(settings: &Settings, map_bytes: usize) -> record::Settings {
-    let (config, shares) = (&settings.config, settings.plan.shares(map_bytes));
+fn recording(settings: &Settings, taken: usize) -> record::Settings {
+    let (config, shares) = (&settings.config, settings.plan.shares(taken));
     record::Settings {
         window: config.window.0,
         history: config.history.0,

@@ -2,6 +2,7 @@
 
 use std::{
     io::{ErrorKind, Write, stdout},
+    mem,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -128,13 +129,15 @@ impl Run {
         progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
         self.command.iter_mut().try_for_each(Held::release)?;
         let start = Instant::now();
+        // The command may have been killed before there was a handler to hear of it.
+        let mut may_have_ended = self.command.is_some();
         let deadline = start + self.timeout.unwrap_or(LONGEST_RUN.0);
         loop {
             tokio::select! {
                 _ = interrupt.recv() => break,
                 _ = terminate.recv() => break,
                 () = tokio::time::sleep_until(deadline.into()) => break,
-                _ = child_ended.recv() => if let Some(status) = self.command.as_mut().and_then(Held::status) {
+                () = async { if !mem::take(&mut may_have_ended) { child_ended.recv().await; } } => if let Some(status) = self.command.as_mut().and_then(Held::status) {
                     if !status.success() {
                         tracing::warn!("the command ended with {status}");
                     }

@@ -2,8 +2,8 @@
 
 use super::Config;
 
-/// The program itself, the kernel's symbols, and room to answer queries.
-const FIXED_BYTES: usize = 26 << 20;
+/// The kernel's symbols, the collectors' tables, and room to answer queries.
+const FIXED_BYTES: usize = 14 << 20;
 /// With less than this for the caches and the history, stacks would have no names and no past.
 const LEAST_FLEXIBLE_BYTES: usize = 8 << 20;
 
@@ -33,7 +33,7 @@ pub struct Plan {
     pub series_of_a_metric: usize,
 }
 
-/// How the memory that the BPF maps leave is divided, in bytes.
+/// How the memory that the code and the BPF maps leave is divided, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shares {
     pub mappings: usize,
@@ -66,9 +66,9 @@ impl Plan {
         }
     }
 
-    /// Divides what is left once the BPF maps, which cannot shrink, have taken `map_bytes`.
-    pub fn shares(&self, map_bytes: usize) -> Shares {
-        let flexible = self.memory.saturating_sub(FIXED_BYTES + map_bytes).max(LEAST_FLEXIBLE_BYTES);
+    /// Divides what is left once the resident code and the BPF maps, which cannot shrink, have `taken` theirs.
+    pub fn shares(&self, taken: usize) -> Shares {
+        let flexible = self.memory.saturating_sub(FIXED_BYTES + taken).max(LEAST_FLEXIBLE_BYTES);
         let (small, symbols) = (flexible / 14, flexible / 16 * 7);
         let history = flexible - 3 * small - symbols;
         Shares { mappings: small, unwind_rules: small, queue: small, symbols, history }
@@ -86,10 +86,10 @@ mod tests {
             let mut config = Config::default();
             config.limits.memory = Size(mebibytes << 20);
             let plan = Plan::of(&config);
-            for maps in [0, 3 << 20, plan.probe_maps + (4 << 20)] {
-                let Shares { mappings, unwind_rules, queue, symbols, history } = plan.shares(maps);
-                let sum = FIXED_BYTES + maps + mappings + unwind_rules + queue + symbols + history;
-                assert_eq!(sum as u64, mebibytes << 20, "{mebibytes} MiB, {maps} bytes of maps");
+            for taken in [0, 16 << 20, plan.probe_maps + (16 << 20)] {
+                let Shares { mappings, unwind_rules, queue, symbols, history } = plan.shares(taken);
+                let sum = FIXED_BYTES + taken + mappings + unwind_rules + queue + symbols + history;
+                assert_eq!(sum as u64, mebibytes << 20, "{mebibytes} MiB, {taken} bytes taken");
             }
         }
     }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use nix::time::ClockId;
+use procfs::{FromRead, process::StatM};
 
 use crate::{binary::Root, model::Clock};
 
@@ -73,6 +74,12 @@ impl Host {
         let status = fs::read(self.proc(format_args!("{pid}/status"))).ok()?;
         let status = String::from_utf8_lossy(&status);
         status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next_back()?.parse().ok())
+    }
+
+    /// What this process has resident of files and shared memory, such as its code and the rings.
+    pub fn own_mapped_bytes(&self) -> usize {
+        let pages = StatM::from_file(self.proc("self/statm")).map_or(0, |memory| memory.shared);
+        (pages * procfs::page_size()) as usize
     }
 
     /// A kernel setting such as `kernel/osrelease`.

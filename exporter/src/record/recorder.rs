@@ -36,7 +36,7 @@ pub struct Recorder {
     pub frames: Arc<Frames>,
     pub(super) clock: Arc<dyn Clock>,
     pub(super) schedule: Mutex<Schedule>,
-    /// Tells the timer that the next window ends at another time.
+    /// Tells the timer that the next window is due at another time.
     pub(super) rescheduled: Condvar,
     /// Taken before `schedule` and `captures`, where both are.
     memory: Mutex<Memory>,
@@ -110,6 +110,13 @@ impl Recorder {
 
     /// Says that every stack up to `time` has been added.
     pub fn stacks_complete(&self, time: u64) {
+        let mut schedule = self.schedule.lock();
+        let due = schedule.next_due();
+        schedule.stacks_until = time;
+        if schedule.next_due() != due {
+            self.rescheduled.notify_all();
+        }
+        drop(schedule);
         let over: Vec<_> = self.captures.lock().extract_if(.., |capture| capture.is_over(time)).collect();
         over.into_iter().for_each(|capture| capture.finish(time, &*self.clock));
     }
@@ -122,19 +129,23 @@ impl Recorder {
         receiver
     }
 
-    /// Closes each window that has ended by `time`.
-    pub fn close_until(&self, time: u64) {
-        while let end = self.next_end()
-            && end <= time
-        {
-            self.close(end);
+    /// Asks for the part of a window that has ended by `time`, and closes those whose stacks are in.
+    pub fn advance(&self, time: u64) {
+        let awaiting = self.schedule.lock().awaiting_part(time);
+        if let Some(end) = awaiting {
+            let (contributors, mut part) = (self.contributors.lock().clone(), WindowPart::default());
+            contributors.iter().for_each(|contributor| contributor.announce_end());
+            contributors.iter().for_each(|contributor| part.absorb(contributor.contribute(end)));
+            self.schedule.lock().set_part(end, self.clock.now(), part);
         }
+        while self.close_oldest().is_some() {}
     }
 
     /// Ends the last window and all captures at `time`, and lets go of the contributors.
     pub fn finish(&self, time: u64) {
         self.restart(time, None);
-        self.close_until(time);
+        self.schedule.lock().stacks_until = u64::MAX;
+        self.advance(time);
         self.contributors.lock().clear();
         self.captures.lock().drain(..).for_each(|capture| capture.finish(time, &*self.clock));
     }
@@ -145,10 +156,6 @@ impl Recorder {
         self.memory.lock().metrics(out);
     }
 
-    fn next_end(&self) -> u64 {
-        self.schedule.lock().next_end()
-    }
-
     fn restart(&self, at: u64, length: Option<Duration>) {
         let mut schedule = self.schedule.lock();
         let length = length.unwrap_or(schedule.length());
@@ -156,19 +163,15 @@ impl Recorder {
         self.rescheduled.notify_all();
     }
 
-    fn close(&self, end: u64) {
-        let (contributors, mut parts) = (self.contributors.lock().clone(), WindowPart::default());
-        contributors.iter().for_each(|contributor| contributor.announce_end());
-        contributors.iter().for_each(|contributor| parts.absorb(contributor.contribute(end)));
-
+    fn close_oldest(&self) -> Option<()> {
         let mut memory = self.memory.lock();
-        let mut window = self.schedule.lock().close(&*self.clock);
-        (window.latencies, window.increases) = parts.into_sums();
+        let mut window = self.schedule.lock().close(&*self.clock)?;
         for increase in &mut window.increases {
             increase.labels = memory.share_series_labels(&increase.labels);
         }
         self.history.push(window);
         memory.window_closed(self.open_bytes());
+        Some(())
     }
 
     fn open_bytes(&self) -> usize {

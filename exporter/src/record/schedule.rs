@@ -6,14 +6,18 @@ use std::{
 };
 
 use super::tally::{Entry, Tally};
-use crate::model::{Clock, Window};
+use crate::model::{Clock, SECOND, Window, WindowPart};
 
 /// A wall clock that moves more than this against the monotonic one has been stepped.
 const CLOCK_STEP: Duration = Duration::from_secs(1);
+/// How long a window that has ended waits for its stacks. Those that come later go into the next.
+const PATIENCE: u64 = 10 * SECOND;
 
 struct OpenWindow {
     end: u64,
     tallies: Vec<Tally>,
+    /// When the collectors gave their part, which they do as soon as the window ends.
+    ended: Option<(u64, WindowPart)>,
 }
 
 /// The windows that have not been closed. Stacks arrive a little late, so there may be several.
@@ -21,14 +25,17 @@ pub(super) struct Schedule {
     length: Duration,
     /// When the oldest began, by both clocks.
     start: (u64, SystemTime),
-    /// The oldest first, and never empty.
+    /// The oldest first. The last has not ended.
     open: VecDeque<OpenWindow>,
+    /// Every stack up to this time has been added.
+    pub stacks_until: u64,
 }
 
 impl Schedule {
     pub fn new(length: Duration, clock: &dyn Clock) -> Self {
         let now = clock.now();
-        let mut schedule = Self { length, start: (now, clock.wall_at(now)), open: VecDeque::new() };
+        let mut schedule =
+            Self { length, start: (now, clock.wall_at(now)), open: VecDeque::new(), stacks_until: now };
         schedule.open_after(now);
         schedule
     }
@@ -37,9 +44,29 @@ impl Schedule {
         self.length
     }
 
-    /// When the oldest window ends.
-    pub fn next_end(&self) -> u64 {
-        self.open[0].end
+    /// When a window is next due to end or to close.
+    pub fn next_due(&self) -> u64 {
+        let ends = self.open.iter().find(|window| window.ended.is_none()).map(|window| window.end);
+        ends.into_iter().chain(self.closes_at()).min().unwrap_or(0)
+    }
+
+    /// The end of the latest window that is over by `time`, if it has yet to get its part.
+    pub fn awaiting_part(&mut self, time: u64) -> Option<u64> {
+        let latest = self.index_at(time).checked_sub(1)?;
+        Some(&self.open[latest]).filter(|window| window.ended.is_none()).map(|window| window.end)
+    }
+
+    /// Gives the collectors' part to the latest window that is over by `end`. Any before it, which
+    /// pilotlight slept through, have none.
+    pub fn set_part(&mut self, end: u64, now: u64, part: WindowPart) {
+        let (over, mut part) = (self.index_at(end), Some(part));
+        for window in self.open.range_mut(..over).rev() {
+            window
+                .ended
+                .get_or_insert((now, WindowPart::default()))
+                .1
+                .absorb(part.take().unwrap_or_default());
+        }
     }
 
     /// Adds a stack to the window of its time; if that is closed already, to the oldest that is not.
@@ -64,10 +91,11 @@ impl Schedule {
         }
     }
 
-    /// Takes the oldest window, with its profiles alone.
-    pub fn close(&mut self, clock: &dyn Clock) -> Window {
-        self.index_at(self.next_end());
-        let OpenWindow { end: at, tallies } = self.open.pop_front().expect("a window is always open");
+    /// Takes the oldest window, if it has its part and its stacks are in or overdue.
+    pub fn close(&mut self, clock: &dyn Clock) -> Option<Window> {
+        self.closes_at().filter(|&due| due <= clock.now())?;
+        let OpenWindow { end: at, tallies, ended } = self.open.pop_front()?;
+        let (latencies, increases) = ended?.1.into_sums();
         let length = Duration::from_nanos(at - self.start.0);
         let (mut start, end) = (self.start.1, clock.wall_at(at));
         let drift = end.duration_since(start + length).unwrap_or_else(|early| early.duration());
@@ -76,12 +104,17 @@ impl Schedule {
         }
         self.start = (at, end);
         let profiles = tallies.into_iter().map(|tally| tally.finish(start, end)).collect();
-        Window { start, end, profiles, latencies: Vec::new(), increases: Vec::new() }
+        Some(Window { start, end, profiles, latencies, increases })
     }
 
     /// About the memory of the open windows' samples.
     pub fn bytes(&self) -> usize {
         self.open.iter().flat_map(|window| &window.tallies).map(Tally::bytes).sum()
+    }
+
+    fn closes_at(&self) -> Option<u64> {
+        let oldest = self.open.front()?;
+        oldest.ended.as_ref().map(|(at, _)| if oldest.end <= self.stacks_until { 0 } else { at + PATIENCE })
     }
 
     fn index_at(&mut self, time: u64) -> usize {
@@ -92,6 +125,10 @@ impl Schedule {
     }
 
     fn open_after(&mut self, start: u64) {
-        self.open.push_back(OpenWindow { end: start + self.length.as_nanos() as u64, tallies: Vec::new() });
+        self.open.push_back(OpenWindow {
+            end: start + self.length.as_nanos() as u64,
+            tallies: Vec::new(),
+            ended: None,
+        });
     }
 }

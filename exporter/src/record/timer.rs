@@ -25,8 +25,8 @@ impl WindowTimer {
         let stopping = Arc::<AtomicBool>::default();
         let (own, stop) = (recorder.clone(), stopping.clone());
         let thread = thread::Builder::new().name("windows".into()).spawn(move || {
-            while wait_for_end(&own, &stop) {
-                own.close_until(own.clock.now());
+            while wait_until_due(&own, &stop) {
+                own.advance(own.clock.now());
             }
         })?;
         Ok(Self { recorder, stopping, thread: Some(thread) })
@@ -49,10 +49,10 @@ impl Drop for WindowTimer {
 }
 
 /// False if it is time to stop.
-fn wait_for_end(recorder: &Recorder, stopping: &AtomicBool) -> bool {
+fn wait_until_due(recorder: &Recorder, stopping: &AtomicBool) -> bool {
     let mut schedule = recorder.schedule.lock();
     while !stopping.load(Relaxed) {
-        match schedule.next_end().saturating_sub(recorder.clock.now()) {
+        match schedule.next_due().saturating_sub(recorder.clock.now()) {
             0 => return true,
             left => drop(recorder.rescheduled.wait_for(&mut schedule, Duration::from_nanos(left))),
         }

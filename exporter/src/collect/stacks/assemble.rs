@@ -96,7 +96,6 @@ impl Assembler {
             self.state.sources.sweep(batch.until, self.clock.now());
         }
         self.recorder.stacks_complete(batch.until);
-        self.state.recorded.publish(batch.until, |()| {});
     }
 
     fn follow_options(&mut self) {

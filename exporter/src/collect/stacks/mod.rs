@@ -21,7 +21,6 @@ use std::{
         mpsc,
     },
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use anyhow::Result;
@@ -38,7 +37,7 @@ pub use self::{
     shortcomings::shortcomings,
     sources::{Describe, Occurrence, Source, Trigger},
 };
-use super::{Settings, published::Published};
+use super::Settings;
 use crate::{
     config::plan::Shares,
     host::{Host, workloads::Workloads},
@@ -47,9 +46,6 @@ use crate::{
     symbols::Fetch,
 };
 
-/// How long a window waits for its stacks to be named. Those that come later go into the next.
-const PATIENCE: Duration = Duration::from_secs(10);
-
 /// What the two threads and their owner share.
 struct State {
     sources: Sources,
@@ -57,8 +53,6 @@ struct State {
     options: Mutex<Options>,
     /// The memory of the batches between the threads.
     queued_bytes: AtomicUsize,
-    /// Up to when the stacks are with the recorder.
-    recorded: Published<()>,
 }
 
 #[derive(Clone)]
@@ -115,7 +109,6 @@ impl State {
             counts: Counts::default(),
             options: Mutex::new(options),
             queued_bytes: AtomicUsize::new(0),
-            recorded: Published::default(),
         })
     }
 }
@@ -132,7 +125,7 @@ impl Stacks {
     pub fn start(bpf: &Arc<Shared>, parts: Parts, settings: &Arc<Settings>) -> Result<Self> {
         let state = State::new(settings);
         let mailbox = Arc::new(Mailbox { requests: Mutex::default(), wakeups: Wakeups::new()? });
-        parts.recorder.add_contributor(Arc::new(Flush { state: state.clone(), mailbox: mailbox.clone() }));
+        parts.recorder.add_contributor(mailbox.clone());
         let drain = Drain::new(parts.host.clone(), state.clone(), mailbox.clone());
         let (batches, received) = mpsc::sync_channel(drain::MAX_BATCHES);
         let (shared, knows_context) = (state.clone(), bpf.knows_context());
@@ -230,18 +223,13 @@ impl Stacks {
     }
 }
 
-/// Holds a window open until its stacks have come through.
-struct Flush {
-    state: Arc<State>,
-    mailbox: Arc<Mailbox>,
-}
-
-impl Contributor for Flush {
+/// The stacks reach the recorder by themselves. A pass at a window's end brings its last ones at once.
+impl Contributor for Mailbox {
     fn announce_end(&self) {
-        self.mailbox.wakeups.wake();
+        self.wakeups.wake();
     }
 
-    fn contribute(&self, end: u64) -> WindowPart {
-        self.state.recorded.read(end, PATIENCE, |()| WindowPart::default())
+    fn contribute(&self, _end: u64) -> WindowPart {
+        WindowPart::default()
     }
 }

@@ -124,7 +124,7 @@ impl Replay {
 
     /// A moment after the last sample.
     fn end(&self) -> u64 {
-        self.samples.last().map_or(self.clock.now(), |last| last.origin.time) + MILLISECOND
+        self.samples.last().map_or(0, |last| last.origin.time).max(self.clock.now()) + MILLISECOND
     }
 
     /// The samples of a scene that are yet to be played.
@@ -142,7 +142,7 @@ impl Replay {
         }
         let changes = self.changes.extract_if(.., |(time, _)| *time <= until).collect();
         self.assembler.take(&self.unwinder.take(until, changes, &mut queues));
-        self.recorder.close_until(until);
+        self.recorder.advance(until);
     }
 
     /// Plays the rest in one pass, and gives all windows.

@@ -184,7 +184,7 @@ fn a_slow_calls_time_is_shared_out_to_the_samples_within_it() {
 }
 
 #[test]
-fn each_window_holds_what_the_collectors_counted_in_it() {
+fn each_window_holds_what_the_collectors_counted_in_it_however_late_its_stacks_are() {
     /// Has dropped one packet for each millisecond of the window's end.
     struct Dropping;
 
@@ -201,8 +201,27 @@ fn each_window_holds_what_the_collectors_counted_in_it() {
 
     let mut replay = Replay::new(SHORT);
     (0..2).for_each(|_| replay.recorder.add_contributor(Arc::new(Dropping)));
+    for _ in 0..3 {
+        replay.clock.advance(SHORT.window);
+        replay.recorder.advance(replay.clock.now());
+    }
+    assert_eq!(replay.recorder.history.reach(), None);
     let windows = replay.finish();
     let increases: Vec<_> = windows[..3].iter().flat_map(|window| &window.increases).collect();
     assert_eq!(increases.iter().map(|increase| increase.amount).collect::<Vec<_>>(), [20.0, 40.0, 60.0]);
     assert!(Arc::ptr_eq(&increases[0].labels, &increases[2].labels), "windows share their labels");
+}
+
+#[test]
+fn windows_close_without_stacks_that_are_stuck_and_get_them_later() {
+    let mut replay = Replay::new(record::Settings { window: Duration::from_secs(1), ..ROOMY });
+    let taken = replay.samples.len();
+    for _ in 0..30 {
+        replay.clock.advance(Duration::from_secs(1));
+        replay.recorder.advance(replay.clock.now());
+    }
+    assert_eq!(replay.counter("pilotlight_history_seconds", []), 20);
+    replay.play_until(replay.clock.now());
+    let windows = replay.finish();
+    assert_eq!((count(&windows[..20]), count(&windows[20..=20])), (0, taken));
 }
