@@ -10,6 +10,8 @@ mod command;
 mod config;
 mod export;
 mod host;
+#[cfg(test)]
+mod layout;
 mod model;
 mod net;
 mod record;
