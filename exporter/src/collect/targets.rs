@@ -110,7 +110,7 @@ impl Targets {
             (Filter::Pid, !wanted.pids.is_empty()),
             (Filter::Comm, !wanted.comms.is_empty()),
             (Filter::Cgroup, !wanted.cgroups.is_empty()),
-            (Filter::Workload, wanted.names_places()),
+            (Filter::Workload, wanted.names_workloads()),
         ];
         let kinds: Vec<_> =
             kinds.into_iter().filter_map(|(kind, is_wanted)| is_wanted.then_some(kind)).collect();
@@ -163,7 +163,7 @@ impl Filters {
         let by_path = wanted.cgroups.iter().flat_map(|path| context.workloads.resolve(path));
         let mut now: FxHashSet<_> =
             by_path.map(|cgroup| Target::Cgroup { id: cgroup.id, v1: cgroup.v1 }).collect();
-        if wanted.names_places() {
+        if wanted.names_workloads() {
             let by_name = context.workloads.matching(wanted).into_iter();
             now.extend(by_name.map(|cgroup| Target::Workload { id: cgroup.id, v1: cgroup.v1 }));
         }
@@ -184,5 +184,5 @@ impl Filters {
 }
 
 fn names_cgroups(targets: &config::targets::Targets) -> bool {
-    !targets.cgroups.is_empty() || targets.names_places()
+    !targets.cgroups.is_empty() || targets.names_workloads()
 }

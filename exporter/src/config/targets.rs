@@ -52,13 +52,13 @@ impl Targets {
     }
 
     /// Whether pods or containers are selected.
-    pub fn names_places(&self) -> bool {
+    pub fn names_workloads(&self) -> bool {
         !(self.namespaces.is_empty() && self.pods.is_empty() && self.containers.is_empty())
     }
 
     /// Whether the whole machine is the target.
     pub fn is_empty(&self) -> bool {
-        self.pids.is_empty() && self.comms.is_empty() && self.cgroups.is_empty() && !self.names_places()
+        self.pids.is_empty() && self.comms.is_empty() && self.cgroups.is_empty() && !self.names_workloads()
     }
 }
 

@@ -95,7 +95,7 @@ fn is_target(targets: &Targets, path: &str, workload: &Workload) -> bool {
         let has_id = |path: CgroupPath| path.containers.iter().any(|it| it.id.starts_with(id));
         id.len() >= SHORT_ID && path.contains(id) && has_id(CgroupPath::parse(path))
     };
-    targets.names_places()
+    targets.names_workloads()
         && allows(&targets.namespaces, &workload.namespace)
         && allows(&targets.pods, &workload.pod)
         && (allows(&targets.containers, &workload.container) || targets.containers.iter().any(is_own_id))

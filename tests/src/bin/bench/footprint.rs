@@ -1,8 +1,10 @@
 //! The default config on two busy cores, scraped and pushing.
 
 use std::{
+    env,
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
+    process::Command,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -10,6 +12,8 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
+
+use pilotlight_tests::Exporter;
 
 use crate::{
     Figures, rounds,
@@ -59,28 +63,53 @@ fn answer(mut client: &TcpStream, bytes: &AtomicU64) -> io::Result<()> {
     Ok(())
 }
 
+/// The exporter's share of the machine in percent, the part of that in BPF, and its memory in MiB.
+#[derive(Default)]
+struct Footprint {
+    share: Figures,
+    in_bpf: Figures,
+    memory: Figures,
+}
+
+/// With `EARLIER` set to another build, the two run side by side on the same programs.
 pub fn run() {
     let (mix, _timing, receiver) = (Mix::start(), time_bpf_programs(), Receiver::start());
-    let exporter = mix.exporter(&receiver.config);
-    let scrape_for = |scrapes| {
-        for _ in 0..scrapes {
-            thread::sleep(Duration::from_secs(15));
+    let earlier = env::var_os("EARLIER").map(|binary| {
+        Exporter::launch(Command::new(binary).arg("serve").args(mix.flags("--pid")), Some(&receiver.config))
+    });
+    let exporters: Vec<_> = [mix.exporter(&receiver.config)].into_iter().chain(earlier).collect();
+    let scrape_twice = || {
+        for exporter in exporters.iter().cycle().take(2 * exporters.len()) {
+            thread::sleep(Duration::from_secs(15) / exporters.len() as u32);
             exporter.get_with("/metrics", &[("accept-encoding", "gzip")]).ok();
         }
     };
-    scrape_for(2);
+    scrape_twice();
     let cores = thread::available_parallelism().map_or(1, usize::from) as f64;
-    let [mut share, mut in_bpf, mut memory] = [(); 3].map(|()| Figures::default());
+    let usages = || exporters.iter().map(|exporter| Usage::of(exporter.process.pid())).collect::<Vec<_>>();
+    let mut footprints: Vec<_> = exporters.iter().map(|_| Footprint::default()).collect();
     for _ in 0..rounds(3) {
-        let (before, start) = (Usage::of(exporter.process.pid()), Instant::now());
-        scrape_for(2);
-        let (usage, machine) =
-            (Usage::of(exporter.process.pid()).since(before), cores * start.elapsed().as_secs_f64());
-        share.0.push(100.0 * usage.cpu() / machine);
-        in_bpf.0.push(100.0 * usage.bpf / machine);
-        memory.0.push(usage.resident + usage.maps);
+        let (before, start) = (usages(), Instant::now());
+        scrape_twice();
+        let machine = cores * start.elapsed().as_secs_f64();
+        for ((after, before), footprint) in usages().into_iter().zip(before).zip(&mut footprints) {
+            let usage = after.since(before);
+            footprint.share.0.push(100.0 * usage.cpu() / machine);
+            footprint.in_bpf.0.push(100.0 * usage.bpf / machine);
+            footprint.memory.0.push(usage.resident + usage.maps);
+        }
     }
     assert!(receiver.bytes() > 0.0, "nothing was pushed");
-    println!("share of {cores} cores  {share:.3} %, aim 0.1; in BPF {in_bpf:.3} %");
-    println!("RSS and maps      {memory:.1} MiB, aim 40");
+    for (name, Footprint { share, in_bpf, memory }) in ["this build", "earlier"].iter().zip(&footprints) {
+        println!(
+            "{name:10}  {share:.3} % of {cores} cores, in BPF {in_bpf:.3} %; RSS and maps {memory:.1} MiB"
+        );
+    }
+    if let [own, earlier] = &footprints[..] {
+        println!(
+            "ratio       CPU {}, memory {}",
+            own.share.over(&earlier.share),
+            own.memory.over(&earlier.memory)
+        );
+    }
 }

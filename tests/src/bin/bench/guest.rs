@@ -1,4 +1,4 @@
-//! The fentry and kprobe rungs beside libbpf-tools' `funclatency`, under emulation.
+//! The fentry and kprobe probes beside libbpf-tools' `funclatency`, under emulation.
 
 use std::{env, process::Command};
 
