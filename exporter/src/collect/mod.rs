@@ -102,6 +102,9 @@ pub trait Collector: Sized + 'static {
     /// Adds what was measured since the last call, as a window closes.
     fn close_window(&mut self, _part: &mut WindowPart) {}
 
+    /// Stops sending stacks, which would find their ring full from now on. Its counts are still read.
+    fn stop(&mut self) {}
+
     /// Says how the settings would run on this kernel, by running them for a moment.
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health>;
 }

@@ -1,6 +1,6 @@
 //! Passes results from a thread that may be slow to readers that must not be.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -28,10 +28,10 @@ impl<T> Published<T> {
         self.changed.notify_all();
     }
 
-    /// Reads the value once it is complete up to `moment`, or as it is after `patience`. A publisher
+    /// Reads the value once it is complete up to `moment`, or as it is at `deadline`. A publisher
     /// that is stuck costs one reader that wait, and the later ones nothing.
-    pub fn read<R>(&self, moment: u64, patience: Duration, read: impl FnOnce(&mut T) -> R) -> R {
-        let (mut state, deadline) = (self.state.lock(), Instant::now() + patience);
+    pub fn read<R>(&self, moment: u64, deadline: Instant, read: impl FnOnce(&mut T) -> R) -> R {
+        let mut state = self.state.lock();
         while state.as_of < moment && !state.is_overdue {
             if self.changed.wait_until(&mut state, deadline).timed_out() {
                 state.is_overdue = state.as_of < moment;
@@ -43,22 +43,20 @@ impl<T> Published<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::thread;
+    use std::{thread, time::Duration};
 
     use super::*;
 
-    const FOR_EVER: Duration = Duration::from_secs(3600);
-
     #[test]
     fn a_reader_waits_for_a_fresh_value_but_not_twice_for_a_stuck_publisher() {
-        let published = Published::<u32>::default();
+        let (published, never) = (Published::<u32>::default(), Instant::now() + Duration::from_secs(3600));
         published.publish(10, |value| *value = 1);
-        assert_eq!(published.read(20, Duration::from_millis(1), |value| *value), 1);
-        assert_eq!(published.read(30, FOR_EVER, |value| *value), 1);
+        assert_eq!(published.read(20, Instant::now(), |value| *value), 1);
+        assert_eq!(published.read(30, never, |value| *value), 1);
 
         published.publish(25, |value| *value = 2);
         thread::scope(|scope| {
-            let reader = scope.spawn(|| published.read(30, FOR_EVER, |value| *value));
+            let reader = scope.spawn(|| published.read(30, never, |value| *value));
             published.publish(30, |value| *value = 3);
             assert_eq!(reader.join().unwrap(), 3);
         });

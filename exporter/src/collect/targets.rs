@@ -28,18 +28,18 @@ pub struct Targets {
     wanted: config::targets::Targets,
     /// `None` while every task is a target.
     filters: Option<Filters>,
+    /// Cgroups and descendants for which the set had no room, each time that they were tried.
+    refused: u64,
 }
 
 /// The values of the filters.
 pub struct Filters {
     set: TargetSet,
-    _adoption: Option<Adoption>,
+    adoption: Option<Arc<Adoption>>,
     cgroups: FxHashSet<Target>,
     /// Listed processes that had ended at the last look.
     ended: Vec<u32>,
     has_found_cgroups: bool,
-    /// Cgroups and descendants for which the set had no room, each time that they were tried.
-    refused: u64,
 }
 
 impl Collector for Targets {
@@ -48,7 +48,7 @@ impl Collector for Targets {
     type Change = Option<(config::targets::Targets, Option<Filters>)>;
 
     fn new(context: Arc<Context>) -> Self {
-        Self { context, wanted: config::targets::Targets::default(), filters: None }
+        Self { context, wanted: config::targets::Targets::default(), filters: None, refused: 0 }
     }
 
     fn prepare(&self, settings: &Arc<Settings>) -> Result<Self::Change> {
@@ -66,20 +66,19 @@ impl Collector for Targets {
             self.context.workloads.set_runtimes(&wanted.runtimes);
         }
         if let Some(filters) = &mut filters {
-            filters.refused = self.filters.as_ref().map_or(0, |former| former.refused);
-            filters.follow_cgroups(&self.context, &wanted);
+            self.refused += filters.follow_cgroups(&self.context, &wanted);
         }
         if let Err(error) = self.context.bpf.use_targets(filters.as_ref().map(|filters| &filters.set)) {
             tracing::error!("cannot apply the targets: {error:#}");
         }
         // The kernel lists new children from here on, so no fork falls in between.
-        filters.iter_mut().for_each(|filters| filters.add_descendants(&self.context.host));
+        self.refused += filters.as_ref().map_or(0, |filters| filters.add_descendants(&self.context.host));
         (self.wanted, self.filters) = (wanted, filters);
     }
 
     fn tick(&mut self) -> Option<Duration> {
         let filters = self.filters.as_mut()?;
-        filters.follow_cgroups(&self.context, &self.wanted);
+        self.refused += filters.follow_cgroups(&self.context, &self.wanted);
         if !self.wanted.pids.is_empty() {
             filters.forget_ended(&self.context.host);
         }
@@ -88,8 +87,7 @@ impl Collector for Targets {
     }
 
     fn metrics(&self, out: &mut Metrics) {
-        let refused = self.filters.as_ref().map_or(0, |filters| filters.refused);
-        out.lost("targets", "map_full", self.context.bpf.targets_lost() + refused);
+        out.lost("targets", "map_full", self.context.bpf.targets_lost() + self.refused);
     }
 
     fn status(&self, out: &mut Status) {
@@ -135,31 +133,39 @@ impl Targets {
                 }
             }
         }
+        // Older kernels refuse to attach a program to the same tracepoint twice.
+        let adopt = || match self.filters.as_ref().and_then(|former| former.adoption.clone()) {
+            Some(attached) => Ok(attached),
+            None => self.context.bpf.adopt_children().map(Arc::new),
+        };
         Ok(Filters {
             set,
-            _adoption: (!wanted.pids.is_empty()).then(|| self.context.bpf.adopt_children()).transpose()?,
+            adoption: (!wanted.pids.is_empty()).then(adopt).transpose()?,
             cgroups: FxHashSet::default(),
             ended: Vec::new(),
             has_found_cgroups: false,
-            refused: 0,
         })
     }
 }
 
 impl Filters {
-    fn add_descendants(&mut self, host: &Host) {
+    /// Says for how many there was no room.
+    fn add_descendants(&self, host: &Host) -> u64 {
+        let mut refused = 0;
         let (mut pids, mut children) = (self.set.pids(), FxHashMap::<u32, Vec<u32>>::default());
         for pid in host.pids().take_while(|_| !pids.is_empty()) {
             children.entry(host.status_field(pid, "PPid:").unwrap_or(0)).or_default().push(pid);
         }
         while let Some(pid) = pids.pop() {
-            self.refused += u64::from(self.set.add(Target::Pid(pid)).is_err());
+            refused += u64::from(self.set.add(Target::Pid(pid)).is_err());
             pids.extend(children.remove(&pid).unwrap_or_default());
         }
+        refused
     }
 
-    /// Picks up cgroups and pods that have appeared, and forgets those that are gone.
-    fn follow_cgroups(&mut self, context: &Context, wanted: &config::targets::Targets) {
+    /// Picks up cgroups and pods that have appeared, and forgets those that are gone. Says for how many
+    /// there was no room.
+    fn follow_cgroups(&mut self, context: &Context, wanted: &config::targets::Targets) -> u64 {
         let by_path = wanted.cgroups.iter().flat_map(|path| context.workloads.resolve(path));
         let mut now: FxHashSet<_> =
             by_path.map(|cgroup| Target::Cgroup { id: cgroup.id, v1: cgroup.v1 }).collect();
@@ -170,9 +176,9 @@ impl Filters {
         self.cgroups.difference(&now).for_each(|&gone| self.set.remove(gone));
         let found = now.len();
         now.retain(|target| self.cgroups.contains(target) || self.set.add(*target).is_ok());
-        self.refused += (found - now.len()) as u64;
         self.has_found_cgroups |= found > 0;
         self.cgroups = now;
+        (found - self.cgroups.len()) as u64
     }
 
     /// A child is listed a moment before /proc shows it, so it has to be missing twice.

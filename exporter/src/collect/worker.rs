@@ -3,10 +3,11 @@
 use std::{
     sync::{
         Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, anyhow};
@@ -19,7 +20,8 @@ use crate::{
 
 /// How long a reader waits for fresh values before it makes do with the last ones.
 const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_WAITING_REQUESTS: usize = 32;
+/// One of each [`Report`], and the few that a reload and the stop make.
+const MAX_WAITING_REQUESTS: usize = 8;
 
 /// A type of collector.
 pub struct Registration {
@@ -38,13 +40,22 @@ enum Request {
     Prepare(Arc<Settings>, SyncSender<Result<()>>),
     Commit(SyncSender<()>),
     Abandon,
+    Publish(Report),
+    Stop,
+}
+
+#[derive(Clone, Copy)]
+enum Report {
     Metrics,
     Status,
-    CloseWindow,
+    WindowPart,
 }
 
 #[derive(Default)]
 struct Results {
+    /// For each [`Report`], whether a request for it is waiting.
+    is_asked_for: [AtomicBool; 3],
+    stopped: Published<()>,
     metrics: Published<Arc<Metrics>>,
     status: Published<Arc<Status>>,
     /// What no window has taken yet.
@@ -90,17 +101,19 @@ impl Running {
 
     /// The metrics of all `collectors`.
     pub fn metrics(collectors: &[Arc<Self>], out: &mut Metrics) {
-        let asked: Vec<_> = collectors.iter().map(|running| running.request(Request::Metrics)).collect();
+        let asked: Vec<_> = collectors.iter().map(|running| running.ask_for(Report::Metrics)).collect();
+        let deadline = Instant::now() + PATIENCE;
         for (running, asked) in collectors.iter().zip(asked) {
-            out.absorb(&running.results.metrics.read(asked, PATIENCE, |metrics| metrics.clone()));
+            out.absorb(&running.results.metrics.read(asked, deadline, |metrics| metrics.clone()));
         }
     }
 
     /// The keys that all `collectors` add to `/status`.
     pub fn status(collectors: &[Arc<Self>], out: &mut Status) {
-        let asked: Vec<_> = collectors.iter().map(|running| running.request(Request::Status)).collect();
+        let asked: Vec<_> = collectors.iter().map(|running| running.ask_for(Report::Status)).collect();
+        let deadline = Instant::now() + PATIENCE;
         for (running, asked) in collectors.iter().zip(asked) {
-            out.extend(Status::clone(&running.results.status.read(asked, PATIENCE, |status| status.clone())));
+            out.extend(Status::clone(&running.results.status.read(asked, deadline, |status| status.clone())));
         }
     }
 
@@ -109,10 +122,19 @@ impl Running {
         !self.thread.is_finished()
     }
 
-    /// Says when the request was made. A queue that is full already holds others like it.
-    fn request(&self, request: Request) -> u64 {
+    /// Tells all `collectors` that their stacks will no longer be read, and gives them a moment to act.
+    pub fn stop(collectors: &[Arc<Self>]) {
+        collectors.iter().for_each(|running| drop(running.requests.try_send(Request::Stop)));
+        let deadline = Instant::now() + PATIENCE;
+        collectors.iter().for_each(|running| running.results.stopped.read(1, deadline, |()| {}));
+    }
+
+    /// Says when it was asked for. A request that is waiting already serves for both.
+    fn ask_for(&self, report: Report) -> u64 {
         let now = self.clock.now();
-        let _ = self.requests.try_send(request);
+        if !self.results.is_asked_for[report as usize].swap(true, SeqCst) {
+            let _ = self.requests.send(Request::Publish(report));
+        }
         now
     }
 
@@ -139,11 +161,11 @@ impl Drop for Prepared {
 
 impl Contributor for Running {
     fn announce_end(&self) {
-        self.request(Request::CloseWindow);
+        self.ask_for(Report::WindowPart);
     }
 
     fn contribute(&self, end: u64) -> WindowPart {
-        self.results.part.read(end, PATIENCE, std::mem::take)
+        self.results.part.read(end, Instant::now() + PATIENCE, std::mem::take)
     }
 }
 
@@ -160,7 +182,6 @@ fn work<C: Collector>(mut collector: C, requests: &Receiver<Request>, results: &
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let now = clock.now();
         match request {
             Request::Prepare(settings, reply) => {
                 let _ = reply.send(collector.prepare(&settings).map(|prepared| change = Some(prepared)));
@@ -171,24 +192,37 @@ fn work<C: Collector>(mut collector: C, requests: &Receiver<Request>, results: &
                 let _ = reply.send(());
             }
             Request::Abandon => change = None,
-            Request::Metrics => {
-                let mut metrics = Metrics::default();
-                collector.refresh();
-                collector.metrics(&mut metrics);
-                results.metrics.publish(now, |published| *published = Arc::new(metrics));
+            Request::Publish(report) => {
+                results.is_asked_for[report as usize].store(false, SeqCst);
+                publish(&mut collector, report, results, clock.now());
             }
-            Request::Status => {
-                let mut status = Status::new();
-                collector.refresh();
-                collector.status(&mut status);
-                results.status.publish(now, |published| *published = Arc::new(status));
+            Request::Stop => {
+                collector.stop();
+                results.stopped.publish(clock.now(), |()| {});
             }
-            Request::CloseWindow => {
-                let mut part = WindowPart::default();
-                collector.refresh_for_window();
-                collector.close_window(&mut part);
-                results.part.publish(now, |published| published.absorb(part));
-            }
+        }
+    }
+}
+
+fn publish(collector: &mut impl Collector, report: Report, results: &Results, now: u64) {
+    match report {
+        Report::Metrics => {
+            let mut metrics = Metrics::default();
+            collector.refresh();
+            collector.metrics(&mut metrics);
+            results.metrics.publish(now, |published| *published = Arc::new(metrics));
+        }
+        Report::Status => {
+            let mut status = Status::new();
+            collector.refresh();
+            collector.status(&mut status);
+            results.status.publish(now, |published| *published = Arc::new(status));
+        }
+        Report::WindowPart => {
+            let mut part = WindowPart::default();
+            collector.refresh_for_window();
+            collector.close_window(&mut part);
+            results.part.publish(now, |published| published.absorb(part));
         }
     }
 }

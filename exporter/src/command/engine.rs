@@ -157,6 +157,7 @@ impl Engine {
     pub fn finish(&self) {
         let timer = self.timer.lock().take();
         drop(timer);
+        Running::stop(&self.collectors);
         if let Some(until) = self.context.stacks.stop() {
             self.context.recorder.finish(until);
         }

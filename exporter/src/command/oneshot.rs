@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -92,6 +92,9 @@ impl Run {
         adjust(&mut config);
         let settings = engine::settings(config, true);
         let engine = Engine::start(&settings, &[register::<Targets>(), register::<Cpu>()])?;
+        if let Some(error) = engine.status().get("cpu").and_then(|cpu| cpu["error"].as_str()) {
+            bail!("{error}");
+        }
         Ok(Self {
             context: engine.context.clone(),
             settings,

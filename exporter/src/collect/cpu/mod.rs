@@ -60,13 +60,11 @@ impl Collector for Cpu {
     }
 
     fn commit(&mut self, (change, frequency): Self::Change) {
-        let context = &self.context;
-        let former = if matches!(change, Change::Keep) { None } else { self.sampling.take() };
-        let was_sampling = former.is_some();
-        if let Some(former) = former {
-            self.skipped += former.skipped();
-            self.ring_full += former.stop();
+        let was_sampling = self.sampling.is_some();
+        if !matches!(change, Change::Keep) {
+            self.stop();
         }
+        let context = &self.context;
         if let Change::Start(prepared) = change {
             if !was_sampling {
                 shortcomings(&context.host, &context.bpf).iter().for_each(|text| tracing::warn!("{text}"));
@@ -85,6 +83,13 @@ impl Collector for Cpu {
         Some(FOLLOW_INTERVAL)
     }
 
+    fn stop(&mut self) {
+        if let Some(sampling) = self.sampling.take() {
+            self.skipped += sampling.skipped();
+            self.ring_full += sampling.stop();
+        }
+    }
+
     fn metrics(&self, out: &mut Metrics) {
         let (complete, truncated) = self.context.stacks.samples();
         for (stack, count) in [("complete", complete), ("truncated", truncated)] {
@@ -97,7 +102,14 @@ impl Collector for Cpu {
 
     fn status(&self, out: &mut Status) {
         let ((complete, truncated), enabled) = (self.context.stacks.samples(), self.sampling.is_some());
-        let status = json!({"enabled": enabled, "frequency": self.frequency, "complete": complete, "truncated": truncated});
+        let failure = self.sampling.as_ref().and_then(|sampling| sampling.failure.as_ref());
+        let status = json!({
+            "enabled": enabled,
+            "frequency": self.frequency,
+            "complete": complete,
+            "truncated": truncated,
+            "error": failure.map(|error| format!("{error:#}")),
+        });
         out.insert("cpu".into(), status);
     }
 

@@ -79,6 +79,7 @@ impl Prepared {
         let samplers = (0..layout.rings).map(load).collect::<Result<_>>()?;
         let open = |cpu| Ok((cpu, layout.open_timer(&context.host, cpu)?));
         let timers = context.host.online_cpus().into_iter().map(open).collect::<Result<_>>()?;
+        context.stacks.require_process_records()?;
         Ok(Self { layout, source, samplers, timers })
     }
 

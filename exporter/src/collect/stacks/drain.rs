@@ -47,6 +47,7 @@ impl Drain {
     pub fn new(host: Host, state: Arc<State>, mailbox: Arc<Mailbox>) -> Self {
         let (mut logs, unwinder) = (ProcessLogs::default(), Unwinder::new(&host));
         logs.follow(&host, &mailbox.wakeups);
+        state.process_log_failure.lock().clone_from(&logs.failure);
         Self { host, state, mailbox, logs, rings: Vec::new(), unwinder, kernel_code: Vec::new() }
     }
 
@@ -75,6 +76,11 @@ impl Drain {
                 if self.logs.follow(&self.host, &self.mailbox.wakeups) {
                     // What ran on a CPU before its records were opened went unseen.
                     self.unwinder.invalidate_mappings();
+                }
+                let before =
+                    mem::replace(&mut *self.state.process_log_failure.lock(), self.logs.failure.clone());
+                if let (None, Some(failure)) = (before, &self.logs.failure) {
+                    tracing::warn!("{failure}");
                 }
             }
         }

@@ -23,7 +23,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 use pilotlight_bpf::{Shared, stack_ring::StackRing, wakeups::Wakeups};
 
@@ -53,6 +53,7 @@ struct State {
     options: Mutex<Options>,
     /// The memory of the batches between the threads.
     queued_bytes: AtomicUsize,
+    process_log_failure: Mutex<Option<String>>,
 }
 
 #[derive(Clone)]
@@ -109,6 +110,7 @@ impl State {
             counts: Counts::default(),
             options: Mutex::new(options),
             queued_bytes: AtomicUsize::new(0),
+            process_log_failure: Mutex::default(),
         })
     }
 }
@@ -188,6 +190,12 @@ impl Stacks {
         let wanted = Arc::new(());
         self.mailbox.post(Request::Read(ring, Arc::downgrade(&wanted)));
         RingReader { _wanted: wanted }
+    }
+
+    /// Fails unless forks, execs and mappings are followed on every CPU. Samples need that; the
+    /// other stacks make do with `/proc`.
+    pub fn require_process_records(&self) -> Result<()> {
+        self.state.process_log_failure.lock().clone().map_or(Ok(()), |failure| Err(anyhow!(failure)))
     }
 
     /// Opens a CPU's process records again, because it may have been offline unnoticed.

@@ -16,7 +16,8 @@ const FEW_CPUS: usize = 16;
 #[derive(Default)]
 pub(super) struct ProcessLogs {
     by_cpu: BTreeMap<u32, ProcessLog>,
-    has_warned: bool,
+    /// Why a CPU that is online has no log. It is tried again.
+    pub failure: Option<String>,
 }
 
 impl ProcessLogs {
@@ -26,16 +27,14 @@ impl ProcessLogs {
         self.by_cpu.retain(|cpu, _| online.contains(cpu));
         let missing: Vec<_> = online.into_iter().filter(|cpu| !self.by_cpu.contains_key(cpu)).collect();
         let before = self.by_cpu.len();
+        self.failure = None;
         for cpu in missing {
             match ProcessLog::open(cpu, if possible_cpus() <= FEW_CPUS { 256 << 10 } else { 64 << 10 }) {
                 Ok(log) => wakeups.watch(&*self.by_cpu.entry(cpu).or_insert(log)),
-                Err(_) if self.has_warned => {}
                 Err(error) => {
-                    self.has_warned = true;
-                    tracing::warn!(
-                        "cannot follow the processes of CPU {cpu} ({}), so stacks rely on /proc alone: {error}",
-                        perf_advice(host)
-                    );
+                    let advice = perf_advice(host);
+                    self.failure =
+                        Some(format!("cannot follow the processes of CPU {cpu} ({advice}): {error}"));
                 }
             }
         }
