@@ -43,8 +43,9 @@ install_programs() {
     mount --make-rshared /
 }
 
+# Left to start a containerd of its own, Docker gives up after 15 seconds.
 start_docker() {
-    daemon dockerd --iptables=false --bridge=none
+    daemon dockerd --containerd=/run/containerd/containerd.sock --iptables=false --bridge=none
     await test -S /run/docker.sock
     docker load --quiet --input "$kit/busybox.tar"
 }
@@ -72,6 +73,7 @@ END
 }
 
 start_containerd() {
+    [[ ! -S /run/containerd/containerd.sock ]] || return 0
     mkdir -p networks
     cat >networks/pods.conflist <<END
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
@@ -86,7 +88,6 @@ cni = {bin_dir = "/usr/lib/cni", conf_dir = "$PWD/networks"}
 END
     daemon containerd --config containerd.toml
     await test -S /run/containerd/containerd.sock
-    for image in "$kit"/*.tar; do ctr --namespace k8s.io images import "$image"; done
 }
 
 start_kubelet() {
@@ -108,15 +109,16 @@ END
 }
 
 install_programs
+mkdir -p /run/cluster && cd /run/cluster
+start_containerd
 if [[ $2 == docker ]]; then
     start_docker
 else
-    mkdir -p /run/cluster && cd /run/cluster
     ip link add node type dummy
     ip address add 192.0.2.1/24 dev node
     ip link set node up
     ip route add default dev node
     start_api_server
-    start_containerd
+    for image in "$kit"/*.tar; do ctr --namespace k8s.io images import "$image"; done
     start_kubelet
 fi
