@@ -30,7 +30,7 @@ use crate::{
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Memory is divided anew this long after a start, which leaves much of it free, and then this often.
 const FIRST_WEIGHING: Duration = Duration::from_secs(3);
-const WEIGHING_INTERVAL: Duration = Duration::from_secs(30);
+const WEIGHING_INTERVAL: Duration = Duration::from_secs(60);
 
 type Reply = SyncSender<Result<(), String>>;
 

@@ -72,13 +72,22 @@ impl Kallsyms {
     }
 
     pub(super) fn add(&mut self, line: Line<'_>) {
-        let name = if line.is_function { self.names.len() as u32 } else { NO_NAME };
+        let name = if line.is_function { self.add_name(&line) } else { NO_NAME };
         self.regions.entry((line.address >> 32) as u32).or_default().push([line.address as u32, name]);
-        if line.is_function {
-            self.names.push_str(line.name);
-            self.names.extend(line.module.into_iter().flat_map(|module| ["\t", module]));
-            self.names.push('\n');
+    }
+
+    /// With control-flow integrity most functions follow a `__cfi_NAME`, whose text then serves both.
+    fn add_name(&mut self, line: &Line<'_>) -> u32 {
+        let start = self.names.len();
+        self.names.push_str(line.name);
+        self.names.extend(line.module.into_iter().flat_map(|module| ["\t", module]));
+        self.names.push('\n');
+        let (before, own) = self.names.split_at(start);
+        let length = own.len();
+        if before.ends_with(own) {
+            self.names.truncate(start);
         }
+        (self.names.len() - length) as u32
     }
 
     pub(super) fn finish(&mut self) {
@@ -176,6 +185,16 @@ mod tests {
         assert_eq!(table.function_at(0xffff_8000_8000_0010), Some(("bpf_prog_far_away", Some("bpf"))));
         assert_eq!(table.function_at(0xffff_ffff_c010_0000), None);
         assert_eq!(table.function_at(0x1000), None);
+    }
+
+    #[test]
+    fn a_function_and_its_cfi_preamble_keep_their_names_in_one_text() {
+        let mut table = Kallsyms::default();
+        for (address, name) in [(0x10, "__cfi_vfs_read"), (0x20, "vfs_read")] {
+            table.add(Line { address, is_function: true, name, module: None });
+        }
+        let names = [0x1f, 0x20].map(|address| table.function_at(address).unwrap().0);
+        assert_eq!((names, table.names.len()), (["__cfi_vfs_read", "vfs_read"], 15));
     }
 
     #[test]

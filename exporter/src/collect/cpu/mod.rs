@@ -21,7 +21,7 @@ pub const PROFILE: ProfileKind = ProfileKind {
 };
 
 /// How soon a CPU that comes online is sampled.
-const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
+const FOLLOW_INTERVAL: Duration = Duration::from_secs(4);
 
 /// The collector of the `cpu` section.
 pub struct Cpu {

@@ -110,13 +110,16 @@ impl Sampling {
             }
             Progress::Stopped(skipped) => {
                 self.skipped += skipped;
-                context.stacks.reopen_cpu(cpu);
                 false
             }
         });
         let missing = online.into_iter().filter(|cpu| !self.cpus.contains_key(cpu));
         let timers: Vec<_> = missing.map(|cpu| (cpu, self.layout.open_timer(&context.host, cpu))).collect();
         if !timers.is_empty() {
+            timers
+                .iter()
+                .filter(|(_, timer)| timer.is_ok())
+                .for_each(|(cpu, _)| context.stacks.reopen_cpu(*cpu));
             self.attach(context, timers);
         }
     }

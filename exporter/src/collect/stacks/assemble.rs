@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use pilotlight_bpf::raw_sample::{Context, Origin};
 
 use super::{
-    Occurrence, Options, Parts, State, Trigger, counts::Loss, labels::Labeller, recent::RecentSamples,
-    sources::Registered,
+    Occurrence, Options, Parts, State, Trigger, counts::Loss, drain::UPKEEP, labels::Labeller,
+    recent::RecentSamples, sources::Registered,
 };
 use crate::{
-    model::{Clock, Frame, Labels, Line, SECOND, Sample, Stack},
+    model::{Clock, Frame, Labels, Line, Sample, Stack},
     record::{Entry, Recorder},
     symbols::{Failures, Sources, Symbolizer},
     unwind::{Batch, Truncation, Unwound},
@@ -91,7 +91,7 @@ impl Assembler {
         self.state.counts.lose(Loss::FileUnreadable, damaged_files);
         self.state.counts.lose(Loss::PerfMapTooLarge, perf_map_names);
         if batch.until >= self.upkeep_at {
-            self.upkeep_at = batch.until + SECOND;
+            self.upkeep_at = batch.until + UPKEEP;
             self.recorder.set_symbol_bytes(self.symbolizer.upkeep());
             self.state.sources.sweep(batch.until, self.clock.now());
         }

@@ -21,13 +21,17 @@ use crate::{
 
 /// The rings are emptied this often, or sooner when one begins to fill.
 const INTERVAL_MS: u16 = 333;
-const UPKEEP: u64 = SECOND * 9 / 10;
+/// With a pass on top of this, no file stays open for two seconds.
+pub(super) const UPKEEP: u64 = SECOND * 8 / 5;
+/// How often to look for CPUs that have come online, unless the sampler finds one first.
+const FOLLOW_CPUS: u64 = 10 * SECOND;
 pub(super) const MAX_BATCHES: usize = 256;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 
 pub(super) enum Request {
     /// Read a ring for as long as somebody holds the token.
     Read(StackRing, Weak<()>),
+    /// Open a CPU's log anew.
     Reopen(u32),
     Stop,
 }
@@ -41,6 +45,7 @@ pub(super) struct Drain {
     unwinder: Unwinder,
     /// Changes that found the queue full, and go with the next batch.
     kernel_code: Vec<KernelCode>,
+    follow_cpus_at: u64,
 }
 
 impl Drain {
@@ -48,7 +53,16 @@ impl Drain {
         let (mut logs, unwinder) = (ProcessLogs::default(), Unwinder::new(&host));
         logs.follow(&host, &mailbox.wakeups);
         state.process_log_failure.lock().clone_from(&logs.failure);
-        Self { host, state, mailbox, logs, rings: Vec::new(), unwinder, kernel_code: Vec::new() }
+        Self {
+            host,
+            state,
+            mailbox,
+            logs,
+            rings: Vec::new(),
+            unwinder,
+            kernel_code: Vec::new(),
+            follow_cpus_at: 0,
+        }
     }
 
     /// Works until it is told to stop, and says up to when it has taken the stacks.
@@ -73,16 +87,22 @@ impl Drain {
             if until >= upkeep_at {
                 upkeep_at = until + UPKEEP;
                 self.unwinder.upkeep(until, &shares);
-                if self.logs.follow(&self.host, &self.mailbox.wakeups) {
-                    // What ran on a CPU before its records were opened went unseen.
-                    self.unwinder.invalidate_mappings();
-                }
-                let before =
-                    mem::replace(&mut *self.state.process_log_failure.lock(), self.logs.failure.clone());
-                if let (None, Some(failure)) = (before, &self.logs.failure) {
-                    tracing::warn!("{failure}");
-                }
             }
+            if until >= self.follow_cpus_at {
+                self.follow_cpus_at = until + FOLLOW_CPUS;
+                self.follow_cpus();
+            }
+        }
+    }
+
+    fn follow_cpus(&mut self) {
+        if self.logs.follow(&self.host, &self.mailbox.wakeups) {
+            // What ran on a CPU before its records were opened went unseen.
+            self.unwinder.invalidate_mappings();
+        }
+        let before = mem::replace(&mut *self.state.process_log_failure.lock(), self.logs.failure.clone());
+        if let (None, Some(failure)) = (before, &self.logs.failure) {
+            tracing::warn!("{failure}");
         }
     }
 
@@ -95,7 +115,10 @@ impl Drain {
                     self.mailbox.wakeups.watch(&ring);
                     self.rings.push((ring, wanted));
                 }
-                Request::Reopen(cpu) => self.logs.close(cpu),
+                Request::Reopen(cpu) => {
+                    self.logs.close(cpu);
+                    self.follow_cpus_at = 0;
+                }
                 Request::Stop => stopping = true,
             }
         }

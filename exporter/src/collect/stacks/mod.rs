@@ -198,7 +198,7 @@ impl Stacks {
         self.state.process_log_failure.lock().clone().map_or(Ok(()), |failure| Err(anyhow!(failure)))
     }
 
-    /// Opens a CPU's process records again, because it may have been offline unnoticed.
+    /// Opens a CPU's process records again, because it has been offline.
     pub fn reopen_cpu(&self, cpu: u32) {
         self.mailbox.post(Request::Reopen(cpu));
     }
