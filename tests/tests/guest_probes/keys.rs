@@ -4,7 +4,7 @@ use std::fs;
 
 use pilotlight_tests::{Metrics, Undo, assert_in_guest, sh, wait_until, workload};
 
-use crate::{RUNGS, driver::*, exporter_with, on_each_rung, start_calls};
+use crate::{MECHANISMS, driver::*, exporter_with, on_each_mechanism, start_calls};
 
 fn count(metrics: &Metrics, labels: &[(&str, &str)]) -> f64 {
     metrics.histogram(DURATIONS, labels).count
@@ -13,14 +13,15 @@ fn count(metrics: &Metrics, labels: &[(&str, &str)]) -> f64 {
 #[test]
 fn arguments_and_the_fields_they_lead_to_split_a_histogram() {
     let mut calls = start_calls();
-    let mut entries = on_each_rung("vfs_read", "by: [count, file->f_mode, file->f_path.dentry->d_name.name]");
+    let mut entries =
+        on_each_mechanism("vfs_read", "by: [count, file->f_mode, file->f_path.dentry->d_name.name]");
     entries.push("name: misspelt, function: vfs_read, by: file->f_mod".into());
     let exporter = exporter_with(&entries, Some(&calls));
     calls.run("read", 30, 3);
     calls.run("read", 50, 5);
     let metrics = exporter.metrics();
-    for rung in RUNGS {
-        let probe = format!("{rung}_vfs_read");
+    for mechanism in MECHANISMS {
+        let probe = format!("{mechanism}_vfs_read");
         let of_zero = |bytes| {
             [("probe", &*probe), ("arg_count", bytes), ("arg_file_f_path_dentry_d_name_name", "zero")]
         };

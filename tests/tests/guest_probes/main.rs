@@ -1,17 +1,17 @@
-//! Latency probes on the rungs and the kernel features that only a guest has.
+//! Latency probes on the mechanisms and the kernel features that only a guest has.
 
 #[allow(dead_code)]
 #[path = "../host_probes/driver.rs"]
 mod driver;
 mod keys;
-mod rungs;
+mod mechanisms;
 
 use std::process::Command;
 
 use driver::{Calls, EXACT};
 use pilotlight_tests::{Exporter, assert_in_guest, workload};
 
-const RUNGS: [&str; 2] = ["fentry", "kprobe"];
+const MECHANISMS: [&str; 2] = ["fentry", "kprobe"];
 
 /// An exporter with these probes, for the whole machine or for one workload.
 fn exporter_with(entries: &[String], target: Option<&Calls>) -> Exporter {
@@ -21,10 +21,12 @@ fn exporter_with(entries: &[String], target: Option<&Calls>) -> Exporter {
     Exporter::start(&format!("{EXACT}{}probes: [{}]", targets.unwrap_or_default(), entries.join(", ")))
 }
 
-/// A probe of `function` on each rung, named `RUNG_FUNCTION`.
-fn on_each_rung(function: &str, more: &str) -> Vec<String> {
-    RUNGS
-        .map(|rung| format!("name: {rung}_{function}, function: {function}, mechanism: {rung}, {more}"))
+/// A probe of `function` on each mechanism, named `MECHANISM_FUNCTION`.
+fn on_each_mechanism(function: &str, more: &str) -> Vec<String> {
+    MECHANISMS
+        .map(|mechanism| {
+            format!("name: {mechanism}_{function}, function: {function}, mechanism: {mechanism}, {more}")
+        })
         .into()
 }
 

@@ -1,4 +1,4 @@
-//! Counts and times on each rung of the ladder.
+//! Counts and times on each attach mechanism.
 
 use std::{fs, process::Command};
 
@@ -7,13 +7,13 @@ use pilotlight_tests::{
 };
 use tempfile::TempDir;
 
-use crate::{RUNGS, driver::*, exporter_with, on_each_rung, start_calls};
+use crate::{MECHANISMS, driver::*, exporter_with, on_each_mechanism, start_calls};
 
 #[test]
-fn each_rung_counts_a_thousand_calls_and_times_those_that_sleep_or_change_cpu() {
+fn each_mechanism_counts_a_thousand_calls_and_times_those_that_sleep_or_change_cpu() {
     let mut calls = start_calls();
-    let mut entries = on_each_rung("hrtimer_nanosleep", "slow: 100ms");
-    entries.extend(on_each_rung("sched_setaffinity", ""));
+    let mut entries = on_each_mechanism("hrtimer_nanosleep", "slow: 100ms");
+    entries.extend(on_each_mechanism("sched_setaffinity", ""));
     entries.push(format!("name: uprobe, function: delay, binary: {:?}", workload("calls")));
     let exporter = exporter_with(&entries, Some(&calls));
     let sleeps = ["fentry_hrtimer_nanosleep", "kprobe_hrtimer_nanosleep", "uprobe"];
@@ -38,17 +38,17 @@ fn each_rung_counts_a_thousand_calls_and_times_those_that_sleep_or_change_cpu() 
     let rest = calls.run("delay", 976, 1).seconds;
     let metrics = exporter.metrics();
     sleeps.iter().for_each(|probe| assert_timed(&metrics, probe, 1000, 1e-6, slept + moved + rest));
-    for rung in RUNGS {
-        let probe = format!("{rung}_sched_setaffinity");
+    for mechanism in MECHANISMS {
+        let probe = format!("{mechanism}_sched_setaffinity");
         assert_timed(&metrics, &probe, 20, 0.0, moved);
-        assert_eq!(metrics.value("pilotlight_probe_up", &[("probe", &probe), ("mechanism", rung)]), 1.0);
+        assert_eq!(metrics.value("pilotlight_probe_up", &[("probe", &probe), ("mechanism", mechanism)]), 1.0);
     }
 }
 
 #[test]
 fn of_a_hundred_sleepers_each_is_timed_or_on_kprobes_counted_as_lost() {
     let mut calls = start_calls();
-    let exporter = exporter_with(&on_each_rung("hrtimer_nanosleep", ""), Some(&calls));
+    let exporter = exporter_with(&on_each_mechanism("hrtimer_nanosleep", ""), Some(&calls));
     let done = calls.run("sleepers", 100, 2_000_000);
     assert_timed(&exporter.metrics(), "fentry_hrtimer_nanosleep", 100, 2.0, 100.0 * done.seconds);
     wait_until("the missed returns", || status_of(&exporter, "kprobe_hrtimer_nanosleep")["in_progress"] == 0);
@@ -75,24 +75,24 @@ fn recursive_calls_and_calls_on_two_idle_cpus_at_once_are_each_timed() {
     ));
     let mut calls = Calls::start(Command::new(workload("calls")).current_dir(directory.path().join("both")));
     let exporter = exporter_with(
-        &[on_each_rung("vfs_fallocate", ""), on_each_rung("schedule_idle", "by: cpu")].concat(),
+        &[on_each_mechanism("vfs_fallocate", ""), on_each_mechanism("schedule_idle", "by: cpu")].concat(),
         None,
     );
 
     // An overlay passes the call on to the file system beneath it.
     let allocated = calls.run("allocate", 50, 0);
     let metrics = exporter.metrics();
-    RUNGS.iter().for_each(|rung| {
-        assert_timed(&metrics, &format!("{rung}_vfs_fallocate"), 100, 0.0, 2.0 * allocated.seconds)
+    MECHANISMS.iter().for_each(|mechanism| {
+        assert_timed(&metrics, &format!("{mechanism}_vfs_fallocate"), 100, 0.0, 2.0 * allocated.seconds)
     });
 
     // Every idle task has the PID 0, and its call lasts for as long as its CPU is busy.
-    let long_calls = |rung: &str, cpu: &str| {
-        let labels = [("probe", &*format!("{rung}_schedule_idle")), ("cpu", cpu)];
+    let long_calls = |mechanism: &str, cpu: &str| {
+        let labels = [("probe", &*format!("{mechanism}_schedule_idle")), ("cpu", cpu)];
         let histogram = exporter.metrics().histogram(DURATIONS, &labels);
         histogram.count - histogram.at_most(0.5)
     };
-    let all = || RUNGS.map(|rung| ["0", "1"].map(|cpu| long_calls(rung, cpu))).concat();
+    let all = || MECHANISMS.map(|mechanism| ["0", "1"].map(|cpu| long_calls(mechanism, cpu))).concat();
     let before = all();
     calls.run("spinners", 2, 1_000_000);
     wait_until("a long call on each CPU", || all().iter().zip(&before).all(|(now, before)| now > before));
@@ -113,15 +113,15 @@ fn behind_a_long_chain() -> NetNamespace {
 }
 
 #[test]
-fn all_three_rungs_count_net_rx_action_as_the_kernel_does_and_time_a_known_delay() {
+fn all_three_mechanisms_count_net_rx_action_as_the_kernel_does_and_time_a_known_delay() {
     assert_in_guest();
     let namespace = behind_a_long_chain();
-    let start = |rung| {
+    let start = |mechanism| {
         pilotlight_tests::start_one_shot(&[
             "latency",
             "net_rx_action",
             "--mechanism",
-            rung,
+            mechanism,
             "--by",
             "cpu",
             "-o",
