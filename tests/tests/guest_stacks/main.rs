@@ -198,3 +198,16 @@ fn samples_that_the_kernel_skips_under_a_kprobe_are_counted() {
     let _reader = shell("exec dd if=/dev/zero of=/dev/null bs=1 count=100000000");
     wait_until("skipped samples", || skipped() > before + 20.0);
 }
+
+#[test]
+fn a_reload_goes_from_one_pid_to_another_and_to_the_whole_machine() {
+    assert_in_guest();
+    let [cat, dd] = ["exec cat /dev/zero >/dev/null", "exec dd if=/dev/zero of=/dev/null bs=1M"].map(shell);
+    let only = |process: &Process| format!("{SAMPLING_ONLY}\ntargets: {{pids: [{}]}}", process.pid());
+    let exporter = Exporter::start(&only(&cat));
+    exporter.reload(&only(&dd)).ok();
+    let profile = await_samples(&exporter, "&context=task", |stack| stack.comm == "dd");
+    assert_eq!(profile.share(|stack| stack.comm == "dd"), 1.0, "{profile}");
+    exporter.reload(SAMPLING_ONLY).ok();
+    await_samples(&exporter, "", |stack| stack.comm == "cat");
+}
