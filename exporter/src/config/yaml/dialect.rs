@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use regex_lite::Regex;
+use regex_lite::{Captures, Regex};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::Mistake;
@@ -13,16 +13,20 @@ const PRIVATE: u32 = 0x10_0000;
 /// The most text that is parsed to translate one file.
 const MAX_WORK: usize = 4 << 20;
 /// What 1.1 refuses or misreads, if it is syntax and not part of a string or a comment.
-const SUSPECTS: &str = r"(?mRx)
+const SUSPECTS: &str = r#"(?mRx)
       ^[\ -]*[-:] (\ *\t[\ \t]*)       # a tab after a dash
     | ^\ * (?<blank>\t[\ \t]*) (?:\#|$) # a tab on an empty line
     | ^\ + (\t[\ \t]*) [^:\r\n]*$      # a tab after the indentation
     | ^(%[A-SU-Z].*) | ^(?<end>\.\.\.) # a directive; a document's end
     | ([&*][^\s,\[\]{}]+)              # an anchor or alias
     | (!!(?:bool|int|float|null)\b)    # a type, which the key decides anyway
-    | [\s\[,] (:[^\s,\[\]{}']+)        # a leading colon between brackets
-    | (:) [,\]}]                       # a key without a value between brackets
-";
+    # Between brackets:
+    | [\s\[{,] (?<sign>[:?>|]) [^\s,\[\]{}]          # text that starts with a sign
+    | (:) [,\]}]                                     # a key without a value
+    | " (\ *\r?\n\s*:) | [\w'] (\ *\r?\n\s*:) \s # a colon on the line after its key
+"#;
+/// Text may start with these, but between brackets 1.1 takes them for syntax.
+const SIGNS: &str = ":?>|";
 pub const BAD_SYNTAX: &str = "not valid YAML";
 
 /// Characters that libyaml refuses, or takes for line breaks, even in a comment.
@@ -30,16 +34,30 @@ fn is_awkward(c: char) -> bool {
     (c.is_control() && !"\t\n\r".contains(c)) || "\u{2028}\u{2029}\u{fffe}\u{ffff}".contains(c)
 }
 
+/// The character that stands for `c` while the parser reads.
+fn stand_in(c: char) -> char {
+    char::from_u32(PRIVATE + c as u32).unwrap_or(c)
+}
+
 pub fn escape(c: char) -> char {
-    char::from_u32(PRIVATE + c as u32).filter(|_| is_awkward(c)).unwrap_or(c)
+    if is_awkward(c) { stand_in(c) } else { c }
 }
 
 pub fn unescape(c: char) -> char {
-    (c as u32).checked_sub(PRIVATE).and_then(char::from_u32).filter(|&c| is_awkward(c)).unwrap_or(c)
+    let original = (c as u32).checked_sub(PRIVATE).and_then(char::from_u32);
+    original.filter(|&c| is_awkward(c) || SIGNS.contains(c)).unwrap_or(c)
+}
+
+/// Whether the parser could accept the text and yet read something else. It takes `[?a]` for `[a:]`.
+pub fn may_be_misread(text: &str) -> bool {
+    !has_simple_anchors(text) || words(text).any(|word| word.starts_with('?'))
 }
 
 /// Rewrites a file that the parser would refuse or misread for its dialect alone.
-pub(super) fn translate(text: String) -> Result<String, Mistake> {
+pub(super) fn translate(text: &str) -> Result<String, Mistake> {
+    // Before the first token, a tab cannot be meant as indentation.
+    let preamble = Regex::new(r"\A(?:\s|---|[#%].*)*").expect("the pattern is valid");
+    let text = preamble.replace(text, |found: &Captures<'_>| found[0].replace('\t', " ")).into_owned();
     let (mut out, mut done, mut work, mut anchors) = (String::new(), 0, 0, HashMap::new());
     for found in Regex::new(SUSPECTS).expect("the pattern is valid").captures_iter(&text) {
         let part = found.iter().skip(1).flatten().next().expect("each alternative has a group");
@@ -57,6 +75,7 @@ pub(super) fn translate(text: String) -> Result<String, Mistake> {
                 ))
             };
         }
+        let is_sign = found.name("sign").is_some();
         let is_syntax = match old {
             // A comment ends a plain scalar, but not a block scalar.
             _ if found.name("blank").or(found.name("end")).is_some() => {
@@ -64,8 +83,8 @@ pub(super) fn translate(text: String) -> Result<String, Mistake> {
             }
             _ if old.starts_with('%') && !text[done..].contains("\n---") => false,
             // A comma ends a token only between brackets.
-            ":" => token_may_follow(&out, ","),
-            _ if old.starts_with(':') => token_may_follow(&out, "") && token_may_follow(&out, "x,"),
+            _ if is_sign => token_may_follow(&out, "") && token_may_follow(&out, "x,"),
+            _ if old.trim_start() == ":" => token_may_follow(&out, ","),
             _ => token_may_follow(&out, if old.trim().is_empty() { " " } else { "" }),
         };
         out += &match old.split_at(1) {
@@ -73,8 +92,8 @@ pub(super) fn translate(text: String) -> Result<String, Mistake> {
             (".", _) => "---".to_owned(),
             ("&", name) => format!("&a{}", anchors.entry(name).insert_entry(done).get()),
             ("*", name) => anchors.get(name).map_or(old.to_owned(), |at| format!("*a{at}")),
-            (":", "") => ": ".to_owned(),
-            (":", _) => format!("'{old}'"),
+            _ if is_sign => old.chars().map(stand_in).collect(),
+            _ if old.trim_start() == ":" => format!(":{} ", old.trim_end_matches(':')),
             _ => " ".repeat(old.len()),
         };
     }
@@ -82,11 +101,15 @@ pub(super) fn translate(text: String) -> Result<String, Mistake> {
 }
 
 /// `serde_yaml` 0.9 mixes anchors up once a name is used twice.
-pub fn has_simple_anchors(text: &str) -> bool {
+fn has_simple_anchors(text: &str) -> bool {
     let mut seen = HashSet::new();
-    let words = text.split(|c: char| c.is_whitespace() || ",[]{}".contains(c));
-    let mut names = words.filter_map(|word| word.strip_prefix('&')).filter(|name| !["", "&"].contains(name));
+    let mut names =
+        words(text).filter_map(|word| word.strip_prefix('&')).filter(|name| !["", "&"].contains(name));
     names.all(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) && seen.insert(name))
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c.is_whitespace() || ",[]{}".contains(c))
 }
 
 /// Asks the parser whether a text ends between tokens: there, and only there, it refuses an `@`.

@@ -74,11 +74,11 @@ impl Document {
     /// Parses the one document that `text` holds. Empty documents around it are passed over.
     pub(super) fn parse(text: String) -> Result<Self, Mistake> {
         limits::check_brackets(&text)?;
-        let plain = dialect::has_simple_anchors(&text).then(|| Self::read(&text));
+        let plain = (!dialect::may_be_misread(&text)).then(|| Self::read(&text));
         match plain {
             Some(Ok(root)) => Ok(Self { text, root }),
             Some(Err(mistake)) if !mistake.invalid.problem.starts_with(dialect::BAD_SYNTAX) => Err(mistake),
-            _ => dialect::translate(text).and_then(|text| Ok(Self { root: Self::read(&text)?, text })),
+            _ => dialect::translate(&text).and_then(|text| Ok(Self { root: Self::read(&text)?, text })),
         }
     }
 
