@@ -45,7 +45,11 @@ fn product(folder: &str, extensions: &[&str]) -> impl Iterator<Item = (PathBuf, 
     let is_test = Regex::new(r"(^|[/_])(tests?|replay|layout)(\.rs|/)").unwrap();
     let files = sources(folder, extensions).into_iter();
     let files = files.filter(move |(path, _)| !is_test.is_match(path.to_str().unwrap()));
-    files.map(|(path, code)| (path, code.split("#[cfg(test)]\nmod tests {").next().unwrap().to_owned()))
+    files.map(|(path, code)| (path, without_tests(&code).to_owned()))
+}
+
+fn without_tests(code: &str) -> &str {
+    Regex::new(r"#\[cfg\(test\)\]\nmod \w*tests \{").unwrap().split(code).next().unwrap()
 }
 
 /// The first part of each path that starts at the crate's root, as in `crate::{a::b, c::{d, e}}`.
@@ -94,7 +98,7 @@ fn imports_go_one_way() {
         wrong.extend(upward.map(|name| format!("{} imports {name}", path.display())));
         // Enough of `super` would reach the root unseen.
         let way_out = "super::".repeat(path.iter().count() - usize::from(path.ends_with("mod.rs")));
-        let product = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        let product = without_tests(&code);
         wrong.extend(product.contains(&way_out).then(|| format!("{} has {way_out}", path.display())));
     }
     assert_eq!(wrong, [""; 0]);

@@ -71,7 +71,7 @@ impl Rows {
 }
 
 #[cfg(test)]
-mod tests {
+mod root_tests {
     use proptest::prelude::*;
 
     use super::*;

@@ -176,7 +176,7 @@ impl Slots {
 }
 
 #[cfg(test)]
-mod tests {
+mod root_tests {
     use std::{net::UdpSocket, time::Instant};
 
     use pilotlight_bpf::{
