@@ -66,11 +66,13 @@ impl Scene {
             (stacks.count(|stack| stack.leaf().ends_with("_[k]")) >= 5).then_some(stacks)
         });
         self.program.signal(Signal::SIGSTOP);
+        println!("without {withheld:?}:\n{}", stacks.filter(|stack| stack.leaf().ends_with("_[k]")));
         let metrics = exporter.metrics();
         let is_up = |probe| metrics.sum("pilotlight_probe_up", &[("probe", probe)]) == 1.0;
         let has = |frames: &[&str]| stacks.count(|stack| stack.has_chain(frames)) > 0;
-        let is_kernel_entry =
-            |frame: &String| frame.starts_with("asm_") || frame.starts_with("entry_SYSCALL");
+        // The stack of a softirq starts at its loop.
+        let entries = ["asm_", "entry_SYSCALL", "handle_softirqs", "__do_softirq"];
+        let is_kernel_entry = |frame: &String| entries.iter().any(|entry| frame.starts_with(entry));
         let features = [
             ("the default probe", is_up("net_rx_action")),
             ("fentry", is_up("vfs_fallocate")),
