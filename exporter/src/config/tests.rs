@@ -89,7 +89,7 @@ fn yaml_1_2_that_libyaml_does_not_scan_equals_its_plain_form() {
             "events: [{match: [':sched_switch', 'sched:*']}]",
         ),
         ("events: [{match: [?ched_switch]}]", "events: [{match: '?ched_switch'}]"),
-        ("labels: {a: >5 ms, b: |x, c: ?y, d: ::1}", "labels: {a: '>5 ms', b: '|x', c: '?y', d: '::1'}"),
+        ("labels: {a: > 5ms, b: |x, c: ?y, d: ::1}", "labels: {a: '> 5ms', b: '|x', c: '?y', d: '::1'}"),
         ("node: >-\n  a [?b]\n? window\n: 5s", "{node: 'a [?b]', window: 5s}"),
         ("{ \"window\"\n:\"5s\"\n, node\r\n  : a }", "{window: 5s, node: a}"),
         ("# note\n\t{\"window\": \"5s\"}", "window: 5s"),

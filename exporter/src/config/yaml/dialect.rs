@@ -21,9 +21,9 @@ const SUSPECTS: &str = r#"(?mRx)
     | ([&*][^\s,\[\]{}]+)              # an anchor or alias
     | (!!(?:bool|int|float|null)\b)    # a type, which the key decides anyway
     # Between brackets:
-    | [\s\[{,] (?<sign>[:?>|]) [^\s,\[\]{}]          # text that starts with a sign
-    | (:) [,\]}]                                     # a key without a value
-    | " (\ *\r?\n\s*:) | [\w'] (\ *\r?\n\s*:) \s # a colon on the line after its key
+    | [\s\[{,] (?: (?<sign>[:?]) [^\s,\[\]{}] | ([>|]) ) # text that starts with a sign
+    | (:) [,\]}]                                       # a key without a value
+    | " (\ *\r?\n\s*:) | [\w'] (\ *\r?\n\s*:) \s         # a colon on the line after its key
 "#;
 /// Text may start with these, but between brackets 1.1 takes them for syntax.
 const SIGNS: &str = ":?>|";
@@ -75,7 +75,7 @@ pub(super) fn translate(text: &str) -> Result<String, Mistake> {
                 ))
             };
         }
-        let is_sign = found.name("sign").is_some();
+        let is_sign = found.name("sign").is_some() || [">", "|"].contains(&old);
         let is_syntax = match old {
             // A comment ends a plain scalar, but not a block scalar.
             _ if found.name("blank").or(found.name("end")).is_some() => {
