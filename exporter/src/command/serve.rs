@@ -1,6 +1,6 @@
 //! `pilotlight serve`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
@@ -40,8 +40,12 @@ impl Args {
 pub fn run(args: Args) -> Result<()> {
     let config = args.load()?;
     privilege::require_tracing(&Host::own())?;
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        // Past the usual interval of scrapes, so that each does not start a thread.
+        .thread_keep_alive(Duration::from_secs(90))
+        .build()?;
     let served = runtime.block_on(serve(args, config));
     runtime.shutdown_background();
     served

@@ -20,6 +20,8 @@ use crate::{
 const MAX_CACHED_ADDRESSES: usize = 1 << 16;
 /// A module that was unloaded, or replaced at the same address, is noticed within this time.
 const MODULES_INTERVAL: u64 = 10 * SECOND;
+/// Most JITs never write a perf map, so one that is missing is looked for ever more rarely, up to this.
+const MAX_PERF_MAP_INTERVAL: u64 = 5 * SECOND;
 
 /// An address within the instruction that is running: for a caller, the call.
 pub enum Address {
@@ -63,8 +65,20 @@ struct Named {
 
 struct Jit {
     map: PerfMap,
+    first_seen: u64,
     read_at: u64,
     frames: FxHashMap<Arc<str>, Arc<Frame>>,
+}
+
+impl Jit {
+    fn is_worth_reading(&self, address: u64, now: u64) -> bool {
+        let waited = now - self.read_at;
+        if self.map.was_found() {
+            waited > SECOND || (waited > 0 && self.map.name(address).is_none())
+        } else {
+            waited >= ((now - self.first_seen) / 4).clamp(SECOND, MAX_PERF_MAP_INTERVAL)
+        }
+    }
 }
 
 /// Names addresses, with caches that keep to a share of the memory.
@@ -271,11 +285,14 @@ impl Symbolizer {
     }
 
     fn jit_frame(&mut self, process: u64, pid: u32, address: u64) -> Arc<Frame> {
-        let fresh =
-            || Jit { map: PerfMap::of_process(&self.host, pid), read_at: 0, frames: FxHashMap::default() };
+        let fresh = || Jit {
+            map: PerfMap::of_process(&self.host, pid),
+            first_seen: self.now,
+            read_at: 0,
+            frames: FxHashMap::default(),
+        };
         let jit = self.jits.entry(process, self.now, fresh);
-        let may_be_new = jit.read_at != self.now && jit.map.was_found() && jit.map.name(address).is_none();
-        if self.now - jit.read_at > SECOND || may_be_new {
+        if jit.is_worth_reading(address, self.now) {
             jit.read_at = self.now;
             self.failures.perf_map_names += jit.map.follow(self.share * 3 / 8);
         }
@@ -300,4 +317,30 @@ fn remember(frames: &mut FxHashMap<u64, Arc<Frame>>, address: u64, frame: Arc<Fr
     }
     frames.insert(address, frame.clone());
     frame
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_perf_map_is_found_within_a_second_at_first_and_within_five_later() {
+        for (written_at, most_seconds) in [(1, 1), (3600, 5)] {
+            let root = tempfile::tempdir().unwrap();
+            let host = Host::at(root.path());
+            let folder = host.proc("7/root/tmp");
+            fs::create_dir_all(&folder).unwrap();
+            let mut symbolizer = Symbolizer::new(host, Arc::default(), |_, _, _, _| Ok(false));
+            symbolizer.configure(Sources::default(), 1 << 20);
+            let mut name_at = |second: u64| {
+                symbolizer.begin((100 + second) * SECOND, &[]);
+                symbolizer.frame(&Address::Jit(0x1004), 1, 7).lines[0].function.to_string()
+            };
+            (0..=written_at).for_each(|second| assert_eq!(name_at(second), "[jit]"));
+            fs::write(folder.join("perf-7.map"), "1000 10 pay\n").unwrap();
+            assert!((1..=most_seconds).any(|later| name_at(written_at + later) == "pay"), "{written_at}");
+        }
+    }
 }

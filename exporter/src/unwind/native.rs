@@ -116,7 +116,7 @@ impl NativeUnwinder {
         };
         binary.seen_in(owner, route);
         let (_, table) = self.tables.entry(binary.serial, now, || (binary.clone(), UnwindTable::default()));
-        let site = table.cached(address).or_else(|| {
+        let site = table.cached(address, is_return_address).or_else(|| {
             let elf = binary.open()?;
             Some(table.learn(&elf, address, address + u64::from(is_return_address)))
         });

@@ -9,7 +9,7 @@ mod rule;
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use anyhow::Result;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::eh_frame::EhFrame;
 pub use self::rule::{Memory, Registers, Rule, Step};
@@ -17,6 +17,7 @@ use super::{Elf, go::GoTable};
 use crate::arch;
 
 const MAX_CACHED_RANGES: usize = 1 << 16;
+const MAX_CACHED_CALLS: usize = 1 << 12;
 
 /// What is known of one address.
 #[derive(Clone, Debug)]
@@ -52,14 +53,23 @@ pub struct UnwindTable {
     sources: Option<(Option<EhFrame>, Option<GoTable>)>,
     /// By their first address. Most of a function's body has one rule, so its samples need one read.
     known: BTreeMap<u64, Found<Arc<Rule>>>,
+    /// Calls recur exactly, and with cold caches a hash table finds them much sooner than the tree.
+    calls: FxHashMap<u64, Site>,
     rules: FxHashSet<Arc<Rule>>,
 }
 
 impl UnwindTable {
     /// What was learnt of `address` before.
-    pub fn cached(&self, address: u64) -> Option<Site> {
+    pub fn cached(&mut self, address: u64, is_call: bool) -> Option<Site> {
+        if is_call && let Some(site) = self.calls.get(&address) {
+            return Some(site.clone());
+        }
         let (_, found) = self.known.range(..=address).next_back()?;
-        found.addresses.contains(&address).then(|| found.site(address))
+        let site = found.addresses.contains(&address).then(|| found.site(address))?;
+        if is_call && self.calls.len() < MAX_CACHED_CALLS {
+            self.calls.insert(address, site.clone());
+        }
+        Some(site)
     }
 
     /// Works out the rule for `address`, and remembers it. `resumes_at` is where the frame will go
@@ -70,6 +80,7 @@ impl UnwindTable {
             derived.unwrap_or(Found::at(address, Rule::FramePointer, address));
         if self.known.len() >= MAX_CACHED_RANGES {
             self.known.clear();
+            self.calls.clear();
             self.rules.clear();
         }
         let rule = self.rules.get(&rule).cloned().unwrap_or_else(|| Arc::new(rule));
@@ -85,7 +96,7 @@ impl UnwindTable {
         let sources = self.sources.as_ref().map_or(0, |(eh_frame, go)| {
             eh_frame.as_ref().map_or(0, EhFrame::bytes) + go.as_ref().map_or(0, GoTable::bytes)
         });
-        sources + self.known.len() * 64 + self.rules.len() * 256
+        sources + self.known.len() * 64 + self.calls.capacity() * 28 + self.rules.len() * 256
     }
 
     fn derive(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Result<Found> {
