@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,7 +12,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -123,13 +124,26 @@ impl Exporter {
     /// Nothing changes until every part has prepared.
     fn apply_file(self: &Arc<Self>) -> Result<()> {
         let settings = engine::settings(self.args.load()?, false);
+        let mut removed = self.engine.settings().config.safeguards();
+        removed.retain(|safeguard| !settings.config.safeguards().contains(safeguard));
+        // A full disk or a failed template leaves such a file.
+        ensure!(
+            removed.is_empty() || !self.args.config.as_deref().is_some_and(is_blank_file),
+            "the file is empty, which would turn off {}; restore it, or write {{}} to get the defaults",
+            removed.join(" and ")
+        );
         let measuring = self.engine.prepare(&settings)?;
         // Last, since clients of a new address wait from here on.
         let serving = self.net.prepare(&settings.config, &settings.node)?;
         self.net.commit(serving, self.clone());
         self.engine.commit(measuring);
+        removed.iter().for_each(|safeguard| tracing::warn!("the new config turns off {safeguard}"));
         Ok(())
     }
+}
+
+fn is_blank_file(path: &Path) -> bool {
+    path.is_file() && fs::read(path).is_ok_and(|bytes| bytes.trim_ascii().is_empty())
 }
 
 fn unix_seconds(time: SystemTime) -> f64 {

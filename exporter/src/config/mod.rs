@@ -124,6 +124,16 @@ impl Config {
         yaml::read(name, bytes, Self::validate)
     }
 
+    /// What this config has to limit who is watched and who may look.
+    pub fn safeguards(&self) -> Vec<&'static str> {
+        let all = [
+            ("authentication", !self.server.credentials().is_empty()),
+            ("TLS", self.server.tls.is_some()),
+            ("the target filter", !self.targets.is_empty()),
+        ];
+        all.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
+    }
+
     /// Checks what the types cannot.
     pub fn validate(&self) -> Result<(), Invalid> {
         within("window", self.window, Span(Duration::from_millis(100))..=Span::seconds(600))?;
