@@ -2,7 +2,7 @@
 
 use std::{fs, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Result, bail};
 use pilotlight_bpf::{
     shared::Adoption,
     targets::{Filter, Target, TargetSet},
@@ -126,10 +126,12 @@ impl Targets {
             }
             _ => {
                 for pid in &wanted.pids {
-                    let process = self.context.host.status_field(pid.0, "Tgid:");
-                    set.add(Target::Pid(
-                        process.with_context(|| format!("no process has the PID {}", pid.0))?,
-                    ))?;
+                    match self.context.host.status_field(pid.0, "Tgid:") {
+                        Some(process) => set.add(Target::Pid(process))?,
+                        // It ran when it was listed, and has ended since.
+                        None if self.wanted.pids.contains(pid) => {}
+                        None => bail!("no process has the PID {}; correct targets.pids or --pid", pid.0),
+                    }
                 }
             }
         }

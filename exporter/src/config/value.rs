@@ -191,6 +191,7 @@ impl<const MIN: u32, const MAX: u32> FromStr for Count<MIN, MAX> {
         match text.trim().replace('_', "").parse::<i128>() {
             Ok(number) if (MIN.into()..=MAX.into()).contains(&number) => Ok(Self(number as u32)),
             Ok(number) => Err(format!("{number} is out of range; {fix}")),
+            Err(_) if text.is_empty() => Err(format!("found nothing; {fix}")),
             Err(_) => Err(format!("{} is not a whole number; {fix}, in digits only", quoted(text))),
         }
     }

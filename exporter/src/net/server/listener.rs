@@ -69,12 +69,14 @@ fn cause(address: SocketAddr, error: &io::Error) -> String {
     let port = address.port();
     match error.kind() {
         ErrorKind::AddrInUse => {
-            format!("port {port} is in use; stop what holds it, or pick another with --listen")
+            format!("port {port} is in use; stop what holds it, or pick another with `listen` or --listen")
         }
         ErrorKind::PermissionDenied => {
-            format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with --listen")
+            format!("port {port} needs CAP_NET_BIND_SERVICE; pick one above 1023 with `listen` or --listen")
         }
-        ErrorKind::AddrNotAvailable => "this machine has no such address; pick another with --listen".into(),
+        ErrorKind::AddrNotAvailable => {
+            "this machine has no such address; pick another with `listen` or --listen".into()
+        }
         _ => error.to_string(),
     }
 }
