@@ -160,6 +160,44 @@ fn the_windows_say_what_was_dropped_before_and_after_a_reload() {
     assert_eq!(dropped(start, between), 70.0);
     let labels = [("reason", "NO_SOCKET"), ("netns", &namespace.name)];
     assert_eq!(exporter.metrics().sum("pilotlight_packet_drops_total", &labels), 100.0);
+
+    // The manual lists exactly the counters that windows record.
+    let refusal = exporter.get("/windows?metric=pilotlight_cpu_samples_total").text();
+    let manual = fs::read_to_string(checkout().join("docs/http.md")).unwrap();
+    let mut listed: Vec<_> = manual.lines().filter_map(|row| row.strip_prefix("| `pilotlight_")).collect();
+    for counter in refusal.split_once("one of ").unwrap().1.trim().split(", ") {
+        let row = listed.iter().position(|row| format!("pilotlight_{row}").starts_with(counter));
+        listed.remove(row.expect(counter));
+    }
+    assert_eq!(listed, [""; 0]);
+}
+
+#[test]
+fn an_empty_file_cannot_turn_authentication_off_and_a_config_that_does_is_logged() {
+    let exporter = Exporter::start_with("server: {bearer_token: sesame}", &["--comm", &unique_name("no")]);
+    let reload = |config: &str| {
+        fs::write(exporter.config_path(), config).unwrap();
+        exporter.post("/-/reload", &[("authorization", "Bearer sesame")], &[])
+    };
+    for blank in ["", "\r\n"] {
+        let refusal = reload(blank).text();
+        assert!(refusal.contains("the file is empty, which would turn off authentication;"), "{refusal}");
+        assert_eq!(exporter.get("/status").status, 401);
+    }
+    reload("{}").ok();
+    exporter.get("/status").ok();
+    wait_until("the warning", || exporter.log().contains("the new config turns off authentication"));
+    reload("").ok();
+}
+
+#[test]
+fn a_listed_process_that_has_ended_does_not_stand_in_the_way_of_a_new_one() {
+    let (first, second) = (Spinner::start(), Spinner::start());
+    let exporter = Exporter::start(&format!("window: 200ms\n{}", first.config("")));
+    let both = format!("pids: [{}, ", first.process.pid());
+    drop(first);
+    exporter.reload(&format!("window: 200ms\n{}", second.config("").replace("pids: [", &both))).ok();
+    wait_until("samples of the second", || kept_samples(&exporter, &second.name) >= 20);
 }
 
 /// A Pyroscope that takes everything, and passes on the bodies.

@@ -66,6 +66,8 @@ pub trait Collector: Sized + 'static {
     const NAME: &str;
     /// The kinds of profile that its stacks may feed.
     const PROFILES: &[ProfileKind] = &[];
+    /// The counters whose increases it adds to windows.
+    const COUNTERS: &[&str] = &[];
     /// A change that is ready to be committed. Dropping it leaves everything as it was.
     type Change;
 

@@ -76,6 +76,7 @@ pub struct Prepared(Arc<Running>);
 
 fn start<C: Collector>(context: &Arc<Context>) -> Result<Arc<Running>> {
     C::PROFILES.iter().for_each(|&kind| context.recorder.history.register(kind));
+    context.recorder.history.register_counters(C::COUNTERS);
     let own = context.clone();
     let running = Arc::new(Running::spawn(context.host.clock.clone(), move || C::new(own))?);
     context.recorder.add_contributor(running.clone());

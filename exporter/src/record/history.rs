@@ -33,6 +33,7 @@ pub struct History {
 struct State {
     span: Duration,
     kinds: Vec<ProfileKind>,
+    counters: Vec<&'static str>,
     entries: VecDeque<Entry>,
     next_sequence: u64,
     cursors: Vec<Weak<AtomicU64>>,
@@ -94,6 +95,16 @@ impl History {
     /// The kinds of profile, in the order in which they were declared.
     pub fn kinds(&self) -> Vec<ProfileKind> {
         self.state.lock().kinds.clone()
+    }
+
+    /// Declares counters whose increases windows may hold.
+    pub fn register_counters(&self, names: &[&'static str]) {
+        self.state.lock().counters.extend(names);
+    }
+
+    /// The counters that were declared.
+    pub fn counters(&self) -> Vec<&'static str> {
+        self.state.lock().counters.clone()
     }
 
     /// Adds the newest window, and forgets those past their time.

@@ -90,6 +90,7 @@ impl Drops {
 impl Collector for Drops {
     const NAME: &str = "drops";
     const PROFILES: &[ProfileKind] = &[PROFILE];
+    const COUNTERS: &[&str] = &[ledger::DROPS, ledger::OFFERED, ledger::SQUEEZES, net_rx::BUSY];
     /// Nothing here refuses a config: what cannot attach gives way to the counters, or is shown as down.
     type Change = Arc<Settings>;
 

@@ -8,7 +8,7 @@ use crate::{
     model::{Histogram, Labels, Metrics, WindowPart},
 };
 
-const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
+pub const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
 
 /// The timing. Its counts go on when it is switched off and on again.
 #[derive(Default)]

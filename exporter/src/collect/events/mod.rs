@@ -120,6 +120,7 @@ impl Entry {
 impl Collector for Events {
     const NAME: &str = "events";
     const PROFILES: &[ProfileKind] = &[PROFILE];
+    const COUNTERS: &[&str] = &[totals::METRIC];
     type Change = Arc<Settings>;
 
     fn new(context: Arc<Context>) -> Self {

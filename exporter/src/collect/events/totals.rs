@@ -6,7 +6,7 @@ use crate::model::{Labels, Metrics, SECOND, SeriesTable, WindowPart};
 
 /// When series are scarce, one that has not changed for this long is removed.
 pub const IDLE: u64 = 600 * SECOND;
-const METRIC: &str = "pilotlight_events_total";
+pub const METRIC: &str = "pilotlight_events_total";
 
 /// What an entry has counted, by `event` and the labels of `by`.
 pub struct Totals {

@@ -115,6 +115,7 @@ fn log(probe: &Probe) {
 impl Collector for Probes {
     const NAME: &str = "probes";
     const PROFILES: &[ProfileKind] = &[PROFILE];
+    const COUNTERS: &[&str] = &[totals::CALLS];
     type Change = Change;
 
     fn new(context: Arc<Context>) -> Self {

@@ -12,7 +12,7 @@ use crate::model::{Exemplar, Histogram, Labels, Latency, Metrics, SECOND, Series
 
 /// A series without a call for this long is removed, and another may take its place.
 pub const EXPIRY: u64 = 15 * 60 * SECOND;
-const CALLS: &str = "pilotlight_probe_calls_total";
+pub const CALLS: &str = "pilotlight_probe_calls_total";
 
 /// Calls that are in no histogram, by reason.
 #[derive(Clone, Copy, Debug, Default, Serialize)]

@@ -62,6 +62,7 @@ impl TestNode {
     fn start(config: &str) -> Arc<Self> {
         let (net, history) = (Net::new(), History::new(Duration::from_secs(3600)));
         history.register(ProfileKind { route: "waits", ..KIND });
+        history.register_counters(&["drops_total", "busy_total"]);
         let (config, captures) = (Mutex::new(config.to_owned()), Mutex::default());
         let node = Arc::new_cyclic(|own| Self { net, own: own.clone(), history, config, captures });
         node.reload().unwrap();

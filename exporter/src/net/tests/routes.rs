@@ -46,6 +46,7 @@ async fn windows_says_what_each_counter_gained_in_a_range() {
         ("selector=drops_total%7Bpod!=%22web%22%7D", 7.0),
         ("cluster=test&node=first", 10.5),
         ("node=another", 0.0),
+        ("name=opens", 0.0),
     ] {
         let answer = node.json(&format!("/windows?{filter}")).await;
         let increases =
@@ -55,6 +56,8 @@ async fn windows_says_what_each_counter_gained_in_a_range() {
     }
     let (status, message) = node.get("/windows?metrc=drops_total").await;
     assert!(status == 400 && message.contains("did you mean metric"), "{message}");
+    let (status, message) = node.get("/windows?metric=drop_total").await;
+    assert!(status == 400 && message.contains("one of drops_total, busy_total"), "{message}");
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use crate::{
     model::{Labels, Metrics, WindowPart},
 };
 
-const SQUEEZES: &str = "pilotlight_net_rx_squeezes_total";
+pub const SQUEEZES: &str = "pilotlight_net_rx_squeezes_total";
 
 /// The value from which each of [`COUNTED`] counts; `None` if that is the next one read.
 type Baseline = [Option<u64>; COUNTED.len()];

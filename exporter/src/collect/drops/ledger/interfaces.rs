@@ -14,7 +14,7 @@ use crate::{
     model::{Labels, Metrics, SeriesTable, WindowPart},
 };
 
-const OFFERED: &str = "pilotlight_rx_offered_packets_total";
+pub const OFFERED: &str = "pilotlight_rx_offered_packets_total";
 
 /// One interface, followed over time.
 pub struct Interface {

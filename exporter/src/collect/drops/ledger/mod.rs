@@ -11,6 +11,7 @@ use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
+pub use self::{counters::SQUEEZES, interfaces::OFFERED, series::DROPS};
 use self::{
     counters::{NamespaceCounters, Softnet},
     interfaces::Interfaces,

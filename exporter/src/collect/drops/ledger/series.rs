@@ -8,7 +8,7 @@ use crate::{
     model::{Labels, Metrics, SECOND, SeriesTable, WindowPart},
 };
 
-const DROPS: &str = "pilotlight_packet_drops_total";
+pub const DROPS: &str = "pilotlight_packet_drops_total";
 /// A series at a location that still exists is forgotten after this long without a drop.
 const IDLE: u64 = 3600 * SECOND;
 
