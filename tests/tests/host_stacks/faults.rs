@@ -169,6 +169,6 @@ mod alone {
         assert!(exporter.folded("/debug/pprof/profile?seconds=1").total() > 0);
         // Each end of a window is dated by its own reading of the wall clock.
         let kept = metrics_within_the_limit().value("pilotlight_history_seconds", &[]);
-        assert!((kept * 10.0).round() >= 5.0, "{kept} s is not one whole window");
+        assert!((kept * 1000.0).round() >= 500.0, "{kept} s is not one whole window");
     }
 }
