@@ -5,7 +5,7 @@ PILOTLIGHT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pilotlight
 export PILOTLIGHT_CACHE
 export PATH := $(PILOTLIGHT_CACHE)/bin:$(HOME)/.cargo/bin:$(PATH):/usr/local/go/bin:/usr/sbin:/sbin
 
-.PHONY: help run demo test test-extended test-package lint bench soak package build-tools test-tools
+.PHONY: help run demo test test-extended test-package lint bench sweep fuzz soak package build-tools test-tools
 
 help: ## this list
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -30,6 +30,12 @@ lint: test-tools ## every linter
 
 bench: test-tools ## measure the overhead
 	@tests/bench/run $(ARGS)
+
+sweep: test-tools ## probe hundreds of kernel functions in both guests
+	@tests/sweep/run $(ARGS)
+
+fuzz: test-tools ## fuzz the parsers
+	@tests/fuzz/run $(ARGS)
 
 soak: test-tools ## a long run under churn
 	@tests/soak/run $(ARGS)

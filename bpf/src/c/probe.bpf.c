@@ -2,16 +2,28 @@
  * Times the calls of one function. Each probe loads its own copy with one pair of programs, and
  * the verifier removes the features that its constants turn off.
  */
+#include "probe_nesting.h"
 #include "probe_timing.h"
 
 static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 {
 	struct call_key key = { .probe = probe_id, .frame = frame };
 
-	if (vector != NO_VECTOR)
+	if (vector != NO_VECTOR) {
 		enter_softirq(true);
-	else
+		return 0;
+	}
+	u64 *running = mark_running(ctx);
+
+	if (running) {
 		begin_call(&key, address_of(ctx));
+		*running = 0;
+		return 0;
+	}
+	struct cpu_state *cpu = this_cpu();
+
+	if (cpu)
+		cpu->nested++;
 	return 0;
 }
 
@@ -19,10 +31,16 @@ static __always_inline int leave_kernel_function(void *ctx, u64 frame)
 {
 	struct call_key key = { .probe = probe_id, .frame = frame };
 
-	if (vector != NO_VECTOR)
+	if (vector != NO_VECTOR) {
 		leave_softirq(ctx);
-	else
+		return 0;
+	}
+	u64 *running = mark_running(ctx);
+
+	if (running) {
 		leave_call(ctx, &key, 0, 0);
+		*running = 0;
+	}
 	return 0;
 }
 

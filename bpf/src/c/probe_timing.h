@@ -42,7 +42,9 @@ struct cpu_state {
 	u64 returned;
 	u64 stale;
 	u64 table_full;
-	u64 padding[6];
+	/* Entries inside another probe's program. */
+	u64 nested;
+	u64 padding[5];
 };
 
 struct {

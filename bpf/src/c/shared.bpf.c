@@ -1,4 +1,5 @@
 /* Holds the maps that all programs share, and makes the children of target processes targets. */
+#include "probe_nesting.h"
 #include "stack.h"
 
 /* These put the record types in the skeleton, from which user space takes their layout. */

@@ -310,8 +310,12 @@ static __always_inline bool send_span(void *ctx, const struct stack_cause *cause
 static __always_inline bool send_stack(void *ctx, const struct stack_cause *cause, bool with_kernel)
 {
 	struct user_span span = {};
+	struct settings *settings = get_settings();
 
-	if (cause->context == CONTEXT_TASK)
+	/* The kernel code at hand may hold the lock that a user read takes; see the sampler. */
+	if (cause->context == CONTEXT_TASK && with_kernel && (!settings || settings->careful_user_reads))
+		span.flags = bpf_get_current_task_btf()->mm ? STACK_HAS_USER : 0;
+	else if (cause->context == CONTEXT_TASK)
 		find_user_span(&span);
 	return send_span(ctx, cause, &span, with_kernel);
 }

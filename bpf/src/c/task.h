@@ -75,7 +75,7 @@ struct settings {
 	/* The enum target_kind bits that a task must match. */
 	u32 target_kinds;
 	u32 stack_bytes;
-	/* Copy a user stack from an interrupt only if it interrupted user mode. */
+	/* Copy a user stack only when no kernel code was running. */
 	u32 careful_user_reads;
 };
 

@@ -33,6 +33,14 @@ pub enum Attachment {
     Uprobe,
 }
 
+impl Attachment {
+    /// Whether attaching and detaching rewrite the kernel's code. They then wait until every task has slept
+    /// or left the kernel, which has no bound.
+    pub fn patches_kernel(&self) -> bool {
+        matches!(self, Self::Fentry(_) | Self::Kprobe { .. })
+    }
+}
+
 /// Which calls keep their stack.
 #[derive(Clone, Copy, Debug)]
 pub struct Slow {

@@ -53,8 +53,6 @@ pub struct Timer {
     options: Options,
     swept: u64,
     detached: u64,
-    /// The recursion misses of the programs that [`Self::resize`] replaced.
-    earlier_misses: u64,
     cpus: Mapped,
     pub(super) histograms: Rows,
     pub(super) instance: Instance<ProbeSkel<'static>>,
@@ -98,7 +96,6 @@ impl Timer {
             attached: false,
             swept: 0,
             detached: 0,
-            earlier_misses: 0,
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_state>())?,
             histograms: Rows::map(instance.maps.histograms.as_fd(), rows)?,
             options,
@@ -112,6 +109,7 @@ impl Timer {
 
     /// Replaces the programs of a split probe by some with room for `max_series`, and empty histograms.
     /// `last_look` sees the old ones once they are detached. After an error, the probe may be detached.
+    /// It is not for an attachment that [patches the kernel](Attachment::patches_kernel).
     pub fn resize(
         &mut self,
         shared: &Shared,
@@ -123,8 +121,7 @@ impl Timer {
         let (mut next, was_attached) = (Self::load_after(Some(self), shared, options)?, self.attached);
         self.detach();
         last_look(self);
-        (next.swept, next.detached, next.earlier_misses) =
-            (self.swept, self.detached, self.recursion_misses());
+        (next.swept, next.detached) = (self.swept, self.detached);
         for (id, ProbedFile { file, sites, .. }) in std::mem::take(&mut self.files) {
             next.add_file(id, file, sites)?;
         }
@@ -241,14 +238,15 @@ impl Timer {
         both.map(|(calls, passed)| calls + passed).collect()
     }
 
-    /// The entries that the kernel skipped because the program was already running on that CPU.
+    /// The entries that were skipped because a probe was already running on that CPU.
     pub fn recursion_misses(&self) -> u64 {
         let program = match self.options.attachment {
             Attachment::Fentry(_) => &self.instance.progs.probe_fentry,
             Attachment::Kprobe { .. } => &self.instance.progs.probe_kprobe,
             Attachment::Softirq | Attachment::Uprobe => return 0,
         };
-        self.earlier_misses + recursion_misses(program)
+        let nested = self.fields(offset_of!(cpu_state, nested)).map(|field| field.load(Relaxed));
+        recursion_misses(program) + nested.sum::<u64>()
     }
 
     /// The durations in one series.

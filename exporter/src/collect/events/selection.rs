@@ -9,7 +9,10 @@ use super::{
     catalog::{Catalog, Mistake},
     compile::{COMMON_FIELDS, Compiler, Record, Unfit, ambient_key},
 };
-use crate::{config::events::Event, model::text::did_you_mean};
+use crate::{collect::hazards::stacks_can_deadlock, config::events::Event, model::text::did_you_mean};
+
+/// What is wrong with [`Selection::hazardous`].
+pub const HAZARD: &str = "they happen inside spin locks, where taking a stack could deadlock the kernel";
 
 /// The events of one entry, ready to be loaded.
 pub struct Selection {
@@ -19,6 +22,8 @@ pub struct Selection {
     pub globs: Vec<Glob>,
     /// Selected events that lack a field that the entry uses.
     pub left_out: Vec<String>,
+    /// Selected events at which the entry's stacks cannot be taken safely.
+    pub hazardous: Vec<String>,
 }
 
 impl Selection {
@@ -28,7 +33,13 @@ impl Selection {
         let mut compiler = Compiler { filter: entry.filter.as_ref(), by: &entry.by, globs: Vec::new() };
         let (mut names, mut events, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
         let (mut known_fields, mut failures) = (BTreeSet::new(), Vec::new());
-        for name in catalog.select(&entry.patterns)? {
+        let is_hazardous = |name: &String| entry.stacks && stacks_can_deadlock(name);
+        let (hazardous, selected): (Vec<_>, Vec<_>) =
+            catalog.select(&entry.patterns)?.into_iter().partition(is_hazardous);
+        if selected.is_empty() {
+            return Err(Mistake(format!("{}: {HAZARD}; count them without stacks", entry.patterns)).into());
+        }
+        for name in selected {
             let fields = if uses_fields { catalog.fields(&name)? } else { Vec::new() };
             match compiler.rule(Record { fields: &fields, of_syscall: name.starts_with("syscalls:") }) {
                 Ok(rule) => {
@@ -45,7 +56,7 @@ impl Selection {
         if names.is_empty() {
             return Err(Mistake(explain(entry, failures, &known_fields)).into());
         }
-        Ok(Self { names, events, globs: compiler.globs, left_out })
+        Ok(Self { names, events, globs: compiler.globs, left_out, hazardous })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use pilotlight_bpf::events::{Counter, Settings};
 
-use super::{Catalog, PROFILE, hook::Counting, naming::Naming, selection::Selection, totals::Totals};
+use super::{Catalog, PROFILE, hook::Counting, naming::Naming, selection::{HAZARD, Selection}, totals::Totals};
 use crate::{
     collect::{
         Context,
@@ -53,7 +53,7 @@ fn register_stacks(context: &Context, names: Arc<[String]>) -> Source {
 impl Watch {
     /// Loads and attaches the programs, under the budget. Past `max_series`, new series fold into one.
     pub fn start(context: &Context, entry: &Event, max_series: usize) -> Result<Self> {
-        let Selection { names, events, globs, left_out } = Selection::of(entry, &Catalog::open()?)?;
+        let Selection { names, events, globs, left_out, hazardous } = Selection::of(entry, &Catalog::open()?)?;
         let names: Arc<[String]> = names.into();
         let stacks = entry.stacks.then(|| register_stacks(context, names.clone()));
         let storage = events.iter().map(|(_, rule)| rule.keys.iter().map(|key| key.storage).collect());
@@ -71,6 +71,9 @@ impl Watch {
         let mut notes = Vec::new();
         if !left_out.is_empty() {
             notes.push(format!("left out, since `where` or `by` does not fit them: {}", some_of(&left_out)));
+        }
+        if !hazardous.is_empty() {
+            notes.push(format!("left out, since {HAZARD}: {}", some_of(&hazardous)));
         }
         if let Some((_, cause)) = refused.first() {
             let events: Vec<_> = refused.iter().map(|(index, _)| names[*index].clone()).collect();

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     arch::{Code, Flow, MAX_INSTRUCTION_BYTES},
     binary::{Elf, Layout, Source},
+    collect::hazards::require_safe_function,
     model::text::did_you_mean,
     symbols::{Kallsyms, Symbol, Symbols, lookup},
 };
@@ -53,6 +54,7 @@ pub fn find(module: Option<&str>, name: &str, search: &Search<'_>) -> Result<Tim
         }
         return Err(resolve::missing(&own, name, &image.name(), image.debug_info()?.as_ref())?);
     };
+    require_safe_function(&parts[0].name).with_context(|| name.to_owned())?;
     let debug = image.debug_info()?;
     let mut function = TimedFunction::decode(image.read_code(&parts, debug.as_ref())?)?;
     let names = image.symbols.names_at(&function.targets())?;

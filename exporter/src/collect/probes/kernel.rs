@@ -10,6 +10,7 @@ use pilotlight_bpf::probe::{
 use super::Down;
 pub use crate::symbols::Symbol;
 use crate::{
+    collect::hazards::require_safe_function,
     config::probes::{Mechanism, Probe},
     host::Host,
     symbols::{Kallsyms, Symbols, did_you_mean, lookup},
@@ -48,7 +49,9 @@ impl KernelFunctions {
             Some(_) => everywhere.in_module(None).all(),
             None => everywhere.all(),
         };
-        found.map_err(|_| self.missing(&probe.function, module.as_deref(), modules.next()))
+        let found = found.map_err(|_| self.missing(&probe.function, module.as_deref(), modules.next()))?;
+        let safe = found.iter().try_for_each(|symbol| require_safe_function(&symbol.name));
+        safe.map(|()| found).map_err(|error| Down::failed(error.to_string()))
     }
 
     /// The attachment for one method, or why there is none.

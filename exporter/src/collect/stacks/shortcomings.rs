@@ -39,7 +39,7 @@ pub fn shortcomings(host: &Host, bpf: &Shared) -> Vec<String> {
         ),
         (
             kernel::user_reads_can_lock_up(),
-            "samples taken in the kernel have one user frame, since reading more can lock up this kernel; \
+            "stacks taken in the kernel have one user frame, since reading more can lock up this kernel; \
              upgrade to 6.1.37, 6.3.11 or later",
         ),
         (
