@@ -29,6 +29,7 @@ pub mod sampler;
 pub mod shared;
 pub mod stack_ring;
 pub mod targets;
+pub mod traps;
 pub mod wakeups;
 
 pub use instance::{Instance, all_map_bytes, map_bytes, route_libbpf_log};

@@ -33,7 +33,7 @@ pub struct Origin {
     pub process_comm: [u8; 16],
 }
 
-/// One stack. It borrows from the ring that it lies in, or owns its parts if it was recorded.
+/// One stack. It borrows from the ring that it lies in, until it is copied out.
 #[derive(Clone, Debug)]
 pub struct RawSample<'a> {
     pub origin: Origin,
@@ -68,7 +68,38 @@ pub struct UserStack<'a> {
     pub chain: Cow<'a, [[u64; 3]]>,
 }
 
+impl RawSample<'_> {
+    /// A copy of the parts that mean something.
+    pub fn to_owned(&self) -> RawSample<'static> {
+        let Self { origin, kernel_is_cut, was_interrupted, .. } = *self;
+        let user = self.user.as_ref().map(UserStack::to_owned);
+        RawSample { origin, kernel: self.kernel.to_vec().into(), kernel_is_cut, was_interrupted, user }
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        let user =
+            |user: &UserStack| size_of_val(&*user.registers) + user.pages.len() + size_of_val(&*user.chain);
+        size_of::<Self>() + size_of_val(&*self.kernel) + self.user.as_ref().map_or(0, user)
+    }
+}
+
 impl UserStack<'_> {
+    fn to_owned(&self) -> UserStack<'static> {
+        let Self { start, end, is_whole, in_exec, missing_pages, .. } = *self;
+        let used = end.saturating_sub(start & !(PAGE_BYTES as u64 - 1)).min(self.pages.len() as u64);
+        UserStack {
+            registers: self.registers.to_vec().into(),
+            pages: self.pages[..used as usize].to_vec().into(),
+            chain: self.chain.iter().copied().take_while(|[frame, ..]| *frame != 0).collect(),
+            start,
+            end,
+            is_whole,
+            in_exec,
+            missing_pages,
+        }
+    }
+
     /// The word at `address`, if it was copied or lies on the frame-pointer chain.
     pub fn word(&self, address: u64) -> Option<u64> {
         if address >= self.start && address.saturating_add(8) <= self.end {

@@ -14,12 +14,14 @@ services:
     pid: host
     network_mode: host
     read_only: true
+    environment: {CACHE_DIRECTORY: /var/cache/pilotlight}
     cap_drop: [ALL]
-    cap_add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
+    cap_add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE]
     security_opt: ["apparmor=unconfined", "label=type:spc_t", "no-new-privileges=true"]
     volumes:
       - ./pilotlight:/etc/pilotlight:ro
       - /sys/kernel/tracing:/sys/kernel/tracing:ro
+      - cache:/var/cache/pilotlight
     restart: unless-stopped
 
   prometheus:
@@ -63,6 +65,7 @@ services:
     restart: unless-stopped
 
 volumes:
+  cache:
   grafana:
   prometheus:
   pyroscope:

@@ -7,6 +7,25 @@ metadata:
     # The only Pod Security level that admits host namespaces.
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Source: pilotlight/templates/resourcequota.yaml
+# GKE admits pods of a system priority class only to a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: pilotlight
+  namespace: pilotlight
+  labels:
+    app.kubernetes.io/name: pilotlight
+    app.kubernetes.io/instance: pilotlight
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+
+---
 # Source: pilotlight/templates/configmap.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -76,6 +95,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - {name: CACHE_DIRECTORY, value: /var/cache/pilotlight}
           ports:
             - name: http
               containerPort: 9947
@@ -90,7 +110,7 @@ spec:
             failureThreshold: 6
           resources:
             requests:
-              cpu: 10m
+              cpu: 100m
               memory: 128Mi
             limits:
               memory: 192Mi
@@ -103,12 +123,15 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
+              add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
+            - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}
             - {name: tracefs, mountPath: /sys/kernel/tracing, readOnly: true}
       volumes:
         - name: config
           configMap: {name: pilotlight}
+        - name: pilotlight-cache
+          emptyDir: {}
         - name: tracefs
           hostPath: {path: /sys/kernel/tracing}

@@ -8,19 +8,20 @@ use std::{
 use regex_lite::Regex;
 
 /// Each folder, and the others that it may import.
-const IMPORTS: [(&str, &str); 12] = [
+const IMPORTS: [(&str, &str); 13] = [
     ("model", ""),
     ("arch", "model"),
     ("config", "model"),
-    ("binary", "model arch"),
-    ("host", "model arch config binary"),
-    ("symbols", "model arch binary host"),
-    ("unwind", "model arch config binary host symbols"),
+    ("files", "model"),
+    ("binary", "model arch files"),
+    ("host", "model arch config files binary"),
+    ("symbols", "model arch files binary host"),
+    ("unwind", "model arch config files binary host symbols"),
     ("record", "model"),
-    ("collect", "model arch config binary host symbols unwind record"),
+    ("collect", "model arch config files binary host symbols unwind record"),
     ("export", "model"),
     ("net", "model config host record export"),
-    ("command", "model arch config binary host symbols unwind record collect export net"),
+    ("command", "model arch config files binary host symbols unwind record collect export net"),
 ];
 
 /// The files in a folder of the workspace and below it, each with its path from that folder and its code.

@@ -9,6 +9,7 @@ mod collect;
 mod command;
 mod config;
 mod export;
+mod files;
 mod host;
 #[cfg(test)]
 mod layout;

@@ -64,7 +64,7 @@ fn the_containers_memory_follows_the_configs_limit() {
     let daemon_set = &render("config.limits.memory=1GiB", "DaemonSet")[0];
     assert_eq!(
         daemon_set["spec"]["template"]["spec"]["containers"][0]["resources"],
-        json!({"requests": {"cpu": "10m", "memory": "1024Mi"}, "limits": {"memory": "1536Mi"}})
+        json!({"requests": {"cpu": "100m", "memory": "1024Mi"}, "limits": {"memory": "1536Mi"}})
     );
     let refused = in_checkout("scripts/render-manifests", &["--set", "config.limits.memory=lots"]);
     assert!(refused.exits_with(1).stderr.contains("such as 128MiB"));
@@ -129,7 +129,10 @@ fn compose_accepts_its_file_and_the_files_it_mounts_are_valid() {
 
 #[test]
 fn the_unit_and_compose_grant_the_capabilities_of_the_chart() {
-    let chart = yaml(&read(&format!("{CHART}/values.yaml")))["capabilities"].take();
+    let chart =
+        render("lease=true", "DaemonSet")[0]["spec"]["template"]["spec"]["containers"][0]["securityContext"]
+            ["capabilities"]["add"]
+            .take();
     let compose = yaml(&read("deploy/compose/compose.yaml"));
     assert_eq!(compose["services"]["pilotlight"]["cap_add"], chart);
 

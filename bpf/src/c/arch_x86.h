@@ -39,6 +39,8 @@ struct task_struct___arch {
 #define regs_in_user_mode(regs) (((regs)->cs & 3) != 0)
 #define regs_stack_pointer(regs) ((regs)->sp)
 #define regs_frame_pointer(regs) ((regs)->bp)
+/* In a task that has just trapped. */
+#define regs_breakpoint_address(regs) ((regs)->ip - 1)
 #define regs_flags(regs) ((regs)->flags)
 /* Go keeps the running goroutine here. */
 #define regs_goroutine(regs) ((regs)->r14)

@@ -23,7 +23,7 @@ static __always_inline u64 *mark_running(void *ctx)
 	u32 zero = 0;
 	u64 *running = bpf_map_lookup_elem(&shared_running, &zero), here = (u64)ctx;
 
-	if (!running || (here < *running && (here ^ *running) < KERNEL_STACK_BYTES))
+	if (!running || (here < *running && here >= (*running & -KERNEL_STACK_BYTES)))
 		return NULL;
 	*running = here;
 	return running;

@@ -4,7 +4,7 @@ mod btf;
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use libbpf_rs::{Btf, btf::types::Enum};
+use libbpf_rs::{Btf, ProgramType, btf::types::Enum, libbpf_sys};
 
 pub(crate) use self::btf::member_offset;
 pub use self::btf::{btf, module_btf};
@@ -15,6 +15,13 @@ const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// The number of CPUs that may ever be online; CPU numbers lie below it.
 pub fn possible_cpus() -> usize {
     libbpf_rs::num_possible_cpus().unwrap_or(1)
+}
+
+/// Whether tracing programs load, but may not read the kernel's memory, as under lockdown.
+pub fn forbids_kernel_reads() -> bool {
+    let has = |helper| ProgramType::RawTracepoint.is_helper_supported(helper).ok();
+    (has(libbpf_sys::BPF_FUNC_probe_read_user), has(libbpf_sys::BPF_FUNC_probe_read_kernel))
+        == (Some(true), Some(false))
 }
 
 /// Where a program finds the preempt count, and how to read it.

@@ -2,7 +2,7 @@
 
 mod unused_mapping;
 
-use std::{collections::BTreeMap, fs::File, thread, time::Duration};
+use std::{collections::BTreeMap, os::fd::OwnedFd, process, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
@@ -12,7 +12,10 @@ use self::unused_mapping::UnusedMapping;
 use crate::{
     Instance, Shared,
     events::{per_cpu, total},
-    probe::attach::{self, KernelSite},
+    probe::{
+        attach::{self, KernelSite},
+        scope::{HAS_UPROBE_MULTI, Scope, has_ended},
+    },
 };
 
 skeleton!("lines");
@@ -30,7 +33,7 @@ pub enum Location {
     Kernel,
     /// A program or library; `goroutines` if it is Go code.
     File {
-        file: File,
+        file: OwnedFd,
         goroutines: bool,
     },
 }
@@ -98,10 +101,18 @@ pub struct Gap {
     pub typical: u64,
 }
 
+/// The probes in one part of the scope.
+#[derive(Default)]
+struct Placed {
+    batch: Option<Link>,
+    singles: BTreeMap<Site, Link>,
+    /// What they are all of.
+    sites: Vec<Site>,
+}
+
 /// The probes of one function, and what they have counted.
 pub struct Tracer {
-    batch: Option<Link>,
-    links: BTreeMap<Site, Link>,
+    placed: BTreeMap<Option<u32>, Placed>,
     instance: Instance<skel::LinesSkel<'static>>,
     location: Location,
     _mapping: Option<UnusedMapping>,
@@ -114,7 +125,7 @@ impl Tracer {
             let constants = open.maps.rodata_data.as_deref_mut().context("the program has no constants")?;
             constants.in_kernel = matches!(location, Location::Kernel);
             constants.in_goroutines = matches!(location, Location::File { goroutines: true, .. });
-            open.progs.on_probes.set_autoload(!constants.in_kernel);
+            open.progs.on_probes.set_autoload(!constants.in_kernel && *HAS_UPROBE_MULTI);
             open.maps.frames.set_max_entries(MAX_FRAMES)?;
             open.maps.site_gaps.set_max_entries(instructions.into())?;
             open.maps.node_times.set_max_entries(nodes.into())?;
@@ -131,36 +142,58 @@ impl Tracer {
                 .ok(),
             Location::Kernel => None,
         };
-        Ok(Self { batch: None, links: BTreeMap::new(), instance, location, _mapping: mapping })
+        Ok(Self { placed: BTreeMap::new(), instance, location, _mapping: mapping })
     }
 
     /// Attaches these probes, in place of any before. Returns those that the kernel refuses, each with
     /// the cause.
-    pub fn attach(&mut self, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
+    pub fn attach(&mut self, sites: &[Site], scope: &Scope) -> Vec<(Site, anyhow::Error)> {
+        let mut parts = scope.parts();
+        if *scope != Scope::Everywhere {
+            // For the sake of the unused mapping.
+            parts.insert(0, Some(process::id()));
+        }
+        self.placed.retain(|part, _| parts.contains(part));
+        for part in parts {
+            let mut placed = self.placed.remove(&part).unwrap_or_default();
+            let refused =
+                if placed.sites == sites { Vec::new() } else { self.place(&mut placed, part, sites) };
+            self.placed.insert(part, placed);
+            if !refused.is_empty() {
+                return refused;
+            }
+        }
+        Vec::new()
+    }
+
+    fn place(&self, placed: &mut Placed, part: Option<u32>, sites: &[Site]) -> Vec<(Site, anyhow::Error)> {
         let programs = &self.instance.progs;
-        self.batch = None;
-        if let Location::File { file, .. } = &self.location {
+        (placed.batch, placed.sites) = (None, sites.to_vec());
+        if let (Location::File { file, .. }, true) = (&self.location, *HAS_UPROBE_MULTI) {
             let all: Vec<_> = sites.iter().map(|site| (site.address, site.cookie())).collect();
-            // One by one they are slower to attach, but work before Linux 6.6, and show which one is refused.
-            self.batch = attach::uprobes(&programs.on_probes, file, &all)
+            // One by one they are slower to attach, but show which one is refused.
+            placed.batch = attach::uprobes(&programs.on_probes, file, part, &all)
                 .inspect_err(|error| tracing::debug!("attaching the uprobes one by one: {error:#}"))
                 .ok();
         }
-        let singly = if self.batch.is_some() { &[] } else { sites };
-        self.links.retain(|site, _| singly.contains(site));
+        let mut singly = if placed.batch.is_some() { Vec::new() } else { sites.to_vec() };
+        placed.singles.retain(|site, _| singly.contains(site));
+        // No call is to be seen to start before all its lines can be.
+        singly.sort_by_key(|site| site.is_entry);
         let mut refused = Vec::new();
-        for &site in singly {
+        for site in singly {
             let link = match &self.location {
-                _ if self.links.contains_key(&site) => continue,
+                _ if placed.singles.contains_key(&site) => continue,
                 Location::Kernel => {
                     attach::kprobe(&programs.on_probe, &KernelSite::Address(site.address), site.cookie())
                 }
                 Location::File { file, .. } => {
-                    attach::uprobe(&programs.on_probe, file, site.address, site.cookie())
+                    attach::uprobe(&programs.on_probe, file, part, site.address, site.cookie())
                 }
             };
             match link {
-                Ok(link) => drop(self.links.insert(site, link)),
+                Ok(link) => drop(placed.singles.insert(site, link)),
+                Err(error) if has_ended(part, &error) => return Vec::new(),
                 Err(error) => refused.push((site, error)),
             }
         }
@@ -193,8 +226,7 @@ impl Tracer {
 
     /// Removes all probes, and keeps the counts.
     pub fn detach(&mut self) {
-        self.batch = None;
-        self.links.clear();
+        self.placed.clear();
     }
 
     /// The totals of each CPU.

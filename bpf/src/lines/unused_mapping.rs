@@ -1,6 +1,13 @@
 //! Makes the kernel judge a uprobe when it is attached.
 
-use std::{fs::File, io, os::fd::AsRawFd, ptr};
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    ptr,
+};
+
+use crate::probe::attach::path_of;
 
 /// A mapping of a file that is never read or run. The kernel examines a probed instruction only
 /// once some process maps it, and tells nobody if that happens after the attachment.
@@ -10,7 +17,8 @@ pub struct UnusedMapping {
 }
 
 impl UnusedMapping {
-    pub fn map(file: &File) -> io::Result<Self> {
+    pub fn map(located: &OwnedFd) -> io::Result<Self> {
+        let file = File::open(path_of(located))?;
         let bytes = file.metadata()?.len() as usize;
         // SAFETY: a new mapping at an address that the kernel picks touches no memory in use.
         match unsafe {

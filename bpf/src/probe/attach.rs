@@ -2,8 +2,7 @@
 
 use std::{
     ffi::CString,
-    fs::{self, File},
-    io,
+    fs, io,
     os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd},
 };
 
@@ -38,25 +37,36 @@ pub fn kretprobe(program: &ProgramMut<'_>, site: &KernelSite) -> Result<Link> {
     link(program, kernel_event(site, RETURN_PROBE)?, 0)
 }
 
-/// Runs `program` at an offset of `file`, in every process.
-pub fn uprobe(program: &ProgramMut<'_>, file: &File, offset: u64, cookie: u64) -> Result<Link> {
-    let event = open_event("uprobe", 0, Some(&path_of(file)), offset, None)?;
+/// Runs `program` at an offset of `file`, in one process or in all.
+pub fn uprobe(
+    program: &ProgramMut<'_>,
+    file: &OwnedFd,
+    pid: Option<u32>,
+    offset: u64,
+    cookie: u64,
+) -> Result<Link> {
+    let event = open_event("uprobe", 0, Some(&path_of(file)), offset, pid.map(|pid| pid as i32))?;
     link(program, event, cookie)
 }
 
 /// Runs a `uprobe.multi` program at each offset, with its cookie. From Linux 6.6; far quicker to
 /// detach than single uprobes.
-pub fn uprobes(program: &ProgramMut<'_>, file: &File, sites: &[(u64, u64)]) -> Result<Link> {
+pub fn uprobes(
+    program: &ProgramMut<'_>,
+    file: &OwnedFd,
+    pid: Option<u32>,
+    sites: &[(u64, u64)],
+) -> Result<Link> {
     let options = UprobeMultiOpts {
         offsets: sites.iter().map(|(offset, _)| *offset as usize).collect(),
         cookies: sites.iter().map(|(_, cookie)| *cookie).collect(),
         ..Default::default()
     };
-    Ok(program.attach_uprobe_multi_with_opts(-1, path_of(file), "", options)?)
+    Ok(program.attach_uprobe_multi_with_opts(pid.map_or(-1, |pid| pid as i32), path_of(file), "", options)?)
 }
 
 /// A path to an open file, wherever it lies and whatever has its name by now.
-fn path_of(file: &File) -> String {
+pub(crate) fn path_of(file: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
@@ -74,7 +84,7 @@ fn event_type(kind: &str) -> Result<u32> {
         .with_context(|| format!("this kernel has no {kind}s (CONFIG_{}_EVENTS is off)", kind.to_uppercase()))
 }
 
-/// Opens a probe event for one thread, or for the machine.
+/// Opens a probe event for the machine, or for one thread and all that share its memory.
 pub(super) fn open_event(
     kind: &str,
     config: u64,

@@ -5,6 +5,7 @@ mod calls;
 pub mod histogram;
 pub mod lease;
 mod options;
+pub(crate) mod scope;
 mod series;
 mod sites;
 mod timer;
@@ -21,6 +22,7 @@ use libbpf_rs::{
 pub use self::{
     calls::TABLE_BYTES,
     options::{Attachment, Options, Slow},
+    scope::Scope,
     series::{Argument, MAX_ARGUMENTS, MAX_POINTERS, OVERFLOW_SERIES, SeriesKey, Split, TEXT_BYTES},
     sites::{Departure, UserSite},
     timer::{Counters, Timer},

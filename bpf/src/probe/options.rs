@@ -1,23 +1,13 @@
 //! What a probe times, and how that is set in its programs before they are loaded.
 
 use std::{
-    sync::{
-        LazyLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use libbpf_rs::btf::types::Struct;
 
-use super::{Split, attach::KernelSite, histogram, skel::OpenProbeSkel};
-use crate::kernel;
-
-/// Whether one link can hold many uprobes.
-pub(super) static HAS_UPROBE_MULTI: LazyLock<bool> = LazyLock::new(|| {
-    kernel::btf().is_ok_and(|btf| btf.type_by_name::<Struct<'_>>("bpf_uprobe_multi_link").is_some())
-});
+use super::{Split, attach::KernelSite, histogram, scope::HAS_UPROBE_MULTI, skel::OpenProbeSkel};
 
 /// How the programs get to run.
 #[derive(Clone, Debug)]
@@ -31,14 +21,6 @@ pub enum Attachment {
     Softirq,
     /// Uprobes in the files given to [`super::Timer::add_file`].
     Uprobe,
-}
-
-impl Attachment {
-    /// Whether attaching and detaching rewrite the kernel's code. They then wait until every task has slept
-    /// or left the kernel, which has no bound.
-    pub fn patches_kernel(&self) -> bool {
-        matches!(self, Self::Fentry(_) | Self::Kprobe { .. })
-    }
 }
 
 /// Which calls keep their stack.

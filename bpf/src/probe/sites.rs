@@ -1,11 +1,15 @@
 //! The instructions of a user binary that carry a probe's uprobes.
 
-use std::fs::File;
+use std::{collections::BTreeMap, os::fd::OwnedFd};
 
 use anyhow::{Context, Result};
 use libbpf_rs::{Link, ProgramMut};
 
-use super::{attach, skel::types::site_role};
+use super::{
+    attach,
+    scope::{HAS_UPROBE_MULTI, Scope, has_ended},
+    skel::types::site_role,
+};
 
 const CONDITION_SHIFT: u32 = 8;
 
@@ -59,26 +63,39 @@ pub(super) struct Links {
 
 /// One file with the probed function in it.
 pub(super) struct ProbedFile {
-    pub links: Links,
-    pub file: File,
+    /// By the part of the scope that they are for.
+    pub links: BTreeMap<Option<u32>, Links>,
+    pub file: OwnedFd,
     pub sites: Vec<UserSite>,
+    pub scope: Scope,
 }
 
 impl ProbedFile {
-    pub fn attach(&mut self, program: &ProgramMut<'_>, multi: bool) -> Result<()> {
+    /// Gives each part of the scope its uprobes, unless it has them.
+    pub fn attach(&mut self, program: &ProgramMut<'_>) -> Result<()> {
+        for part in self.scope.parts() {
+            if !self.links.contains_key(&part) {
+                let links = self.links_for(part, program);
+                let ended = |error| if has_ended(part, &error) { Ok(Links::default()) } else { Err(error) };
+                self.links.insert(part, links.or_else(ended)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn links_for(&self, part: Option<u32>, program: &ProgramMut<'_>) -> Result<Links> {
         let attach = |entries: bool| -> Result<Vec<Link>> {
             let chosen = self.sites.iter().filter(|site| site.enters == entries);
             let sites: Vec<_> = chosen.map(|site| (site.offset, site.cookie())).collect();
-            if multi && !sites.is_empty() {
-                return Ok(vec![attach::uprobes(program, &self.file, &sites)?]);
+            if *HAS_UPROBE_MULTI && !sites.is_empty() {
+                return Ok(vec![attach::uprobes(program, &self.file, part, &sites)?]);
             }
             sites
                 .iter()
-                .map(|&(offset, cookie)| attach::uprobe(program, &self.file, offset, cookie))
+                .map(|&(offset, cookie)| attach::uprobe(program, &self.file, part, offset, cookie))
                 .collect()
         };
         let exits = attach(false).context("cannot place a uprobe at an exit")?;
-        self.links = Links { entries: attach(true).context("cannot place a uprobe at the entry")?, exits };
-        Ok(())
+        Ok(Links { entries: attach(true).context("cannot place a uprobe at the entry")?, exits })
     }
 }

@@ -2,10 +2,9 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
     mem::offset_of,
     ops::Range,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -19,8 +18,9 @@ use libbpf_rs::{MapHandle, ProgramMut};
 use super::{
     Attachment, Departure, Options, UserSite, attach, calls,
     histogram::{Counts, Rows},
-    options::{HAS_UPROBE_MULTI, choose_programs, set_constants},
+    options::{choose_programs, set_constants},
     recursion_misses, run_with,
+    scope::{HAS_UPROBE_MULTI, Scope},
     sites::{Links, ProbedFile},
     skel::{ProbeSkel, ProbeSkelBuilder, types::cpu_state},
 };
@@ -109,7 +109,7 @@ impl Timer {
 
     /// Replaces the programs of a split probe by some with room for `max_series`, and empty histograms.
     /// `last_look` sees the old ones once they are detached. After an error, the probe may be detached.
-    /// It is not for an attachment that [patches the kernel](Attachment::patches_kernel).
+    /// It is not for fentry or kprobes, whose detaching can take any time.
     pub fn resize(
         &mut self,
         shared: &Shared,
@@ -122,8 +122,8 @@ impl Timer {
         self.detach();
         last_look(self);
         (next.swept, next.detached) = (self.swept, self.detached);
-        for (id, ProbedFile { file, sites, .. }) in std::mem::take(&mut self.files) {
-            next.add_file(id, file, sites)?;
+        for (id, ProbedFile { file, sites, scope, .. }) in std::mem::take(&mut self.files) {
+            next.add_file(id, file, sites, scope)?;
         }
         *self = next;
         if was_attached { self.attach() } else { Ok(()) }
@@ -157,7 +157,7 @@ impl Timer {
             }
             Attachment::Uprobe => {
                 for file in self.files.values_mut() {
-                    file.attach(uprobe_program(&self.instance), *HAS_UPROBE_MULTI)?;
+                    file.attach(uprobe_program(&self.instance))?;
                 }
             }
         }
@@ -167,26 +167,47 @@ impl Timer {
     /// Stops counting, and gives up the calls in progress.
     pub fn detach(&mut self) {
         self.links.entries.clear();
-        self.files.values_mut().for_each(|file| file.links.entries.clear());
+        self.files
+            .values_mut()
+            .flat_map(|file| file.links.values_mut())
+            .for_each(|links| links.entries.clear());
         self.links.exits.clear();
-        self.files.values_mut().for_each(|file| file.links.exits.clear());
+        self.files.values_mut().for_each(|file| file.links.clear());
         self.attached = false;
         self.detached += self.remove_calls(Duration::ZERO);
     }
 
     /// Probes one more file, known from now on as `id`.
-    pub fn add_file(&mut self, id: u64, file: File, sites: Vec<UserSite>) -> Result<()> {
+    pub fn add_file(&mut self, id: u64, file: OwnedFd, sites: Vec<UserSite>, scope: Scope) -> Result<()> {
         if sites.iter().any(|site| site.departure == Some(Departure::Loops))
             && let Some(data) = &mut self.instance.maps.bss_data
         {
             data.entry_is_jumped_to = 1;
         }
-        let mut file = ProbedFile { links: Links::default(), file, sites };
+        let mut file = ProbedFile { links: BTreeMap::new(), file, sites, scope };
         if self.attached {
-            file.attach(uprobe_program(&self.instance), *HAS_UPROBE_MULTI)?;
+            file.attach(uprobe_program(&self.instance))?;
         }
         self.files.insert(id, file);
         Ok(())
+    }
+
+    /// Changes a file's scope, and hands over the uprobes that lie outside it, since they are slow to drop.
+    /// [`Self::fill_scope`] places the new ones.
+    pub fn set_scope(&mut self, id: u64, scope: Scope) -> impl Sized + use<> {
+        self.files.get_mut(&id).map(|file| {
+            let (parts, links) = (scope.parts(), std::mem::take(&mut file.links).into_iter());
+            let outside: BTreeMap<_, _>;
+            (file.links, outside) = links.partition(|(part, _)| parts.contains(part));
+            file.scope = scope;
+            outside
+        })
+    }
+
+    /// Places the uprobes that a file's scope lacks.
+    pub fn fill_scope(&mut self, id: u64) -> Result<()> {
+        let file = self.files.get_mut(&id).filter(|_| self.attached);
+        file.map_or(Ok(()), |file| file.attach(uprobe_program(&self.instance)))
     }
 
     /// Takes the uprobes out of a file, and closes it.

@@ -30,6 +30,11 @@ auth:
 
 # docs/kernels.md says what each is for.
 capabilities: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
+# Grants LEASE too, with which a probed binary cannot be rewritten under its breakpoints.
+lease: true
+
+# The volume for downloads from debuginfod, which take up to 3GiB. By default, an emptyDir.
+cacheVolume: {}
 
 # Mounts /sys/kernel/tracing, which `events` needs.
 tracefs: true
@@ -52,6 +57,8 @@ dashboards:
     grafana_dashboard: "1"
 
 priorityClassName: system-node-critical
+# For a system- class, the ResourceQuota without which GKE makes no pods. It limits nothing.
+resourceQuota: true
 nodeSelector:
   kubernetes.io/os: linux
   kubernetes.io/arch: amd64

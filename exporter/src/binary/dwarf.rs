@@ -5,10 +5,20 @@ use std::sync::Arc;
 use anyhow::Result;
 use gimli::{EndianArcSlice, LittleEndian, SectionId};
 
-use super::{Elf, demangle};
+use super::{
+    Elf, demangle,
+    metered::{Allowance, Metered},
+    source::name_in,
+};
 use crate::model::{Line, text::printable};
 
 const MAX_INLINED: usize = 32;
+/// What DWARF usually takes once its units are parsed, as a multiple of its sections.
+const GROWTH: usize = 3;
+const LEAST_BYTES: usize = 16 << 10;
+/// Several times what compilers' output needs.
+const READS_PER_BYTE: usize = 8;
+const READS_PER_LOOK_UP: usize = 10_000;
 
 /// How DWARF is read.
 pub type Reader = EndianArcSlice<LittleEndian>;
@@ -32,33 +42,58 @@ const LINE_SECTIONS: [SectionId; 10] = [
     SectionId::DebugStrOffsets,
 ];
 
-/// The memory that [`LineTables::read`] would load.
-pub fn dwarf_bytes(elf: &Elf) -> u64 {
+/// What the file's line tables are expected to take.
+pub fn line_table_bytes(elf: &Elf) -> usize {
     let sections = LINE_SECTIONS.iter().filter_map(|id| elf.section(id.name()));
-    sections.fold(0, |sum: u64, section| sum.saturating_add(elf.section_size(section).unwrap_or(0)))
+    let sizes = sections.map(|section| elf.section_size(section).unwrap_or(0).max(section.size) as usize);
+    sizes.fold(0, usize::saturating_add).saturating_mul(GROWTH)
 }
 
-/// Reads the DWARF of a linked file into memory, without locations and macros.
-fn load_dwarf(elf: &Elf) -> Result<gimli::Dwarf<Reader>> {
-    gimli::Dwarf::load(|id| {
-        let section = elf.section(id.name()).filter(|_| LINE_SECTIONS.contains(&id));
-        let data = section.map(|section| elf.section_data(section)).transpose()?;
-        Ok(Reader::new(data.unwrap_or_default().into(), LittleEndian))
-    })
+/// Inlined functions, files and lines by address. Each unit is parsed when it is first needed.
+pub struct LineTables {
+    context: addr2line::Context<Metered>,
+    /// The memory that is set aside, and what is left of it.
+    bytes: usize,
+    left: Allowance,
 }
-
-/// Inlined functions, files and lines by address.
-pub struct LineTables(addr2line::Context<Reader>);
 
 impl LineTables {
-    /// Loads the file's DWARF.
+    /// Loads the DWARF of a linked file, without locations and macros.
     pub fn read(elf: &Elf) -> Result<Self> {
-        Ok(Self(addr2line::Context::from_dwarf(load_dwarf(elf)?)?))
+        let bytes = line_table_bytes(elf).saturating_add(LEAST_BYTES);
+        elf.require_room(bytes as u64, "line tables")?;
+        let mut left = Allowance { bytes: elf.room, reads: bytes * READS_PER_BYTE };
+        let context = left.spend(|| {
+            let dwarf = gimli::Dwarf::load(|id| {
+                let section = elf.section(id.name()).filter(|_| LINE_SECTIONS.contains(&id));
+                let data = section.map(|section| elf.section_data(section)).transpose()?;
+                anyhow::Ok(Metered(Reader::new(data.unwrap_or_default().into(), LittleEndian)))
+            });
+            anyhow::Ok(addr2line::Context::from_dwarf(dwarf?)?)
+        })??;
+        let taken = elf.room - left.bytes;
+        left.bytes = bytes.saturating_sub(taken);
+        Ok(Self { context, bytes: bytes.max(taken), left })
     }
 
-    /// The functions at `address`, the innermost first. One without a name has an empty one.
-    pub fn lines(&self, address: u64) -> Result<Vec<Line>> {
-        let mut frames = self.0.find_frames(address).skip_all_loads()?;
+    /// The functions at `address`, the innermost first. One without a name has an empty one. The tables may
+    /// grow by `spare` bytes past what was set aside; after [`super::NoRoom`] they are of no more use.
+    pub fn lines(&mut self, address: u64, spare: usize) -> Result<Vec<Line>> {
+        let mut left =
+            Allowance { bytes: self.left.bytes + spare, reads: self.left.reads + READS_PER_LOOK_UP };
+        let found = left.spend(|| self.find(address))?;
+        self.bytes += spare.saturating_sub(left.bytes);
+        self.left = Allowance { bytes: left.bytes.saturating_sub(spare), ..left };
+        found
+    }
+
+    /// The memory that this takes, or is expected to.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn find(&self, address: u64) -> Result<Vec<Line>> {
+        let mut frames = self.context.find_frames(address).skip_all_loads()?;
         let mut lines = Vec::new();
         while let Some(frame) = frames.next()? {
             if lines.len() == MAX_INLINED {
@@ -68,12 +103,12 @@ impl LineTables {
             lines.push(Line {
                 function: frame
                     .function
-                    .map(|function| demangle(function.name.bytes()))
+                    .map(|function| demangle(name_in(function.name.0.bytes(), 0)))
                     .unwrap_or_default()
                     .into(),
                 file: location
                     .and_then(|location| location.file)
-                    .map(|file| Arc::from(printable(file.as_bytes()))),
+                    .map(|file| Arc::from(printable(name_in(file.as_bytes(), 0)))),
                 line: location.and_then(|location| location.line).unwrap_or(0),
             });
         }

@@ -1,25 +1,35 @@
-use std::{fs::File, ops::Deref, path::Path, sync::Arc};
+use std::{ops::Deref, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use object::{
-    CompressedData, CompressionFormat, LittleEndian as LE, elf,
+    LittleEndian as LE, elf,
     pod::{Pod, from_bytes, slice_from_all_bytes},
     read::elf::NoteIterator,
 };
 
-use super::source::{Source, until_nul};
-use crate::arch;
+use super::{
+    room::AMPLE,
+    source::{Source, name_in},
+    unpack::{unpack_zlib, unpack_zstd},
+};
+use crate::{
+    arch,
+    files::{Opened, Root, attempt},
+};
 
+const PF_LINUX_HUGETLB: u32 = 0x10_0000;
 const MAX_HEADERS: u64 = 4096;
 const MAX_NOTE_BYTES: u64 = 64 << 10;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
-const MAX_SECTION_BYTES: u64 = 4 << 30;
+const MAX_NOTES: usize = 16;
 
 /// An open ELF file for this processor. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Elf {
     pub source: Source,
     pub layout: Arc<Layout>,
+    /// See [`Self::within`].
+    pub room: usize,
 }
 
 /// What the headers say. It outlives the open file.
@@ -47,6 +57,8 @@ pub struct Segment {
     /// The bytes in the file.
     pub size: u64,
     pub executable: bool,
+    /// Whether libhugetlbfs is to copy it to huge pages.
+    pub wants_huge_pages: bool,
 }
 
 /// A section header.
@@ -59,24 +71,33 @@ pub struct Section {
     pub size: u64,
     /// The index of a related section: a symbol table's strings.
     pub link: u32,
+    /// What its address is a multiple of, if it holds code; else 0.
+    pub code_alignment: u64,
     pub compressed: bool,
 }
 
 impl Elf {
+    /// A file whose headers have been read before.
+    pub fn new(source: Source, layout: Arc<Layout>) -> Self {
+        Self { source, layout, room: AMPLE }
+    }
+
     /// Opens the file at one of pilotlight's own paths.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = super::Root::own().open(&std::path::absolute(path)?).map_err(anyhow::Error::from);
+        let file = Root::own().open(&std::path::absolute(path)?).map_err(anyhow::Error::from);
         file.and_then(Self::from_file).with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Reads the headers of an open file.
-    pub fn from_file(file: File) -> Result<Self> {
-        Self::from_source(Source::file(file)?)
+    pub fn from_file(file: Opened) -> Result<Self> {
+        Self::from_source(Source::file(file))
     }
 
     /// Reads the headers.
     pub fn from_source(source: Source) -> Result<Self> {
-        Ok(Self { layout: Arc::new(Layout::read(&source)?), source })
+        let (layout, is_partial) = attempt(|| Layout::read(&source));
+        ensure!(!is_partial, "its file system does not answer in time");
+        Ok(Self::new(source, Arc::new(layout?)))
     }
 
     /// The bytes loaded at `address`: `length` of them, or fewer at the end of their segment.
@@ -89,29 +110,28 @@ impl Elf {
 
     /// A section's size once it is decompressed.
     pub fn section_size(&self, section: &Section) -> Result<u64> {
-        if section.compressed { Ok(self.compression(section)?.1) } else { Ok(section.size) }
+        if section.compressed { Ok(self.compression(section)?.ch_size.get(LE)) } else { Ok(section.size) }
     }
 
     /// A section's content, decompressed.
     pub fn section_data(&self, section: &Section) -> Result<Vec<u8>> {
-        ensure!(self.section_size(section)? <= MAX_SECTION_BYTES, "section {} is too large", section.name);
+        let header = section.compressed.then(|| self.compression(section)).transpose()?;
+        let size = header.map_or(0, |header| header.ch_size.get(LE));
+        self.require_room(section.size.saturating_add(size), "sections")?;
         let bytes = self.source.read(section.offset, section.size)?;
-        if !section.compressed {
-            return Ok(bytes);
-        }
-        let (format, uncompressed_size) = self.compression(section)?;
+        let Some(header) = header else { return Ok(bytes) };
         let data = bytes.get(size_of::<elf::CompressionHeader64<LE>>()..).unwrap_or_default();
-        Ok(CompressedData { format, data, uncompressed_size }.decompress()?.into_owned())
+        match header.ch_type.get(LE) {
+            elf::ELFCOMPRESS_ZLIB => unpack_zlib(data, size as usize),
+            elf::ELFCOMPRESS_ZSTD => {
+                unpack_zstd(data, size as usize, self.room - bytes.len() - size as usize)
+            }
+            _ => bail!("section {} is compressed in an unknown way", section.name),
+        }
     }
 
-    fn compression(&self, section: &Section) -> Result<(CompressionFormat, u64)> {
-        let header: elf::CompressionHeader64<LE> = read_one(&self.source, section.offset)?;
-        let format = match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => CompressionFormat::Zlib,
-            elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
-            _ => bail!("section {} is compressed in an unknown way", section.name),
-        };
-        Ok((format, header.ch_size.get(LE)))
+    fn compression(&self, section: &Section) -> Result<elf::CompressionHeader64<LE>> {
+        read_one(&self.source, section.offset)
     }
 }
 
@@ -134,6 +154,11 @@ impl Layout {
         self.segment_at(address).and_then(|segment| segment.offset.checked_add(address - segment.address))
     }
 
+    /// The same, if what is loaded there can run.
+    pub fn offset_of_code(&self, address: u64) -> Option<u64> {
+        self.offset_of(address).filter(|&offset| self.address_of(offset) == Some(address))
+    }
+
     /// The address of the code at `offset` in the file.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
         let mut code = self.segments.iter().filter(|segment| segment.executable);
@@ -143,7 +168,13 @@ impl Layout {
 
     /// About the memory that this takes.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.segments) + self.sections.len() * (size_of::<Section>() + 32)
+        size_of::<Self>()
+            + size_of_val(&*self.segments)
+            + self
+                .sections
+                .iter()
+                .map(|section| size_of::<Section>() + 16 + section.name.len())
+                .sum::<usize>()
     }
 
     fn segment_at(&self, address: u64) -> Option<&Segment> {
@@ -175,6 +206,7 @@ impl Layout {
                 offset: program.p_offset.get(LE),
                 size: program.p_filesz.get(LE),
                 executable: program.p_flags.get(LE).contains(elf::PF_X),
+                wants_huge_pages: program.p_flags.get(LE).0 & PF_LINUX_HUGETLB != 0,
             };
             match program.p_type.get(LE) {
                 elf::PT_LOAD => layout.segments.push(segment),
@@ -185,7 +217,7 @@ impl Layout {
         }
         let section = layout.section(".note.gnu.build-id").map(|note| (note.offset, note.size));
         let read = |(offset, size): (u64, u64)| source.read(offset, size.min(MAX_NOTE_BYTES)).ok();
-        let mut notes = section.into_iter().chain(notes).filter_map(read);
+        let mut notes = section.into_iter().chain(notes).take(MAX_NOTES).filter_map(read);
         layout.build_id = notes.find_map(|notes| build_id_in(&notes)).unwrap_or_default();
         Ok(layout)
     }
@@ -197,13 +229,15 @@ fn read_sections(source: &Source, header: &elf::FileHeader64<LE>) -> Result<Vec<
     let names = headers.get(usize::from(header.e_shstrndx.get(LE).0)).context("no section names")?;
     let names = source.read(names.sh_offset.get(LE), names.sh_size.get(LE).min(MAX_SECTION_NAME_BYTES))?;
     let section = |header: &elf::SectionHeader64<LE>| {
-        let name = until_nul(names.get(header.sh_name.get(LE) as usize..).unwrap_or_default());
+        let name = name_in(&names, header.sh_name.get(LE) as usize);
+        let is_code = header.sh_flags.get(LE).contains(elf::SHF_EXECINSTR);
         Section {
             name: String::from_utf8_lossy(&name[..name.len().min(128)]).into_owned(),
             address: header.sh_addr.get(LE),
             offset: header.sh_offset.get(LE),
             size: if header.sh_type.get(LE) == elf::SHT_NOBITS { 0 } else { header.sh_size.get(LE) },
             link: header.sh_link.get(LE),
+            code_alignment: if is_code { header.sh_addralign.get(LE) } else { 0 },
             compressed: header.sh_flags.get(LE).contains(elf::SHF_COMPRESSED),
         }
     };

@@ -2,12 +2,9 @@
 //!
 //! The layout is that of Go 1.18 and later (`runtime/symtab.go`).
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::{
-    Elf, Function, Source,
-    source::{number, until_nul},
-};
+use super::{Elf, Function, Source, relocations::pointer_at, source::number};
 use crate::arch::INSTRUCTION_ALIGNMENT;
 
 const MAGIC_1_18: u64 = 0xffff_fff0;
@@ -15,14 +12,18 @@ const MAGIC_1_20: u64 = 0xffff_fff1;
 const HEADER_BYTES: u64 = 72;
 const MAX_FUNCTIONS: u64 = 2 << 20;
 const MAX_PC_TABLE_BYTES: u64 = 16 << 10;
-/// The offset of `text` in `runtime.moduledata`.
-const MODULE_TEXT: usize = 176;
+/// The offset of `textStart` in the header, and those of `minpc` and `text` in `runtime.moduledata`.
+const HEADER_TEXT: u64 = 24;
+const MODULE_FIRST_PC_AND_TEXT: [u64; 2] = [160, 176];
+/// Records lie in the order of their functions, so this much of them is read at a time.
+const RECORDS_BYTES: u64 = 16 << 10;
 
 /// The function table of one Go program: 8 bytes a function. The rest stays in the file.
 #[derive(Debug)]
 pub struct GoTable {
     text: u64,
     names: u64,
+    names_end: u64,
     pc_tables: u64,
     records: u64,
     flags_at: usize,
@@ -43,35 +44,48 @@ pub struct GoFunction {
 }
 
 impl GoTable {
-    /// The table of a Go program; `None` for any other file, or a damaged table.
-    pub fn read(elf: &Elf) -> Option<Self> {
+    /// The table of a Go program; `None` for any other file, and unless it is certain where its code starts.
+    pub fn read(elf: &Elf) -> Result<Option<Self>> {
         let section = elf.section(".gopclntab").or(elf.section(".data.rel.ro.gopclntab"));
-        let offset = section.map(|section| section.offset).or_else(|| search(elf))?;
+        let place = section.map(|section| (section.offset, section.address)).or_else(|| search(elf));
+        let Some((offset, address)) = place else { return Ok(None) };
+        let Some(mut table) = Self::parse(elf, offset)? else { return Ok(None) };
+        let first = u64::from(table.functions[0][0]);
         // Go 1.26 no longer puts the start of the code in the table's header.
-        let module = elf.section(".go.module").and_then(|module| elf.source.read(module.offset, 256).ok());
-        let text = module.and_then(|module| number::<8>(&module, MODULE_TEXT)).filter(|&text| text != 0);
-        Self::parse(&elf.source, offset, text.or(elf.section(".text").map(|text| text.address))?)
+        let text = pointer_at(elf, address.wrapping_add(HEADER_TEXT)).or_else(|| {
+            let module = elf.section(".go.module")?.address;
+            let [first_pc, text] =
+                MODULE_FIRST_PC_AND_TEXT.map(|at| pointer_at(elf, module.wrapping_add(at)));
+            text.filter(|text| first_pc == Some(text.wrapping_add(first)))
+        });
+        let Some(text) = text else { return Ok(None) };
+        table.text = text;
+        Ok(Some(table))
     }
 
-    fn parse(source: &Source, offset: u64, default_text: u64) -> Option<Self> {
-        let header = source.read(offset, HEADER_BYTES).ok().filter(|header| is_header(header))?;
-        let word = |index: usize| number::<8>(&header, 8 + 8 * index);
-        let (count, records) =
-            (word(0).filter(|&count| count <= MAX_FUNCTIONS)?, offset.checked_add(word(7)?)?);
-        let mut functions = Vec::new();
-        for piece in source.pieces(records, (count + 1) * 8, 8) {
+    fn parse(elf: &Elf, offset: u64) -> Result<Option<Self>> {
+        let Some(header) = elf.source.read(offset, HEADER_BYTES).ok().filter(|header| is_header(header))
+        else {
+            return Ok(None);
+        };
+        let word = |index: usize| number::<8>(&header, 8 + 8 * index).unwrap_or(0);
+        let (count, records) = (word(0), offset.saturating_add(word(7)));
+        ensure!(count <= MAX_FUNCTIONS, "the file has more than {MAX_FUNCTIONS} functions");
+        elf.require_room(count * 8, "Go functions")?;
+        let mut functions = Vec::with_capacity(count as usize + 1);
+        for piece in elf.source.pieces(records, (count + 1) * 8, 8) {
             let pair = |pair: &[u8]| [0, 4].map(|at| number::<4>(pair, at).unwrap_or(0) as u32);
-            functions.extend(piece.ok()?.chunks_exact(8).map(pair));
+            functions.extend(piece?.chunks_exact(8).map(pair));
         }
-        functions.shrink_to_fit();
-        functions.is_sorted_by_key(|function| function[0]).then_some(Self {
-            text: word(2).filter(|&text| text != 0).unwrap_or(default_text),
-            names: offset.checked_add(word(3)?)?,
-            pc_tables: offset.checked_add(word(6)?)?,
+        Ok(functions.is_sorted_by_key(|function| function[0]).then_some(Self {
+            text: 0,
+            names: offset.saturating_add(word(3)),
+            names_end: offset.saturating_add(word(4)),
+            pc_tables: offset.saturating_add(word(6)),
             records,
-            flags_at: if number::<4>(&header, 0)? == MAGIC_1_18 { 37 } else { 41 },
+            flags_at: if number::<4>(&header, 0) == Some(MAGIC_1_18) { 37 } else { 41 },
             functions,
-        })
+        }))
     }
 
     /// The function that holds `address`, if it is Go's.
@@ -108,15 +122,25 @@ impl GoTable {
         size_of_val(&*self.functions)
     }
 
-    pub(super) fn functions(&self, source: &Source, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
-        let names = source.read_up_to(self.names, self.pc_tables.saturating_sub(self.names))?;
-        for pair in self.functions.windows(2) {
-            let function = self.record(source, pair[0])?;
-            let name = until_nul(names.get(function.name as usize..).unwrap_or_default());
-            let size = (pair[1][0] - pair[0][0]).into();
-            visit(Function { name, address: function.address, size, indirect: false });
-        }
-        Ok(())
+    pub(super) fn functions(&self, elf: &Elf, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
+        ensure!(self.functions.is_sorted_by_key(|function| function[1]), "Go's function table is damaged");
+        elf.source.name_table(self.names, self.names_end.saturating_sub(self.names), elf.room / 2, |names| {
+            let (mut read_from, mut records) = (0, Vec::new());
+            for pair in self.functions.windows(2) {
+                let [start, record] = pair[0];
+                if (record - read_from) as usize + 8 > records.len() {
+                    records =
+                        elf.source.read_up_to(self.records.saturating_add(record.into()), RECORDS_BYTES)?;
+                    read_from = record;
+                }
+                let name = number::<4>(&records, (record - read_from) as usize + 4);
+                if let Some(name) = names.at(name.context("a Go function's record is cut short")?) {
+                    let (address, size) = (self.text.wrapping_add(start.into()), (pair[1][0] - start).into());
+                    visit(Function { name, address, size, indirect: false });
+                }
+            }
+            Ok(())
+        })
     }
 
     fn record(&self, source: &Source, [start, record]: [u32; 2]) -> Result<GoFunction> {
@@ -138,16 +162,20 @@ fn is_header(bytes: &[u8]) -> bool {
         && bytes.get(4..8) == Some(&[0, 0, INSTRUCTION_ALIGNMENT, 8])
 }
 
-/// An external linker folds the table of a position-independent program into `.data.rel.ro`.
-fn search(elf: &Elf) -> Option<u64> {
+/// An external linker folds the table of a position-independent program into `.data.rel.ro`. Gives its
+/// offset and its address.
+fn search(elf: &Elf) -> Option<(u64, u64)> {
     elf.section(".go.buildinfo")?;
     let section = elf.section(".data.rel.ro")?;
-    let mut offset = section.offset;
-    for piece in elf.source.pieces(section.offset, section.size, 8) {
+    let mut passed = 0;
+    for piece in elf.source.table(section.offset, section.size, 8).ok()? {
         let piece = piece.ok()?;
         match piece.chunks_exact(8).position(is_header) {
-            Some(index) => return Some(offset + 8 * index as u64),
-            None => offset += piece.len() as u64,
+            Some(index) => {
+                let into = passed + 8 * index as u64;
+                return Some((section.offset + into, section.address.wrapping_add(into)));
+            }
+            None => passed += piece.len() as u64,
         }
     }
     None
@@ -199,9 +227,10 @@ mod tests {
             address in 0..70_000u64,
         ) {
             let header = [0x0800_0000_ffff_fff1 | u64::from(INSTRUCTION_ALIGNMENT) << 48, count].into_iter().chain(words).flat_map(u64::to_le_bytes);
-            let source = Source::Memory(header.chain(body).collect());
-            if let Some(table) = GoTable::parse(&source, 0, 0) {
-                let _ = table.functions(&source, &mut |_| {});
+            let source = Source::Memory(Vec::from_iter(header.chain(body)).into());
+            let elf = Elf::new(source.clone(), Default::default());
+            if let Ok(Some(table)) = GoTable::parse(&elf, 0) {
+                let _ = table.functions(&elf, &mut |_| {});
                 if let Ok(Some(function)) = table.function(&source, address) {
                     prop_assert!(function.address <= address);
                     let _ = (table.name(&source, &function), table.frame_size(&source, &function, address));

@@ -6,7 +6,11 @@ use object::{
     pod::{Pod, slice_from_all_bytes},
 };
 
-use super::{Elf, Section, source::until_nul};
+use super::{
+    Elf, Section,
+    source::{name_in, number},
+};
+use crate::arch::RELATIVE_RELOCATION;
 
 /// An entry of a symbol table.
 pub struct TableSymbol {
@@ -38,7 +42,7 @@ pub fn symbol_table(elf: &Elf, name: &str) -> Result<Vec<TableSymbol>> {
     let names =
         elf.section_data(elf.sections.get(table.link as usize).context("the symbols have no names")?)?;
     let symbol = |symbol: elf::Sym64<LE>| {
-        let name = until_nul(names.get(symbol.st_name.get(LE) as usize..).unwrap_or_default());
+        let name = name_in(&names, symbol.st_name.get(LE) as usize);
         TableSymbol {
             name: String::from_utf8_lossy(name).into_owned(),
             value: symbol.st_value.get(LE),
@@ -46,6 +50,21 @@ pub fn symbol_table(elf: &Elf, name: &str) -> Result<Vec<TableSymbol>> {
         }
     };
     Ok(entries(elf, table)?.into_iter().map(symbol).collect())
+}
+
+/// The pointer that lies at `address`, unless it is null. lld leaves those of a position-independent file
+/// as zeros, and keeps their values in relocations alone.
+pub(super) fn pointer_at(elf: &Elf, address: u64) -> Option<u64> {
+    let relocated = || {
+        let table = elf.section(".rela.dyn")?;
+        let pieces = elf.source.table(table.offset, table.size, size_of::<elf::Rela64<LE>>() as u64).ok()?;
+        pieces.map_while(Result::ok).find_map(|piece| {
+            let mut entries = slice_from_all_bytes::<elf::Rela64<LE>>(&piece).ok()?.iter();
+            let entry = entries.find(|entry| entry.r_offset.get(LE) == address)?;
+            (entry.r_info.get(LE) == u64::from(RELATIVE_RELOCATION.0)).then(|| entry.r_addend.get(LE) as u64)
+        })
+    };
+    number::<8>(&elf.read_at(address, 8).ok()?, 0).filter(|&value| value != 0).or_else(relocated)
 }
 
 /// The entries of the section called `.rela` and then `suffix`.

@@ -1,51 +1,52 @@
-use std::{
-    fs::{File, Metadata},
-    os::unix::fs::{FileExt, MetadataExt},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+
+use crate::files::{About, Opened};
 
 /// The longest name that is read.
 const MAX_NAME_BYTES: u64 = 4096;
+const PIECE_BYTES: u64 = 64 << 10;
+/// The longest table that is read through. A sparse file can claim any length.
+const MAX_TABLE_BYTES: u64 = 256 << 20;
 
 /// What tells one file's content from another's. A file that is rewritten gets a new identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileId {
     pub device: u64,
     pub inode: u64,
     pub size: u64,
-    modified: (i64, i64),
+    modified: (i64, u32),
 }
 
-impl From<&Metadata> for FileId {
-    fn from(file: &Metadata) -> Self {
-        Self {
-            device: file.dev(),
-            inode: file.ino(),
-            size: file.len(),
-            modified: (file.mtime(), file.mtime_nsec()),
-        }
+impl From<&About> for FileId {
+    fn from(&About { device, inode, size, modified, .. }: &About) -> Self {
+        Self { device, inode, size, modified }
     }
 }
 
 /// The bytes of a binary. Clones share them.
 #[derive(Clone, Debug)]
 pub enum Source {
-    File { file: Arc<File>, size: u64 },
-    Memory(Arc<[u8]>),
+    File(Arc<Opened>),
+    Memory(Arc<Vec<u8>>),
 }
 
 impl Source {
     /// An open file.
-    pub fn file(file: File) -> Result<Self> {
-        Ok(Self::File { size: file.metadata()?.len(), file: Arc::new(file) })
+    pub fn file(file: Opened) -> Self {
+        Self::File(Arc::new(file))
+    }
+
+    /// The identity of a file when it was opened.
+    pub fn id(&self) -> Option<FileId> {
+        if let Self::File(file) = self { Some(FileId::from(&file.about)) } else { None }
     }
 
     /// The size when it was opened.
     pub fn size(&self) -> u64 {
         match self {
-            Self::File { size, .. } => *size,
+            Self::File(file) => file.about.size,
             Self::Memory(bytes) => bytes.len() as u64,
         }
     }
@@ -54,13 +55,9 @@ impl Source {
     pub fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         ensure!(offset.checked_add(length).is_some_and(|end| end <= self.size()), "the file is cut short");
         match self {
-            Self::File { file, .. } => {
-                let mut bytes = Vec::new();
-                bytes
-                    .try_reserve_exact(length as usize)
-                    .context("a part of the file is too large to read")?;
-                bytes.resize(length as usize, 0);
-                file.read_exact_at(&mut bytes, offset)?;
+            Self::File(file) => {
+                let bytes = file.read_at(offset, length as usize)?;
+                ensure!(bytes.len() as u64 == length, "the file is cut short");
                 Ok(bytes)
             }
             Self::Memory(bytes) => Ok(bytes[offset as usize..][..length as usize].to_vec()),
@@ -74,9 +71,37 @@ impl Source {
 
     /// A range in pieces that are each a multiple of `unit`, so that little is in memory at once.
     pub fn pieces(&self, offset: u64, length: u64, unit: u64) -> impl Iterator<Item = Result<Vec<u8>>> {
-        let piece = (64 << 10) / unit * unit;
+        let piece = PIECE_BYTES / unit * unit;
         let starts = (0..length).step_by(piece as usize);
         starts.map(move |start| self.read(offset.saturating_add(start), piece.min(length - start)))
+    }
+
+    /// The pieces of a table, unless it is too long to be true.
+    pub fn table(
+        &self,
+        offset: u64,
+        length: u64,
+        unit: u64,
+    ) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
+        ensure!(length <= MAX_TABLE_BYTES, "a table is longer than {} MiB", MAX_TABLE_BYTES >> 20);
+        Ok(self.pieces(offset, length, unit))
+    }
+
+    /// Reads a table of strings in as few parts as fit in `room`, and no more than 64.
+    pub(super) fn name_table(
+        &self,
+        offset: u64,
+        length: u64,
+        room: usize,
+        mut visit: impl FnMut(&Names) -> Result<()>,
+    ) -> Result<()> {
+        let part = (room as u64).max(PIECE_BYTES);
+        ensure!(length <= MAX_TABLE_BYTES && length / part < 64, super::NoRoom("names"));
+        (0..length).step_by(part as usize).try_for_each(|start| {
+            let bytes =
+                self.read(offset.saturating_add(start), (part + MAX_NAME_BYTES).min(length - start))?;
+            visit(&Names { starts: start..start + part, bytes })
+        })
     }
 
     /// The NUL-terminated string at `offset`, without the NUL.
@@ -88,6 +113,25 @@ impl Source {
         name.truncate(until_nul(&name).len());
         Ok(name)
     }
+}
+
+/// A part of a table of strings.
+pub(super) struct Names {
+    starts: std::ops::Range<u64>,
+    bytes: Vec<u8>,
+}
+
+impl Names {
+    /// The name at an offset of the table, if it starts in this part.
+    pub fn at(&self, offset: u64) -> Option<&[u8]> {
+        self.starts.contains(&offset).then(|| name_in(&self.bytes, (offset - self.starts.start) as usize))
+    }
+}
+
+/// The name that starts at `offset`, or as much of it as is read.
+pub(super) fn name_in(bytes: &[u8], offset: usize) -> &[u8] {
+    let rest = bytes.get(offset..).unwrap_or_default();
+    until_nul(&rest[..rest.len().min(MAX_NAME_BYTES as usize)])
 }
 
 /// The bytes before the first NUL.

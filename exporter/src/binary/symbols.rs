@@ -1,14 +1,13 @@
 //! Function symbols: from `.symtab`, `.dynsym`, MiniDebugInfo and `.gopclntab`.
 
-use std::io::{self, Write};
-
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use object::{LittleEndian as LE, elf, pod::slice_from_all_bytes};
 
-use super::{Elf, Section, Source, go::GoTable, source::until_nul};
+use super::{Elf, Section, Source, go::GoTable, unpack_xz};
 
-const MAX_MINI_DEBUG_BYTES: usize = 16 << 20;
-/// No index has more symbols: 24 MiB of them.
+/// Unpacking more would take seconds.
+const MAX_MINI_DEBUG_ROOM: usize = 192 << 20;
+/// Chromium has half as many.
 const MAX_SYMBOLS: usize = 2 << 20;
 const TABLES: [&str; 2] = [".symtab", ".dynsym"];
 
@@ -27,44 +26,54 @@ impl Elf {
     /// Visits every function of every symbol source in the file. One may be visited twice.
     pub fn functions(&self, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
         for table in TABLES.iter().filter_map(|name| self.section(name)) {
-            let names = self.section_data(self.names_of(table)?)?;
-            self.each_symbol(table, |symbol| {
-                visit(Function {
-                    name: until_nul(names.get(symbol.st_name.get(LE) as usize..).unwrap_or_default()),
-                    address: symbol.st_value.get(LE),
-                    size: symbol.st_size.get(LE),
-                    indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
-                });
+            let strings = self.names_of(table)?;
+            self.source.name_table(strings.offset, strings.size, self.room / 2, |names| {
+                self.each_symbol(table, |symbol| {
+                    if let Some(name) = names.at(symbol.st_name.get(LE).into()) {
+                        let (address, size) = (symbol.st_value.get(LE), symbol.st_size.get(LE));
+                        visit(Function {
+                            name,
+                            address,
+                            size,
+                            indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
+                        });
+                    }
+                    Ok(())
+                })
             })?;
         }
         if self.section(".symtab").is_none() {
-            if let Some(mini) = self.mini_debug_info() {
+            if let Ok(Some(mini)) = self.mini_debug_info() {
                 mini.functions(visit)?;
             }
-            if let Some(go) = GoTable::read(self) {
-                go.functions(&self.source, visit)?;
+            if let Some(go) = GoTable::read(self)? {
+                go.functions(self, visit)?;
             }
         }
         Ok(())
     }
 
     /// The compressed ELF file in `.gnu_debugdata`, which holds the symbols that `.dynsym` lacks.
-    pub fn mini_debug_info(&self) -> Option<Elf> {
-        let section =
-            self.section(".gnu_debugdata").filter(|section| section.size < MAX_MINI_DEBUG_BYTES as u64)?;
-        let mut unpacked = Capped(Vec::new());
-        lzma_rs::xz_decompress(&mut self.section_data(section).ok()?.as_slice(), &mut unpacked).ok()?;
-        Elf::from_source(Source::Memory(unpacked.0.into()))
-            .ok()
-            .filter(|mini| mini.section(".symtab").is_some())
+    pub fn mini_debug_info(&self) -> Result<Option<Elf>> {
+        let Some(section) = self.section(".gnu_debugdata") else { return Ok(None) };
+        let room = self.room.min(MAX_MINI_DEBUG_ROOM);
+        let packed = self.within(room).section_data(section)?;
+        let mini = Elf::from_source(Source::Memory(unpack_xz(&*packed, room - packed.len())?.into()))?;
+        let mini = mini.within(self.room - mini.source.size() as usize);
+        Ok(Some(mini).filter(|mini| mini.section(".symtab").is_some()))
     }
 
     fn names_of(&self, table: &Section) -> Result<&Section> {
         self.sections.get(table.link as usize).context("a symbol table has no names")
     }
 
-    fn each_symbol(&self, table: &Section, mut visit: impl FnMut(&elf::Sym64<LE>)) -> Result<()> {
-        for piece in self.source.pieces(table.offset, table.size, size_of::<elf::Sym64<LE>>() as u64) {
+    fn each_symbol(
+        &self,
+        table: &Section,
+        mut visit: impl FnMut(&elf::Sym64<LE>) -> Result<()>,
+    ) -> Result<()> {
+        let mut count = 0;
+        for piece in self.source.table(table.offset, table.size, size_of::<elf::Sym64<LE>>() as u64)? {
             let piece = piece?;
             let symbols: &[elf::Sym64<LE>] =
                 slice_from_all_bytes(&piece).map_err(|()| anyhow!("a symbol table is damaged"))?;
@@ -72,23 +81,9 @@ impl Elf {
                 matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
                     && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
             };
-            symbols.iter().filter(is_function).for_each(&mut visit);
+            symbols.iter().filter(is_function).inspect(|_| count += 1).try_for_each(&mut visit)?;
+            ensure!(count <= MAX_SYMBOLS, "the file has more than {MAX_SYMBOLS} functions");
         }
-        Ok(())
-    }
-}
-
-struct Capped(Vec<u8>);
-
-impl Write for Capped {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_MINI_DEBUG_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -116,11 +111,10 @@ impl SymbolIndex {
         let mut entries = Vec::new();
         elf.each_symbol(table, |symbol| {
             let start = u32::try_from(symbol.st_value.get(LE).wrapping_sub(base));
-            if let (Ok(start), Ok(size)) = (start, u32::try_from(symbol.st_size.get(LE)))
-                && entries.len() < MAX_SYMBOLS
-            {
+            if let (Ok(start), Ok(size)) = (start, u32::try_from(symbol.st_size.get(LE))) {
                 entries.push(Entry { start, size, name: symbol.st_name.get(LE) });
             }
+            Ok(elf.require_room(size_of_val(&*entries) as u64, "symbols")?)
         })?;
         entries.sort_unstable_by_key(|entry| (entry.start, entry.size));
         entries.shrink_to_fit();

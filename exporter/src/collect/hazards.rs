@@ -74,7 +74,8 @@ mod tests {
     #[test]
     fn sleeping_locks_and_all_presets_are_allowed() {
         let presets = presets().iter().flat_map(|preset| preset.functions());
-        for function in presets.chain(["mutex_lock", "down_read", "__lock_sock", "schedule", "memcpy_to_msg"]) {
+        for function in presets.chain(["mutex_lock", "down_read", "__lock_sock", "schedule", "memcpy_to_msg"])
+        {
             assert!(require_safe_function(function).is_ok(), "{function}");
         }
     }

@@ -1,5 +1,6 @@
 //! What is measured. Each collector owns its BPF programs and turns their counts into the model.
 
+pub mod breakpoints;
 pub mod budget;
 pub mod cpu;
 mod drops;
@@ -42,6 +43,7 @@ pub struct Context {
     pub stacks: stacks::Stacks,
     pub budget: Arc<budget::Budget>,
     pub recorder: Arc<Recorder>,
+    pub breakpoints: breakpoints::Breakpoints,
 }
 
 /// A config, and what follows from it.

@@ -10,7 +10,7 @@ use pilotlight_bpf::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 
-use super::{Collector, Context, Settings, Status};
+use super::{Collector, Context, Settings, Status, breakpoints::TargetProcesses};
 use crate::{
     config,
     host::Host,
@@ -34,7 +34,7 @@ pub struct Targets {
 
 /// The values of the filters.
 pub struct Filters {
-    set: TargetSet,
+    set: Arc<TargetSet>,
     adoption: Option<Arc<Adoption>>,
     cgroups: FxHashSet<Target>,
     /// Listed processes that had ended at the last look.
@@ -68,11 +68,15 @@ impl Collector for Targets {
         if let Some(filters) = &mut filters {
             self.refused += filters.follow_cgroups(&self.context, &wanted);
         }
-        if let Err(error) = self.context.bpf.use_targets(filters.as_ref().map(|filters| &filters.set)) {
+        if let Err(error) = self.context.bpf.use_targets(filters.as_ref().map(|filters| &*filters.set)) {
             tracing::error!("cannot apply the targets: {error:#}");
         }
         // The kernel lists new children from here on, so no fork falls in between.
         self.refused += filters.as_ref().map_or(0, |filters| filters.add_descendants(&self.context.host));
+        let by_pid = filters.as_ref().filter(|_| !wanted.pids.is_empty());
+        let processes =
+            |filters: &Filters| TargetProcesses { set: filters.set.clone(), is_command: wanted.is_command };
+        self.context.breakpoints.set_targets(by_pid.map(processes));
         (self.wanted, self.filters) = (wanted, filters);
     }
 
@@ -112,7 +116,7 @@ impl Targets {
         ];
         let kinds: Vec<_> =
             kinds.into_iter().filter_map(|(kind, is_wanted)| is_wanted.then_some(kind)).collect();
-        let set = TargetSet::new(&kinds)?;
+        let set = Arc::new(TargetSet::new(&kinds)?);
         for comm in &wanted.comms {
             // The kernel keeps 15 bytes of a name.
             let mut name = [0; 16];

@@ -6,7 +6,6 @@ use std::{
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
-    thread,
     time::{Duration, Instant},
 };
 
@@ -14,7 +13,7 @@ use anyhow::{Context as _, Result, anyhow};
 
 use super::{Collector, Context, Settings, Status, published::Published};
 use crate::{
-    model::{Clock, Health, Metrics, WindowPart},
+    model::{Clock, Health, Metrics, WindowPart, vitals},
     record::Contributor,
 };
 
@@ -22,6 +21,10 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(2);
 /// One of each [`Report`], and the few that a reload and the stop make.
 const MAX_WAITING_REQUESTS: usize = 8;
+/// An idle collector shows this often that it could work.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// Attaching or detaching hundreds of hooks takes the kernel minutes.
+const LONGEST_CHANGE: Duration = Duration::from_secs(300);
 
 /// A type of collector.
 pub struct Registration {
@@ -68,7 +71,6 @@ pub struct Running {
     requests: SyncSender<Request>,
     results: Arc<Results>,
     clock: Arc<dyn Clock>,
-    thread: thread::JoinHandle<()>,
 }
 
 /// A change that a collector has prepared. Dropping it abandons the change.
@@ -89,8 +91,8 @@ impl Running {
         let results = Arc::<Results>::default();
         let (shared, own_clock) = (results.clone(), clock.clone());
         let work = move || work(new(), &received, &shared, &*own_clock);
-        let thread = thread::Builder::new().name(C::NAME.into()).spawn(work);
-        Ok(Self { name: C::NAME, requests, results, clock, thread: thread.context("cannot start a thread")? })
+        vitals::spawn(C::NAME, work).context("cannot start a thread")?;
+        Ok(Self { name: C::NAME, requests, results, clock })
     }
 
     /// Has the collector prepare for new settings.
@@ -118,11 +120,6 @@ impl Running {
         }
     }
 
-    /// Whether its thread is at work.
-    pub fn is_alive(&self) -> bool {
-        !self.thread.is_finished()
-    }
-
     /// Tells all `collectors` that their stacks will no longer be read, and gives them a moment to act.
     pub fn stop(collectors: &[Arc<Self>]) {
         collectors.iter().for_each(|running| drop(running.requests.try_send(Request::Stop)));
@@ -133,8 +130,9 @@ impl Running {
     /// Says when it was asked for. A request that is waiting already serves for both.
     fn ask_for(&self, report: Report) -> u64 {
         let now = self.clock.now();
-        if !self.results.is_asked_for[report as usize].swap(true, SeqCst) {
-            let _ = self.requests.send(Request::Publish(report));
+        let is_asked_for = &self.results.is_asked_for[report as usize];
+        if !is_asked_for.swap(true, SeqCst) && self.requests.try_send(Request::Publish(report)).is_err() {
+            is_asked_for.store(false, SeqCst);
         }
         now
     }
@@ -142,8 +140,10 @@ impl Running {
     /// Waits for the reply; `None` if the thread has ended.
     fn call<T>(&self, request: impl FnOnce(SyncSender<T>) -> Request) -> Option<T> {
         let (reply, replied) = mpsc::sync_channel(1);
-        self.requests.send(request(reply)).ok()?;
-        replied.recv().ok()
+        vitals::expect_within(Duration::MAX);
+        let answer = self.requests.send(request(reply)).ok().and_then(|()| replied.recv().ok());
+        vitals::expect_within(Duration::ZERO);
+        answer
     }
 }
 
@@ -178,7 +178,11 @@ fn work<C: Collector>(mut collector: C, requests: &Receiver<Request>, results: &
             tick_at = tick(&mut collector);
         }
         let wait = tick_at.map_or(Duration::MAX, |due| Duration::from_nanos(due.saturating_sub(clock.now())));
-        let request = match requests.recv_timeout(wait) {
+        vitals::expect_within(wait.min(LONGEST_WAIT));
+        let received = requests.recv_timeout(wait.min(LONGEST_WAIT));
+        let is_change = matches!(received, Ok(Request::Prepare(..) | Request::Commit(_) | Request::Abandon));
+        vitals::expect_within(if is_change { LONGEST_CHANGE } else { Duration::ZERO });
+        let request = match received {
             Ok(request) => request,
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,

@@ -16,6 +16,7 @@ use crate::{
         targets::Targets,
         value::Count,
     },
+    host::{Host, privilege},
     model::{
         Health,
         Verdict::{Fails, Limited, Works},
@@ -43,6 +44,7 @@ pub fn run(args: Args) -> Result<()> {
     let name = args.config.map_or("the built-in default".into(), |path| path.display().to_string());
     let mut findings = vec![Health::new(Works, "config", format!("{name} is valid"))];
     if !args.offline {
+        findings.extend(privilege::too_old(&Host::own()).map(|detail| Health::new(Fails, "kernel", detail)));
         findings.extend(try_out(config));
     }
     let width = findings.iter().map(|finding| finding.subject.len()).max().unwrap_or(0);

@@ -4,7 +4,7 @@ use std::{
     env,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -12,14 +12,17 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 use pilotlight_bpf::{Shared, libbpf_rs};
+use rustix::process::{getpriority_process, setpriority_process};
 
 use crate::{
     collect::{
         Context, Prepared, Registration, Running, Settings, Status,
+        breakpoints::Breakpoints,
         budget::Budget,
         stacks::{self, Stacks},
     },
     config::{Config, plan::Plan},
+    files,
     host::{Host, privilege, workloads::Workloads},
     model::{Labels, Metrics},
     net,
@@ -33,6 +36,8 @@ pub struct Engine {
     settings: Mutex<Arc<Settings>>,
     timer: Mutex<Option<WindowTimer>>,
     map_bytes: AtomicUsize,
+    /// Whether the log has said that these settings' `limits.memory` is too small.
+    has_warned: AtomicBool,
 }
 
 /// Settings for which every part has prepared. Dropping it changes nothing.
@@ -54,10 +59,13 @@ impl Engine {
     pub fn prepare_start(settings: &Arc<Settings>, collectors: &[Registration]) -> Result<(Self, Change)> {
         let host = Host::own();
         privilege::require_tracing(&host)?;
+        privilege::too_old(&host).inspect(|problem| tracing::warn!("{problem}"));
         // Each probe and each CPU takes descriptors.
         if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
         }
+        take_priority();
+        files::isolate(host.proc("self/exe"))?;
         let workloads = Arc::new(Workloads::discover(&host));
         let bpf = Arc::new(Shared::load(workloads.controller()).map_err(explain_refusal)?);
         let recorder = Recorder::new(recording(settings, 0), host.clock.clone());
@@ -69,7 +77,15 @@ impl Engine {
         };
         let (stacks, budget) =
             (Stacks::start(&bpf, parts, settings)?, Budget::start(&settings.config.limits, &host)?);
-        let context = Arc::new(Context { host, bpf, workloads, stacks, budget, recorder: recorder.clone() });
+        let context = Arc::new(Context {
+            host,
+            bpf,
+            workloads,
+            stacks,
+            budget,
+            recorder: recorder.clone(),
+            breakpoints: Breakpoints::default(),
+        });
         let engine = Self {
             collectors: collectors
                 .iter()
@@ -78,6 +94,7 @@ impl Engine {
             settings: Mutex::new(settings.clone()),
             timer: Mutex::new(Some(WindowTimer::start(recorder)?)),
             map_bytes: AtomicUsize::new(0),
+            has_warned: AtomicBool::new(false),
             context,
         };
         let change = engine.prepare(settings)?;
@@ -106,6 +123,7 @@ impl Engine {
         self.context.budget.set_limits(&settings.config.limits);
         self.context.stacks.commit(stacks);
         *self.settings.lock() = settings;
+        self.has_warned.store(false, Relaxed);
         collectors.into_iter().for_each(Prepared::commit);
         self.divide_memory();
     }
@@ -120,6 +138,14 @@ impl Engine {
         let (settings, map_bytes) = (self.settings(), pilotlight_bpf::all_map_bytes() as usize);
         self.map_bytes.store(map_bytes, Relaxed);
         let taken = map_bytes + self.context.host.own_mapped_bytes();
+        let (asked, limit) = (settings.config.limits.memory, settings.plan.limit(taken));
+        if limit as u64 > asked.0 && !self.has_warned.swap(true, Relaxed) {
+            let (limit, taken) = (limit.div_ceil(1 << 20), taken.div_ceil(1 << 20));
+            tracing::warn!(
+                "limits.memory of {asked} is too small to keep, and will really be {limit}MiB: the code and this \
+                 config's BPF maps alone take {taken}MiB"
+            );
+        }
         self.context.stacks.set_shares(settings.plan.shares(taken));
         self.context.recorder.configure(recording(&settings, taken));
         pilotlight_bpf::allocator::release();
@@ -146,11 +172,11 @@ impl Engine {
         status
     }
 
-    /// Whether every thread is at work.
-    pub fn is_alive(&self) -> bool {
-        self.context.stacks.is_alive()
-            && self.timer.lock().as_ref().is_some_and(WindowTimer::is_alive)
-            && self.collectors.iter().all(|collector| collector.is_alive())
+    /// The bytes that are left under the limit now.
+    pub fn spare_memory(&self) -> usize {
+        let (map_bytes, host) = (self.map_bytes.load(Relaxed), &self.context.host);
+        let limit = self.settings().plan.limit(map_bytes + host.own_mapped_bytes());
+        limit.saturating_sub(map_bytes + host.own_resident_bytes())
     }
 
     /// Stops recording, and returns once the open window is in the history.
@@ -161,6 +187,14 @@ impl Engine {
         if let Some(until) = self.context.stacks.stop() {
             self.context.recorder.finish(until);
         }
+    }
+}
+
+/// An overloaded node is when the data matters. All threads get the priority, since they share locks; they
+/// inherit it from this one. A nice value that somebody chose stays, as does any without `CAP_SYS_NICE`.
+fn take_priority() {
+    if getpriority_process(None) == Ok(0) {
+        let _ = setpriority_process(None, -20);
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Usage,
+    Usage, log,
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
@@ -93,7 +93,7 @@ fn count(args: Args) -> Result<()> {
     }
     let mut run = Run::start(&args.run, |_| {})?;
     let mut watch = Watch::start(&run.context, &entry, usize::MAX)?;
-    watch.notes.iter().for_each(|note| eprintln!("pilotlight: {note}"));
+    watch.notes.iter().for_each(log::notice);
     let taken = run.wait(&format!("counting {}", entry.patterns))?;
 
     watch.finish();
@@ -105,12 +105,10 @@ fn count(args: Args) -> Result<()> {
         false => None,
     };
     if watch.was_limited() {
-        eprintln!(
-            "pilotlight: --cpu-per-core was reached, so the counts are estimates from a part of the time"
-        );
+        log::notice("--cpu-per-core was reached, so the counts are estimates from a part of the time");
     }
     if let skipped @ 1.. = watch.skipped {
-        eprintln!("pilotlight: the kernel withheld {skipped} events that came while a BPF program ran");
+        log::notice(format_args!("the kernel withheld {skipped} events that came while a BPF program ran"));
     }
     print(match args.output {
         Format::Text => {

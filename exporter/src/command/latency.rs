@@ -1,16 +1,12 @@
 //! `pilotlight latency`.
 
-use std::{
-    path::PathBuf,
-    sync::mpsc::{self, RecvTimeoutError},
-    thread,
-};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 
 use super::{
-    Usage,
-    oneshot::{Run, RunArgs, print},
+    Usage, log,
+    oneshot::{Run, RunArgs, print, while_ticking},
 };
 use crate::{
     collect::{
@@ -91,18 +87,17 @@ pub fn run(args: Args) -> Result<()> {
     probes.apply(probes.prepare(&run.settings)?, |_| {});
     let condition = probes.probes().first().context("no probe was started")?.condition();
     let symbols = condition.symbols.map_err(|down| anyhow!("{}: {down}", args.function))?;
-    condition.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
+    condition.warnings.iter().for_each(log::notice);
 
-    let elapsed = while_ticking(&mut probes, || {
-        run.wait(&format!("timing {} by {}", args.function, condition.mechanism))
-    })?;
+    let elapsed = while_ticking(
+        || probes.tick(),
+        || run.wait(&format!("timing {} by {}", args.function, condition.mechanism)),
+    )?;
     let probe = &mut probes.probes()[0];
     probe.stop();
     let (totals, window) = (probe.totals(), run.finish()?);
     if totals.is_estimate {
-        eprintln!(
-            "pilotlight: the calls cost more than --cpu-per-core allows, so these counts are estimates"
-        );
+        log::notice("the calls cost more than --cpu-per-core allows, so these counts are estimates");
     }
     let report = Report {
         function: &args.function,
@@ -120,18 +115,5 @@ pub fn run(args: Args) -> Result<()> {
     print(match args.output {
         Format::Text => report.text(),
         Format::Json => format!("{:#}\n", report.json()),
-    })
-}
-
-/// Runs `job` while the probe follows its binary or module, as it does in `serve`.
-fn while_ticking<T>(probes: &mut Probes, job: impl FnOnce() -> T) -> T {
-    thread::scope(|scope| {
-        let (_running, stopped) = mpsc::channel::<()>();
-        scope.spawn(move || {
-            while let Some(interval) = probes.tick()
-                && stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout)
-            {}
-        });
-        job()
     })
 }

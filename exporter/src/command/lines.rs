@@ -4,7 +4,10 @@ use std::{env, path::PathBuf};
 
 use anyhow::Result;
 
-use super::oneshot::{Run, RunArgs, print};
+use super::{
+    log,
+    oneshot::{Run, RunArgs, print, while_ticking},
+};
 use crate::{
     collect::lines::{Graph, Search, Session, Target, TimedFunction, add_source_text},
     export::lines,
@@ -55,19 +58,17 @@ pub fn run(args: Args) -> Result<()> {
     }
     let download = |build_id: &str| {
         debuginfod::download(build_id, &servers, net::download).unwrap_or_else(|error| {
-            eprintln!("pilotlight: no debug file from debuginfod: {error:#}");
+            log::notice(format_args!("no debug file from debuginfod: {error:#}"));
             None
         })
     };
     let search =
         Search { host: &Host::own(), given: args.debuginfo, download: &download, blocks_only: args.blocks };
     let function = TimedFunction::find(&args.target, &args.function, &search)?;
-    function.warnings.iter().for_each(|warning| eprintln!("pilotlight: {warning}"));
+    function.warnings.iter().for_each(log::notice);
     let graph = Graph::of(function)?;
     if !graph.has_lines() && !args.blocks {
-        eprintln!(
-            "pilotlight: no line tables, so the report is by basic block; --debuginfo names a debug file"
-        );
+        log::notice("no line tables, so the report is by basic block; --debuginfo names a debug file");
     }
     let show = |mut report| {
         add_source_text(&mut report, &args.source);
@@ -83,7 +84,8 @@ pub fn run(args: Args) -> Result<()> {
         return show(outline);
     }
     let mut run = Run::start(&args.run, |_| {})?;
-    let session = Session::start(&run.context, graph)?;
-    run.wait(&format!("timing {} with {} probes", outline.function, session.probes()))?;
+    let mut session = Session::start(&run.context, graph)?;
+    let doing = format!("timing {} with {} probes", outline.function, session.probes());
+    while_ticking(|| session.tick(), || run.wait(&doing))?;
     show(session.finish())
 }

@@ -19,7 +19,10 @@ use std::{fmt, process::ExitCode};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::config::{self, ConfigError};
+use crate::{
+    config::{self, ConfigError},
+    files,
+};
 
 /// A continuous profiling exporter: CPU stacks, function latencies and packet drops
 #[derive(Parser)]
@@ -55,6 +58,8 @@ enum Command {
     Tethered(tethered::Args),
     #[command(hide = true)]
     Held(child::Args),
+    #[command(hide = true, name = files::SUBCOMMAND)]
+    Reader,
 }
 
 /// A mistake on the command line that clap cannot see. The process exits with 2.
@@ -84,9 +89,11 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
         Command::Tethered(args) => tethered::run(args),
         Command::Held(args) => child::run(args),
+        Command::Reader => files::serve(),
     };
+    let result = result.inspect_err(|error| log::notice(format_args!("{error:#}")));
+    log::flush();
     let Err(error) = result else { return ExitCode::SUCCESS };
-    eprintln!("pilotlight: {error:#}");
     ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
 }
 

@@ -8,7 +8,6 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
-    thread,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -19,11 +18,12 @@ use tokio::sync::oneshot;
 
 use super::{
     engine::{self, Change, Engine},
+    log,
     serve::Args,
 };
 use crate::{
     collect::{self, Settings, Status},
-    model::{Labels, Metrics, Profile, ProfileKind},
+    model::{Labels, Metrics, Profile, ProfileKind, vitals},
     net::{Net, Node},
     record::History,
 };
@@ -63,7 +63,7 @@ impl Exporter {
         });
         exporter.net.commit(serving, exporter.clone());
         let control = exporter.clone();
-        thread::Builder::new().name("control".into()).spawn(move || control.control(change, &requests))?;
+        vitals::spawn("control", move || control.control(change, &requests))?;
         Ok(exporter)
     }
 
@@ -74,6 +74,7 @@ impl Exporter {
 
     /// Stops recording, and returns once the open window is in the history.
     pub fn close_last_window(&self) {
+        self.ready.store(false, Relaxed);
         self.engine.finish();
     }
 
@@ -84,8 +85,9 @@ impl Exporter {
         let mut weigh_at = Instant::now() + FIRST_WEIGHING;
         loop {
             let wait = weigh_at.saturating_duration_since(Instant::now());
-            match requests.recv_timeout(if self.args.watch_config { wait.min(WATCH_INTERVAL) } else { wait })
-            {
+            let wait = if self.args.watch_config { wait.min(WATCH_INTERVAL) } else { wait };
+            vitals::expect_within(wait);
+            match requests.recv_timeout(wait) {
                 Ok(reply) => {
                     let outcome = self.reload_now();
                     reply.map(|reply| reply.send(outcome));
@@ -153,6 +155,7 @@ fn unix_seconds(time: SystemTime) -> f64 {
 impl Node for Exporter {
     fn metrics(&self) -> Metrics {
         let mut out = self.engine.metrics();
+        log::metrics(&mut out);
         let (loaded_at, error) = self.loaded.lock().clone();
         let mut gauge = |name, help, value| out.gauge(name, help, Labels::new(), value);
         gauge(
@@ -203,7 +206,15 @@ impl Node for Exporter {
     }
 
     fn is_ready(&self) -> bool {
-        self.ready.load(Relaxed) && self.engine.is_alive()
+        self.ready.load(Relaxed) && self.failures().is_empty()
+    }
+
+    fn failures(&self) -> Vec<String> {
+        vitals::failures(Instant::now())
+    }
+
+    fn spare_memory(&self) -> usize {
+        self.engine.spare_memory()
     }
 
     fn reload(&self) -> Result<(), String> {

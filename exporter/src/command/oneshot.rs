@@ -3,7 +3,11 @@
 use std::{
     io::{ErrorKind, Write, stdout},
     mem,
-    sync::Arc,
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -14,6 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{
     child::Held,
     engine::{self, Engine},
+    log,
     targets::TargetArgs,
 };
 use crate::{
@@ -88,6 +93,7 @@ impl Run {
         let command = args.command.as_deref().map(Held::spawn).transpose()?;
         if let Some(command) = command.as_ref().filter(|_| config.targets.is_empty() && !args.all) {
             config.targets.pids.push(Count(command.pid()));
+            config.targets.is_command = true;
         }
         adjust(&mut config);
         let settings = engine::settings(config, true);
@@ -125,7 +131,8 @@ impl Run {
             (Some(_), None) => "until the command ends".into(),
             (None, None) => "until Ctrl-C".into(),
         };
-        eprintln!("pilotlight: running: {doing}, {until}");
+        log::notice(format_args!("running: {doing}, {until}"));
+        log::flush();
         // indicatif draws only on a terminal; a command's own output would be drawn over.
         let progress =
             if self.command.is_some() { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
@@ -189,8 +196,23 @@ impl Run {
     }
 }
 
+/// Runs `job`; and `tick` as often as it asks for, and once more at the end.
+pub fn while_ticking<T>(mut tick: impl FnMut() -> Option<Duration> + Send, job: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        let (_running, stopped) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while let Some(interval) = tick()
+                && stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout)
+            {}
+            tick();
+        });
+        job()
+    })
+}
+
 /// Writes a result to standard output. A reader that has gone away is no error.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    log::flush();
     match stdout().write_all(bytes.as_ref()).and_then(|()| stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

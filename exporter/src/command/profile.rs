@@ -131,7 +131,7 @@ pub fn run(args: Args) -> Result<()> {
         Format::Json => print(columns::json(&profile)),
         Format::Folded => print(folded::encode(&profile)),
         Format::Pprof => print(pprof::encode(&profile)),
-        Format::Svg => print(flamegraph::svg(&profile, "CPU time")?),
+        Format::Svg => print(flamegraph::svg(&profile, "CPU time", run.settings.plan.largest_answer)?),
         Format::Report => print(report::encode(&profile, &in_binary)),
     }
 }

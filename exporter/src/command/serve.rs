@@ -12,6 +12,9 @@ use crate::{
     net::Net,
 };
 
+/// With `export.flush_timeout`, less than the 30 s that Kubernetes gives a pod to stop.
+const LAST_WINDOW_PATIENCE: Duration = Duration::from_secs(15);
+
 #[derive(Clone, clap::Args)]
 pub struct Args {
     /// The config file [default: CPU stacks, a net_rx_action probe and packet drops]
@@ -64,7 +67,10 @@ async fn serve(args: Args, config: Config) -> Result<()> {
         }
     }
     tracing::info!("stopping");
-    let _ = tokio::task::spawn_blocking(move || exporter.close_last_window()).await;
+    let closing = tokio::task::spawn_blocking(move || exporter.close_last_window());
+    if tokio::time::timeout(LAST_WINDOW_PATIENCE, closing).await.is_err() {
+        tracing::warn!("the last window is lost, since it was not complete after {LAST_WINDOW_PATIENCE:?}");
+    }
     net.stop().await;
     Ok(())
 }

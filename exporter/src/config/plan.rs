@@ -2,8 +2,8 @@
 
 use super::Config;
 
-/// The kernel's symbols, the collectors' tables, and room to answer queries.
-const FIXED_BYTES: usize = 14 << 20;
+/// The kernel's symbols, the collectors' tables, the reader process, and room to answer queries.
+const FIXED_BYTES: usize = 15 << 20;
 /// With less than this for the caches and the history, stacks would have no names and no past.
 const LEAST_FLEXIBLE_BYTES: usize = 8 << 20;
 
@@ -17,8 +17,12 @@ pub struct Plan {
     pub sample_rings: usize,
     /// The most for the answers that one class of HTTP clients has yet to read, in bytes.
     pub unsent_answers: usize,
-    /// The most for one uncompressed answer, in bytes.
+    /// The most for one answer, in bytes.
     pub largest_answer: usize,
+    /// The most for the bodies of the requests in progress, in bytes.
+    pub request_bodies: usize,
+    /// The most for finding a probe's function in one file, in bytes.
+    pub probe_planning: usize,
     /// The scraped series of all probes together.
     pub probe_series: usize,
     /// The series of each entry of `events`.
@@ -38,6 +42,8 @@ pub struct Plan {
 pub struct Shares {
     pub mappings: usize,
     pub unwind_rules: usize,
+    /// For stacks that are out of their ring and not yet unwound.
+    pub raw_queue: usize,
     /// For stacks that are unwound and not yet named.
     pub queue: usize,
     /// For symbols, line tables and perf maps.
@@ -57,6 +63,8 @@ impl Plan {
             sample_rings: memory / 8,
             unsent_answers: memory / 16,
             largest_answer: memory / 4,
+            request_bodies: memory / 8,
+            probe_planning: memory / 8,
             probe_series: series * 3 / 4,
             event_series: series / 5 / config.events.len().max(1),
             drop_series,
@@ -66,12 +74,17 @@ impl Plan {
         }
     }
 
+    /// `limits.memory`; or if that is too small to keep, the least that can be kept.
+    pub fn limit(&self, taken: usize) -> usize {
+        self.memory.max(FIXED_BYTES + taken + LEAST_FLEXIBLE_BYTES)
+    }
+
     /// Divides what is left once the resident code and the BPF maps, which cannot shrink, have `taken` theirs.
     pub fn shares(&self, taken: usize) -> Shares {
-        let flexible = self.memory.saturating_sub(FIXED_BYTES + taken).max(LEAST_FLEXIBLE_BYTES);
-        let (small, symbols) = (flexible / 14, flexible / 16 * 7);
-        let history = flexible - 3 * small - symbols;
-        Shares { mappings: small, unwind_rules: small, queue: small, symbols, history }
+        let flexible = self.limit(taken) - FIXED_BYTES - taken;
+        let (small, symbols) = (flexible / 16, flexible / 16 * 7);
+        let history = flexible - 4 * small - symbols;
+        Shares { mappings: small, unwind_rules: small, raw_queue: small, queue: small, symbols, history }
     }
 }
 
@@ -87,8 +100,10 @@ mod tests {
             config.limits.memory = Size(mebibytes << 20);
             let plan = Plan::of(&config);
             for taken in [0, 16 << 20, plan.probe_maps + (16 << 20)] {
-                let Shares { mappings, unwind_rules, queue, symbols, history } = plan.shares(taken);
-                let sum = FIXED_BYTES + taken + mappings + unwind_rules + queue + symbols + history;
+                let Shares { mappings, unwind_rules, raw_queue, queue, symbols, history } =
+                    plan.shares(taken);
+                let sum =
+                    FIXED_BYTES + taken + mappings + unwind_rules + raw_queue + queue + symbols + history;
                 assert_eq!(sum as u64, mebibytes << 20, "{mebibytes} MiB, {taken} bytes taken");
             }
         }

@@ -28,6 +28,9 @@ pub struct Targets {
     pub containers: Vec<String>,
     /// The container runtimes to search: `containerd`, `cri-o`, `docker`, `podman`. By default, all.
     pub runtimes: Vec<String>,
+    /// Whether `pids` is the command of `-c`, which has yet to run.
+    #[serde(skip)]
+    pub is_command: bool,
 }
 
 impl Targets {

@@ -26,10 +26,14 @@ pub fn lines(profile: &Profile) -> impl Iterator<Item = String> {
 pub(super) fn line<'a>(path: impl Iterator<Item = (&'a str, bool)>, count: u64) -> String {
     let mut text = String::new();
     for (name, is_kernel) in path {
-        push_name(&mut text, if name.is_empty() { "[unknown]" } else { name });
+        push_name(&mut text, if name.trim().is_empty() { "[unknown]" } else { name });
         text.push_str(if is_kernel { "_[k];" } else { ";" });
     }
     text.pop();
+    // Such a line would be a comment.
+    if text.trim_start().starts_with("# ") || text.trim() == "#" {
+        text = text.replacen('#', "#_", 1);
+    }
     let _ = writeln!(text, " {count}");
     text
 }

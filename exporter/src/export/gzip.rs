@@ -19,6 +19,11 @@ impl Gzip {
         self.0.write_all(bytes).expect("a Vec takes any write");
     }
 
+    /// The compressed bytes so far.
+    pub fn written(&self) -> usize {
+        self.0.get_ref().len()
+    }
+
     /// The whole stream.
     pub fn finish(self) -> Vec<u8> {
         self.0.finish().expect("a Vec takes any write")

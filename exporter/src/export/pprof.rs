@@ -1,6 +1,6 @@
 //! Google's pprof format.
 
-use std::{borrow::Borrow, sync::Arc};
+use std::{borrow::Borrow, mem, sync::Arc};
 
 use pprof::protos::{self, Message};
 
@@ -48,7 +48,7 @@ pub fn encode_values(profile: &Profile, samples: &[&Sample]) -> Vec<u8> {
     message
 }
 
-/// Protobuf messages that follow each other merge, so the samples can precede their tables.
+/// Protobuf messages that follow each other merge, so each batch of samples takes its new rows along.
 fn write(
     profile: &Profile,
     samples: &[impl Borrow<Sample>],
@@ -58,7 +58,7 @@ fn write(
     let mut tables = Tables::default();
     for batch in samples.chunks(BATCH) {
         let sample = batch.iter().map(|sample| tables.sample(sample.borrow(), count.is_some())).collect();
-        out(&protos::Profile { sample, ..Default::default() }.encode_to_vec());
+        out(&protos::Profile { sample, ..tables.take_rows() }.encode_to_vec());
     }
     let types = ProfileType::from(profile.kind);
     let sample_types = count.map(|name| (name, "count")).into_iter().chain([types.sample]);
@@ -68,11 +68,8 @@ fn write(
         period: profile.period as i64,
         time_nanos: unix_nanos(profile.start) as i64,
         duration_nanos: profile.duration().as_nanos() as i64,
-        mapping: tables.mappings.rows,
-        location: tables.locations.rows,
-        function: tables.functions.rows,
-        string_table: tables.strings.into_rows(),
-        ..Default::default()
+        mapping: mem::take(&mut tables.mappings.rows),
+        ..tables.take_rows()
     };
     out(&rest.encode_to_vec());
 }
@@ -88,6 +85,16 @@ struct Tables<'a> {
 }
 
 impl<'a> Tables<'a> {
+    /// The new rows, but for mappings, which later frames still change.
+    fn take_rows(&mut self) -> protos::Profile {
+        protos::Profile {
+            location: mem::take(&mut self.locations.rows),
+            function: mem::take(&mut self.functions.rows),
+            string_table: self.strings.take_rows(),
+            ..Default::default()
+        }
+    }
+
     fn string(&mut self, text: &'a str) -> i64 {
         self.strings.index(text).into()
     }
@@ -113,7 +120,7 @@ impl<'a> Tables<'a> {
         let key = Arc::as_ptr(frame);
         let index = self.locations.find(&key).unwrap_or_else(|| {
             let location = protos::Location {
-                id: self.locations.rows.len() as u64 + 1,
+                id: self.locations.next_index() as u64 + 1,
                 mapping_id: self.mapping(frame),
                 address: frame.address,
                 line: frame.lines.iter().map(|line| self.line(line)).collect(),

@@ -2,10 +2,14 @@
 
 use std::str::FromStr;
 
+use pilotlight_bpf::allocator::Gauge;
 use regex_lite::{Regex, RegexBuilder};
 
 const MAX_MATCHERS: usize = 64;
+const MAX_TEXT_BYTES: usize = 32 << 10;
 const MAX_REGEX_BYTES: usize = 256 << 10;
+/// The most memory that matching with all of a selector's regular expressions may take.
+const MAX_MATCHING_BYTES: usize = 2 << 20;
 
 /// Conditions that must all hold. As in Prometheus, a missing label has the empty value.
 #[derive(Clone, Debug, Default)]
@@ -47,7 +51,7 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut parser = Parser { rest: text };
+        let mut parser = Parser { rest: text, room: MAX_MATCHING_BYTES };
         parser.selector().map_err(|problem| {
             let position = text[..text.len() - parser.rest.len()].chars().count() + 1;
             format!(r#"bad selector at character {position}: {problem}; write it like {{comm="nginx", pod=~"web-.*"}}"#)
@@ -57,10 +61,15 @@ impl FromStr for Selector {
 
 struct Parser<'a> {
     rest: &'a str,
+    /// The memory that is left for regular expressions.
+    room: usize,
 }
 
 impl<'a> Parser<'a> {
     fn selector(&mut self) -> Result<Selector, String> {
+        if self.rest.len() > MAX_TEXT_BYTES {
+            return Err(format!("it is longer than {} KiB", MAX_TEXT_BYTES >> 10));
+        }
         let mut selector = Selector::default();
         let name = self.word();
         if !name.is_empty() {
@@ -88,8 +97,11 @@ impl<'a> Parser<'a> {
         let operator = ["=~", "!~", "!=", "="].into_iter().find(|operator| self.take(operator));
         let operator = operator.ok_or("expected =, !=, =~ or !~")?;
         let value = self.string("a value in quotes")?;
-        let test =
-            if operator.ends_with('~') { Test::Matches(anchored(&value)?) } else { Test::OneOf(vec![value]) };
+        let test = if operator.ends_with('~') {
+            Test::Matches(anchored(&value, &mut self.room)?)
+        } else {
+            Test::OneOf(vec![value])
+        };
         Ok(Matcher { name, test, negated: operator.starts_with('!') })
     }
 
@@ -144,15 +156,21 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// A pattern that must match a whole value.
-fn anchored(pattern: &str) -> Result<Regex, String> {
+/// A pattern that must match a whole value. What matching with it takes is taken off `room`.
+fn anchored(pattern: &str, room: &mut usize) -> Result<Regex, String> {
     let compile = |pattern: &str| {
         let built = RegexBuilder::new(pattern).size_limit(MAX_REGEX_BYTES).dot_matches_new_line(true).build();
         built.map_err(|error| format!("bad regular expression: {error}"))
     };
     // Alone first, or `a)|(b` would escape the anchors.
     compile(pattern)?;
-    compile(&format!("^(?:{pattern})$"))
+    let gauge = Gauge::start();
+    let regex = compile(&format!("^(?:{pattern})$"))?;
+    // While it matches, regex-lite keeps the place of every group for each of its states.
+    let left = room.checked_sub(gauge.bytes() * (regex.captures_len() + 1));
+    *room =
+        left.ok_or("the regular expressions would take over 2 MiB; write groups as (?:...), or use fewer")?;
+    Ok(regex)
 }
 
 #[cfg(test)]
@@ -195,6 +213,31 @@ mod tests {
             let error = selector.parse::<Selector>().unwrap_err();
             assert!(error.contains(problem), "{selector}: {error}");
         }
+    }
+
+    #[test]
+    fn a_selector_is_matched_in_little_memory_or_refused() {
+        let selector = |group: &str, count| format!(r#"{{comm=~"{}"}}"#, vec![group; count].join("|"));
+        let many = format!("{{{}}}", [r#"comm=~"(?:.?){2000}""#; 64].join(","));
+        let texts = [
+            selector("(a)", 30),
+            selector("(?:pod-1234)", 400),
+            selector("(a)", 300),
+            selector("(a)", 2000),
+            many,
+        ];
+        let is_accepted = texts.map(|text| {
+            let gauge = Gauge::start();
+            let selector =
+                text.parse::<Selector>().inspect(|selector| assert!(!selector.matches(|_| "none")));
+            assert!(gauge.bytes() < 3 << 20, "{} bytes", gauge.bytes());
+            selector
+                .inspect_err(|error| {
+                    assert!(error.contains("2 MiB") || error.contains("size limit"), "{error}")
+                })
+                .is_ok()
+        });
+        assert_eq!(is_accepted, [true, true, false, false, false]);
     }
 
     // PROPTEST_CASES=5000000 makes these a fuzz run.

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 /// Rows in order of first use, each found again by a key.
 pub struct Table<K, Row> {
     indices: FxHashMap<K, usize>,
+    /// Those that have not been taken away.
     pub rows: Vec<Row>,
 }
 
@@ -22,16 +23,22 @@ impl<K: Hash + Eq, Row> Table<K, Row> {
         self.indices.get(key).copied()
     }
 
-    /// Appends a row, and returns its index.
+    /// Appends the row of a new key, and returns its index.
     pub fn add(&mut self, key: K, row: Row) -> usize {
-        self.indices.insert(key, self.rows.len());
+        let index = self.next_index();
+        self.indices.insert(key, index);
         self.rows.push(row);
-        self.rows.len() - 1
+        index
+    }
+
+    /// The index that the next row gets.
+    pub fn next_index(&self) -> usize {
+        self.indices.len()
     }
 
     /// The index of the row with this key, which `make` makes from its index if it is new.
     pub fn intern(&mut self, key: K, make: impl FnOnce(usize) -> Row) -> usize {
-        self.find(&key).unwrap_or_else(|| self.add(key, make(self.rows.len())))
+        self.find(&key).unwrap_or_else(|| self.add(key, make(self.next_index())))
     }
 }
 
@@ -52,8 +59,8 @@ impl<'a> Strings<'a> {
         self.0.intern(text, |_| text.to_owned()) as i32
     }
 
-    /// The strings in order of index.
-    pub fn into_rows(self) -> Vec<String> {
-        self.0.rows
+    /// Takes away the strings so far, in order of index. They keep their indices.
+    pub fn take_rows(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.0.rows)
     }
 }

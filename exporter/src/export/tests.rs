@@ -46,7 +46,7 @@ fn folded_stacks_merge_equal_names_and_keep_names_from_becoming_syntax() {
 
 #[test]
 fn markup_in_a_name_stays_text_in_the_svg() {
-    let svg = flamegraph::svg(&profile([calls(&["<img src=x>"], 1)]), "<img>").unwrap();
+    let svg = flamegraph::svg(&profile([calls(&["<img src=x>"], 1)]), "<img>", usize::MAX).unwrap();
     let svg = String::from_utf8(svg).unwrap();
     assert!(svg.contains("&lt;img src=x&gt;") && !svg.contains("<img"));
 }

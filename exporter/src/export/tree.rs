@@ -82,6 +82,22 @@ pub fn call_tree(profile: &Profile, most: usize, by_process: bool) -> Vec<Node<'
     flatten(&branches)
 }
 
+/// The tree by process, with fewer than `most` nodes if their `cost` would not fit in `room`.
+pub fn call_tree_within(
+    profile: &Profile,
+    mut most: usize,
+    room: usize,
+    cost: impl Fn(&[Node]) -> usize,
+) -> Vec<Node<'_>> {
+    loop {
+        let nodes = call_tree(profile, most, true);
+        if most <= 1 || cost(&nodes) <= room {
+            return nodes;
+        }
+        most = most.min(nodes.len()) * 2 / 3;
+    }
+}
+
 fn weight(samples: &[Descent]) -> u64 {
     samples.iter().map(|sample| sample.value).sum()
 }

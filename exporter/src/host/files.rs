@@ -4,10 +4,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
-    os::{
-        fd::OwnedFd,
-        unix::{ffi::OsStrExt, fs::FileExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
     sync::{
         Arc, Weak,
@@ -15,17 +12,14 @@ use std::{
     },
 };
 
-use nix::{
-    fcntl::{OFlag, open},
-    sys::stat::Mode,
-};
 use parking_lot::Mutex;
 use pilotlight_bpf::process_log::Region;
 use rustc_hash::FxHashMap;
 
 use super::{Host, processes::parse_executable};
 use crate::{
-    binary::{Elf, FileId, Layout, Root, Source},
+    binary::{Elf, FileId, Layout, Source},
+    files::{Located, Root, attempt},
     model::{Module, ModuleKind, text::printable},
 };
 
@@ -82,6 +76,8 @@ pub struct Binary {
 #[derive(Debug)]
 struct Access {
     source: Option<Source>,
+    /// Whether it failed to answer since the files were last closed.
+    is_stalled: bool,
     route: Arc<Route>,
     owner: Owner,
 }
@@ -100,15 +96,21 @@ impl Binary {
     pub fn open(self: &Arc<Self>) -> Option<Elf> {
         let access = self.access.lock();
         let (source, route, owner) = (access.source.clone(), access.route.clone(), access.owner);
+        if access.is_stalled {
+            return None;
+        }
         drop(access);
         let source = source.or_else(|| {
-            let (located, _) = candidates(&self.host, &route.region, owner, route.neighbour)
-                .find(|(_, id)| *id == route.id)?;
-            let source = Source::file(Root::open_located(&located).ok()?).ok()?;
-            self.hold(source.clone());
-            Some(source)
+            let (source, is_stalled) = attempt(|| {
+                let mut found = candidates(&self.host, &route.region, owner, route.neighbour);
+                Some(Source::file(found.find(|(_, id)| *id == route.id)?.0.open().ok()?))
+            });
+            if source.is_some() || is_stalled {
+                self.hold(source.clone());
+            }
+            source
         })?;
-        Some(Elf { source, layout: self.layout.clone() })
+        Some(Elf::new(source, self.layout.clone()))
     }
 
     /// The file's path, and the roots in which its debug file may lie.
@@ -120,21 +122,25 @@ impl Binary {
         )
     }
 
-    fn hold(self: &Arc<Self>, source: Source) {
+    /// Keeps the file open, or for `None` leaves it alone, until all are closed.
+    fn hold(self: &Arc<Self>, source: Option<Source>) {
         let mut open = self.open_files.lock();
         if open.len() >= MAX_OPEN {
             close_all(&mut open);
         }
-        if self.access.lock().source.replace(source).is_none() {
+        let mut access = self.access.lock();
+        if access.source.is_none() && !access.is_stalled {
             open.push(Arc::downgrade(self));
         }
+        (access.is_stalled, access.source) = (source.is_none(), source);
     }
 }
 
 fn close_all(open: &mut Vec<Weak<Binary>>) {
-    open.drain(..)
-        .filter_map(|binary| binary.upgrade())
-        .for_each(|binary| binary.access.lock().source = None);
+    for binary in open.drain(..).filter_map(|binary| binary.upgrade()) {
+        let mut access = binary.access.lock();
+        (access.source, access.is_stalled) = (None, false);
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -211,14 +217,14 @@ impl Files {
         let binary = match self.get(&Key::File(id)) {
             Some(binary) => binary,
             None => {
-                let elf = Elf::from_file(Root::open_located(&located).ok()?).ok()?;
+                let elf = Elf::from_file(located.open().ok()?).ok()?;
                 let build =
                     Some(Key::Build(elf.build_id.clone(), id.size)).filter(|_| !elf.build_id.is_empty());
                 let binary = build
                     .as_ref()
                     .and_then(|build| self.get(build))
                     .unwrap_or_else(|| self.create(&elf, &route));
-                binary.hold(elf.source);
+                binary.hold(Some(elf.source));
                 self.known.extend(
                     build.into_iter().chain([Key::File(id)]).map(|key| (key, Arc::downgrade(&binary))),
                 );
@@ -251,7 +257,12 @@ impl Files {
             layout: elf.layout.clone(),
             host: self.host.clone(),
             last_pid: AtomicU32::new(0),
-            access: Mutex::new(Access { source: None, route: route.clone(), owner: Owner::default() }),
+            access: Mutex::new(Access {
+                source: None,
+                is_stalled: false,
+                route: route.clone(),
+                owner: Owner::default(),
+            }),
             open_files: self.open_files.clone(),
         })
     }
@@ -266,11 +277,7 @@ impl Files {
                 (File::open(self.host.proc("self/mem")).ok()?, vec![0; (end - start) as usize]);
             memory.read_exact_at(&mut image, start).ok()?;
             let elf = Elf::from_source(Source::Memory(image.into())).ok()?;
-            let route = Arc::new(Route {
-                region: region.clone(),
-                id: FileId::from(&memory.metadata().ok()?),
-                neighbour: 0,
-            });
+            let route = Arc::new(Route { region: region.clone(), id: FileId::default(), neighbour: 0 });
             let binary = self.create(&elf, &route);
             binary.access.lock().source = Some(elf.source);
             self.vdso = Some((binary, route));
@@ -301,24 +308,20 @@ fn candidates(
     region: &Region,
     owner: Owner,
     neighbour: u32,
-) -> impl Iterator<Item = (OwnedFd, FileId)> {
-    let follow = |link: &Path| open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok();
+) -> impl Iterator<Item = (Located, FileId)> {
     let link = host.proc(format_args!("{}/map_files/{:x}-{:x}", owner.tid, region.start, region.end));
-    let exact = follow(&link).map(|located| (located, Some(link)));
+    let exact = Located::follow(&link).ok().map(|located| (located, true));
     let by_path = roots(host, owner, neighbour).filter_map(|root| root.locate(path_of(region)).ok());
-    let program =
-        [owner.pid].into_iter().filter_map(move |pid| follow(&host.proc(format_args!("{pid}/exe"))));
-    exact.into_iter().chain(by_path.chain(program).map(|located| (located, None))).filter_map(
-        |(located, link)| {
-            let located = File::from(located);
-            let id = FileId::from(&located.metadata().ok()?);
+    let program = [owner.pid]
+        .into_iter()
+        .filter_map(move |pid| Located::follow(&host.proc(format_args!("{pid}/exe"))).ok());
+    exact.into_iter().chain(by_path.chain(program).map(|located| (located, false))).filter_map(
+        |(located, is_exact)| {
+            let id = FileId::from(&located.about);
             // An overlay shows another device than the mapping does, may add high bits to the inode
             // number, and after a copy-up shows another number altogether.
-            let same_path = |link: PathBuf| {
-                fs::read_link(link).is_ok_and(|path| path.as_os_str().as_bytes() == &*region.path)
-            };
-            (id.inode as u32 == region.inode as u32 || link.is_some_and(same_path))
-                .then(|| (located.into(), id))
+            let same_path = || located.path().as_os_str().as_bytes() == &*region.path;
+            (id.inode as u32 == region.inode as u32 || (is_exact && same_path())).then_some((located, id))
         },
     )
 }

@@ -1,6 +1,7 @@
 use std::{
     fmt::{self, Display},
     fs,
+    io::{self, BufRead, BufReader},
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -9,7 +10,10 @@ use std::{
 use nix::time::ClockId;
 use procfs::{FromRead, process::StatM};
 
-use crate::{binary::Root, model::Clock};
+use crate::{
+    files::{Opened, Root, reader_cpu_time},
+    model::Clock,
+};
 
 /// A machine's `/proc`, `/sys` and clocks. Cloning it is cheap.
 #[derive(Clone)]
@@ -29,6 +33,11 @@ impl Clock for SystemClock {
     fn wall(&self) -> SystemTime {
         SystemTime::now()
     }
+}
+
+/// The CPU time that pilotlight has used, its reader's included.
+pub fn own_cpu_time() -> Duration {
+    ClockId::CLOCK_PROCESS_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from) + reader_cpu_time()
 }
 
 impl Host {
@@ -74,6 +83,37 @@ impl Host {
         let status = fs::read(self.proc(format_args!("{pid}/status"))).ok()?;
         let status = String::from_utf8_lossy(&status);
         status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next_back()?.parse().ok())
+    }
+
+    /// The lines of a task's `maps`.
+    pub fn maps(&self, task: u32) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
+        let file = Opened::of_process(self.proc(format_args!("{task}/maps")))?;
+        Ok(BufReader::with_capacity(32 << 10, file).split(b'\n'))
+    }
+
+    /// The inode numbers of the files that a process has mapped; those of neighbouring mappings once.
+    pub fn mapped_inodes(&self, pid: u32) -> impl Iterator<Item = u64> + use<> {
+        let inode =
+            |line: Vec<u8>| str::from_utf8(line.split(|&byte| byte == b' ').nth(4)?).ok()?.parse().ok();
+        let (lines, mut last) = (self.maps(pid).into_iter().flatten().map_while(Result::ok), 0);
+        lines
+            .filter_map(inode)
+            .filter(move |&inode| inode != 0 && std::mem::replace(&mut last, inode) != inode)
+    }
+
+    /// How long ago a process was forked.
+    pub fn age_of(&self, pid: u32) -> Option<Duration> {
+        let stat = Opened::of_process(self.proc(format_args!("{pid}/stat"))).ok()?.read_at(0, 4096).ok()?;
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let ticks: u64 = after_name.split_whitespace().nth(19)?.parse().ok()?;
+        let since_boot = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
+        Some(since_boot.saturating_sub(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())))
+    }
+
+    /// All that this process has resident.
+    pub fn own_resident_bytes(&self) -> usize {
+        let pages = StatM::from_file(self.proc("self/statm")).map_or(0, |memory| memory.resident);
+        (pages * procfs::page_size()) as usize
     }
 
     /// What this process has resident of files and shared memory, such as its code and the rings.

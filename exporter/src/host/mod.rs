@@ -10,4 +10,4 @@ pub mod privilege;
 pub mod processes;
 pub mod workloads;
 
-pub use machine::Host;
+pub use machine::{Host, own_cpu_time};

@@ -6,6 +6,8 @@ use anyhow::{Result, bail};
 
 use super::Host;
 
+const OLDEST_KERNEL: (u32, u32) = (5, 15);
+
 /// A capability, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Capability {
@@ -33,10 +35,27 @@ fn level(host: &Host, setting: &str) -> Option<i64> {
     host.sysctl(setting)?.parse().ok()
 }
 
-/// Whether the kernel is locked down so far that BPF may not read its memory.
+/// Whether the kernel is locked down so far that BPF may not read its memory. Only the node's root has
+/// securityfs, and where that is out of reach the kernel's refusal of the helper tells.
 fn is_locked_down(host: &Host) -> bool {
-    fs::read_to_string(host.sys("kernel/security/lockdown"))
-        .is_ok_and(|modes| modes.contains("[confidentiality]"))
+    let modes =
+        ["", "proc/1/root/"].map(|root| host.path(format_args!("{root}sys/kernel/security/lockdown")));
+    match modes.iter().find_map(|path| fs::read_to_string(path).ok()) {
+        Some(modes) => modes.contains("[confidentiality]"),
+        None => pilotlight_bpf::kernel::forbids_kernel_reads(),
+    }
+}
+
+/// What to say if this kernel is older than any that pilotlight supports.
+pub fn too_old(host: &Host) -> Option<String> {
+    let release = host.sysctl("kernel/osrelease")?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
+    let (major, minor) = OLDEST_KERNEL;
+    ((numbers.next()?.ok()?, numbers.next()?.ok()?) < OLDEST_KERNEL).then(|| {
+        format!(
+            "this kernel is {release}, and the oldest that pilotlight supports is {major}.{minor}; upgrade it"
+        )
+    })
 }
 
 /// Fails, naming what is missing, unless tracing programs can be loaded.

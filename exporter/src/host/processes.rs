@@ -3,7 +3,6 @@
 
 use std::{
     collections::VecDeque,
-    fs,
     sync::{Arc, OnceLock},
 };
 
@@ -20,14 +19,26 @@ const KEPT_UNSAMPLED: u64 = 120 * SECOND;
 /// A file may have been unreadable only for a moment, as when descriptors ran out.
 const RETRY_UNREADABLE: u64 = 60 * SECOND;
 const MAX_MAPPINGS: usize = 4096;
-/// About what a mapping and a process take.
-const MAPPING_BYTES: usize = 256;
+/// About what a mapping, without its path, and a process take.
+const MAPPING_BYTES: usize = 224;
+const USUAL_HEADER_BYTES: usize = 16 << 10;
 
 /// An executable mapping, and its file once a sample has needed it. Forks share it.
 #[derive(Debug)]
 pub struct Mapping {
     pub region: Region,
     pub file: OnceLock<MappedFile>,
+}
+
+impl Mapping {
+    /// Usual headers are shared by many mappings, and left out.
+    fn bytes(&self) -> usize {
+        let headers = match self.file.get() {
+            Some(MappedFile::File { binary, .. }) => binary.layout.bytes().saturating_sub(USUAL_HEADER_BYTES),
+            _ => 0,
+        };
+        MAPPING_BYTES + self.region.path.len() + headers
+    }
 }
 
 /// A part of a mapping that no later one has replaced.
@@ -68,12 +79,21 @@ pub struct Processes {
     pending: VecDeque<(u64, Change)>,
     next_serial: u64,
     retry_at: u64,
+    /// About what the mappings have grown by since the last sweep.
+    grown: usize,
 }
 
 impl Processes {
     /// Knows no process yet.
     pub fn new(host: Host) -> Self {
-        Self { host, known: FxHashMap::default(), pending: VecDeque::new(), next_serial: 0, retry_at: 0 }
+        Self {
+            host,
+            known: FxHashMap::default(),
+            pending: VecDeque::new(),
+            next_serial: 0,
+            retry_at: 0,
+            grown: 0,
+        }
     }
 
     /// Queues records, which may come from several CPUs in any order.
@@ -103,6 +123,7 @@ impl Processes {
                 }
                 Some((_, Change::Map { pid, region })) => {
                     if let Some(spans) = self.known.get_mut(&pid).and_then(|process| process.spans.as_mut()) {
+                        self.grown += MAPPING_BYTES + region.path.len();
                         insert(Arc::make_mut(spans), region);
                     }
                 }
@@ -126,6 +147,8 @@ impl Processes {
                 let inherited = self.known.get(&parent).and_then(|parent| parent.spans.clone());
                 inherited.or_else(|| self.adopt(parent, time))
             });
+            self.grown +=
+                spans.iter().flat_map(|spans| &**spans).map(|span| span.mapping.bytes()).sum::<usize>();
             self.known
                 .entry(pid)
                 .or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time))
@@ -137,8 +160,14 @@ impl Processes {
         process
     }
 
+    /// Whether a sweep cannot wait until it is due.
+    pub fn is_crowded(&self, most_bytes: usize) -> bool {
+        self.grown > most_bytes
+    }
+
     /// Forgets the processes that have ended or been idle, and more while they take over `most_bytes`.
     pub fn sweep(&mut self, now: u64, most_bytes: usize) {
+        self.grown = 0;
         self.known.retain(|_, process| process.forget_at > now);
         if now >= self.retry_at {
             self.retry_at = now + RETRY_UNREADABLE;
@@ -182,12 +211,10 @@ impl Processes {
         if pid == 0 || self.pending.iter().any(|(_, change)| replaces(change)) {
             return None;
         }
-        let maps = |task: u32| fs::read(self.host.proc(format_args!("{task}/maps")));
-        let text = maps(tid).or_else(|_| maps(pid)).ok()?;
         let mut spans = Vec::new();
-        text.split(|&byte| byte == b'\n')
-            .filter_map(parse_executable)
-            .for_each(|region| insert(&mut spans, region));
+        for line in self.host.maps(tid).or_else(|_| self.host.maps(pid)).ok()? {
+            parse_executable(&line.ok()?).into_iter().for_each(|region| insert(&mut spans, region));
+        }
         (!spans.is_empty()).then(|| Arc::new(spans))
     }
 }
@@ -209,7 +236,10 @@ impl Process {
     }
 
     fn bytes(&self) -> usize {
-        MAPPING_BYTES * (1 + self.spans.as_ref().map_or(0, |spans| spans.len() / Arc::strong_count(spans)))
+        let share = |spans: &Arc<Vec<Span>>| {
+            spans.iter().map(|span| span.mapping.bytes()).sum::<usize>() / Arc::strong_count(spans)
+        };
+        MAPPING_BYTES + self.spans.as_ref().map_or(0, share)
     }
 }
 
@@ -250,7 +280,7 @@ fn join_anonymous(spans: &mut Vec<Span>) {
 
 /// A line of `/proc/PID/maps`: `start-end rwxp offset major:minor inode path`. `procfs` refuses the
 /// whole file if one path is not UTF-8.
-pub(super) fn parse_executable(line: &[u8]) -> Option<Region> {
+pub fn parse_executable(line: &[u8]) -> Option<Region> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();

@@ -13,6 +13,7 @@ mod profile;
 mod series;
 mod stack;
 pub mod text;
+pub mod vitals;
 mod window;
 mod workload;
 

@@ -10,11 +10,10 @@ pub fn printable(bytes: &[u8]) -> String {
         bytes = &bytes[..bytes.len() - last.invalid().len()];
     }
     let text = String::from_utf8_lossy(bytes);
-    if text.contains(char::is_control) {
-        text.replace(char::is_control, "\u{fffd}")
-    } else {
-        text.into_owned()
-    }
+    // The first two end a line, and XML has no way to write the others.
+    let is_harmful =
+        |c: char| c.is_control() || ['\u{2028}', '\u{2029}', '\u{fffe}', '\u{ffff}'].contains(&c);
+    if text.contains(is_harmful) { text.replace(is_harmful, "\u{fffd}") } else { text.into_owned() }
 }
 
 /// Up to three of the `candidates` that `wanted` may be a slip for, the likeliest first.

@@ -1,4 +1,4 @@
-use super::Labels;
+use super::{Labels, text::printable};
 
 /// The systemd unit, container or pod that a task or a socket belongs to. What does not apply is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -15,13 +15,18 @@ impl Workload {
 
     /// A pod, or one of its containers.
     pub fn in_pod(namespace: &str, pod: &str, container: &str) -> Self {
-        let bounded = |name: &str| name.chars().take(Self::MAX_NAME_CHARS).collect();
+        let bounded = |name: &str| printable(name.as_bytes()).chars().take(Self::MAX_NAME_CHARS).collect();
         Self {
             unit: String::new(),
             namespace: bounded(namespace),
             pod: bounded(pod),
             container: bounded(container),
         }
+    }
+
+    /// A systemd unit, or nothing if the name is empty.
+    pub fn in_unit(name: &str) -> Self {
+        Self { unit: printable(name.as_bytes()), ..Self::default() }
     }
 
     /// A container outside Kubernetes.

@@ -41,6 +41,10 @@ pub trait Node: Send + Sync + 'static {
     fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile>;
     /// Whether the collectors have started.
     fn is_ready(&self) -> bool;
+    /// What is wrong with each thread that has died or stopped making progress.
+    fn failures(&self) -> Vec<String>;
+    /// The bytes that are left under `limits.memory` now.
+    fn spare_memory(&self) -> usize;
     /// Rereads the config file and applies it. It blocks until that is done.
     fn reload(&self) -> Result<(), String>;
 }

@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
-use nix::time::{ClockId, clock_gettime};
 use prometheus::{Registry, core::Collector, process_collector::ProcessCollector, proto::MetricType};
 
-use crate::model::{Labels, Metrics};
+use crate::{
+    host::own_cpu_time,
+    model::{Labels, Metrics},
+};
 
 /// Lends the names and help texts, which the model keeps for good.
 static DESCRIPTIONS: LazyLock<ProcessCollector> = LazyLock::new(ProcessCollector::for_self);
@@ -24,7 +26,7 @@ pub fn metrics(out: &mut Metrics) {
         match (family.get_field_type(), family.get_metric()) {
             // The library's one counter is the CPU time in whole seconds, which takes us minutes to use.
             (MetricType::COUNTER, _) => {
-                out.counter(&known.fq_name, &known.help, Labels::new(), cpu_seconds())
+                out.counter(&known.fq_name, &known.help, Labels::new(), own_cpu_time().as_secs_f64())
             }
             (_, [metric]) => {
                 out.gauge(&known.fq_name, &known.help, Labels::new(), metric.get_gauge().get_value())
@@ -34,9 +36,4 @@ pub fn metrics(out: &mut Metrics) {
     }
     let version = Labels::from([("version", env!("CARGO_PKG_VERSION"))]);
     out.gauge("pilotlight_build_info", "Always 1; the labels describe this build.", version, 1.0);
-}
-
-fn cpu_seconds() -> f64 {
-    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID)
-        .map_or(0.0, |time| std::time::Duration::from(time).as_secs_f64())
 }

@@ -6,11 +6,12 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::Duration,
 };
 
 use super::Recorder;
+use crate::model::vitals;
 
 /// Closes a recorder's windows as they end, until it is dropped.
 pub struct WindowTimer {
@@ -24,17 +25,13 @@ impl WindowTimer {
     pub fn start(recorder: Arc<Recorder>) -> io::Result<Self> {
         let stopping = Arc::<AtomicBool>::default();
         let (own, stop) = (recorder.clone(), stopping.clone());
-        let thread = thread::Builder::new().name("windows".into()).spawn(move || {
+        let thread = vitals::spawn("windows", move || {
             while wait_until_due(&own, &stop) {
+                vitals::expect_within(Duration::ZERO);
                 own.advance(own.clock.now());
             }
         })?;
         Ok(Self { recorder, stopping, thread: Some(thread) })
-    }
-
-    /// Whether its thread is at work.
-    pub fn is_alive(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 }
 
@@ -54,7 +51,10 @@ fn wait_until_due(recorder: &Recorder, stopping: &AtomicBool) -> bool {
     while !stopping.load(Relaxed) {
         match schedule.next_due().saturating_sub(recorder.clock.now()) {
             0 => return true,
-            left => drop(recorder.rescheduled.wait_for(&mut schedule, Duration::from_nanos(left))),
+            left => {
+                vitals::expect_within(Duration::from_nanos(left));
+                recorder.rescheduled.wait_for(&mut schedule, Duration::from_nanos(left));
+            }
         }
     }
     false

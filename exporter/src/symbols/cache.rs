@@ -32,10 +32,27 @@ impl<V> Cache<V> {
         self.entries.values_mut().map(|(_, value)| value)
     }
 
+    /// The values, the least recently used first.
+    pub fn by_age(&mut self) -> Vec<&mut V> {
+        let mut entries: Vec<_> = self.entries.values_mut().collect();
+        entries.sort_unstable_by_key(|(used, _)| *used);
+        entries.into_iter().map(|(_, value)| value).collect()
+    }
+
+    /// Evicts what has not been used since `moment`.
+    pub fn keep_since(&mut self, moment: u64) {
+        self.entries.retain(|_, (used, _)| *used >= moment);
+    }
+
+    /// The memory of all values.
+    pub fn bytes(&self, bytes: impl Fn(&V) -> usize) -> usize {
+        self.entries.values().map(|(_, value)| bytes(value)).sum()
+    }
+
     /// Evicts until at most `most` bytes are left, and says how many are.
     pub fn trim(&mut self, now: u64, most: usize, bytes: impl Fn(&V) -> usize) -> usize {
-        self.entries.retain(|_, (used, _)| now.saturating_sub(*used) < IDLE);
-        let mut total: usize = self.entries.values().map(|(_, value)| bytes(value)).sum();
+        self.keep_since(now.saturating_sub(IDLE));
+        let mut total = self.bytes(&bytes);
         if total > most {
             let mut by_age: Vec<_> = self.entries.iter().map(|(&key, (used, _))| (*used, key)).collect();
             by_age.sort_unstable();

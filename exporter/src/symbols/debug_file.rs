@@ -3,9 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::debuginfod::download_path;
-use crate::binary::{Elf, Root, dwarf::has_dwarf};
+use crate::{
+    binary::{Elf, dwarf::has_dwarf},
+    files::Root,
+};
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+/// Without a build ID, each candidate is read whole.
+const MAX_CHECKSUMS: usize = 4;
 
 /// A separate debug file, and where it was found.
 pub struct DebugFile {
@@ -31,11 +36,17 @@ pub fn find(elf: &Elf, path: &Path, roots: &[Root], extra_dirs: &[PathBuf]) -> O
     let in_roots = roots.iter().flat_map(|root| usual.iter().map(move |path| (root, path.clone())));
     let extra =
         extra_dirs.iter().flat_map(|dir| [by_id(dir), linked(dir)]).chain([download_path(&elf.build_id)]);
+    let mut summed = Vec::new();
     in_roots.chain(extra.map(|path| (&own, path))).find_map(|(root, path)| {
         let path = path?;
-        let candidate = Elf::from_file(root.open(&path).ok()?).ok()?;
+        let file = root.open(&path).ok()?;
+        let (about, candidate) = (file.about, Elf::from_file(file).ok()?.within(elf.room));
         let same_build = match &link {
-            Some((_, checksum)) if elf.build_id.is_empty() => candidate.checksum() == Some(*checksum),
+            Some((_, checksum)) if elf.build_id.is_empty() => {
+                let is_new = summed.len() < MAX_CHECKSUMS && !summed.contains(&about);
+                summed.extend(is_new.then_some(about));
+                is_new && candidate.checksum() == Some(*checksum)
+            }
             _ => candidate.build_id == elf.build_id,
         };
         let useful = candidate.section(".symtab").is_some() || has_dwarf(&candidate);

@@ -8,17 +8,16 @@ use rustc_hash::FxHashMap;
 use super::debug_file::{self, DebugFile};
 use crate::{
     binary::{
-        Elf, FileId, Root, Source, demangle,
-        dwarf::{LineTables, dwarf_bytes, has_dwarf},
+        Elf, FileId, NoRoom, Source, demangle,
+        dwarf::{LineTables, has_dwarf},
         go::GoTable,
         symbols::SymbolIndex,
     },
+    files::Root,
     host::files::Binary,
     model::{Line, text::printable},
 };
 
-/// What DWARF takes once its units are parsed, as a multiple of its sections.
-const DWARF_GROWTH: u64 = 3;
 const MAX_READ_NAMES: usize = 4096;
 
 /// Where a symbol table's names are read from.
@@ -34,18 +33,23 @@ pub(super) struct Symbols {
     tables: Vec<(SymbolIndex, Names)>,
     /// The names that were read, by their symbols' extent. Frames share the text.
     read: FxHashMap<(u64, u32), Option<Arc<str>>>,
+    read_bytes: usize,
     go: Option<GoTable>,
-    lines: Option<(LineTables, usize)>,
+    lines: Option<LineTables>,
     /// Whether a debug file could add names.
     pub is_stripped: bool,
     /// Whether some part of the file could not be parsed.
     pub is_damaged: bool,
+    /// Whether there was no room for some of its symbols.
+    pub is_too_large: bool,
 }
 
 impl Symbols {
-    /// Indexes the file's symbols and its debug file's. DWARF is loaded if it fits in `room`.
-    pub fn load(binary: &Binary, elf: &Elf, debug_dirs: &[PathBuf], room: usize) -> Self {
-        let mut symbols = Self { go: GoTable::read(elf), ..Self::default() };
+    /// Indexes the file's symbols and its debug file's. They keep to the file's room. DWARF is
+    /// loaded if it fits in `line_room` beside them.
+    pub fn load(binary: &Binary, elf: &Elf, debug_dirs: &[PathBuf], line_room: usize) -> Self {
+        let mut symbols = Self::default();
+        symbols.go = symbols.or_note(GoTable::read(elf));
         let has_symtab = elf.section(".symtab").is_some();
         let (path, roots) = binary.whereabouts();
         let separate = if has_symtab && has_dwarf(elf) {
@@ -60,35 +64,48 @@ impl Symbols {
             symbols.index(found, Names::DebugFile { root: root.clone(), path: path.clone(), id, open });
         }
         symbols.index(elf, Names::Binary);
-        if !has_symtab && let Some(mini) = elf.mini_debug_info() {
+        if !has_symtab && let Some(mini) = symbols.or_note(symbols.beside(elf, elf.room).mini_debug_info()) {
             symbols.index(&mini, Names::Memory(mini.source.clone()));
         }
         let dwarf =
             separate.as_ref().map(|file| &file.elf).into_iter().chain([elf]).find(|elf| has_dwarf(elf));
-        if let Some(dwarf) = dwarf
-            && let bytes = dwarf_bytes(dwarf).saturating_mul(DWARF_GROWTH) as usize
-            && bytes <= room
-        {
-            symbols.lines = LineTables::read(dwarf).ok().map(|lines| (lines, bytes));
-            symbols.is_damaged |= symbols.lines.is_none();
+        match dwarf.map(|dwarf| LineTables::read(&symbols.beside(dwarf, line_room))) {
+            Some(Err(error)) => symbols.is_damaged |= !error.is::<NoRoom>(),
+            lines => symbols.lines = lines.and_then(Result::ok),
         }
         symbols.is_stripped = !has_symtab && separate.is_none() && symbols.go.is_none();
         symbols
     }
 
     fn index(&mut self, elf: &Elf, names: Names) {
-        match SymbolIndex::read(elf) {
-            Ok(index) => self.tables.extend(index.map(|index| (index, names))),
-            Err(_) => self.is_damaged = true,
-        }
+        let index = self.or_note(SymbolIndex::read(&self.beside(elf, elf.room)));
+        self.tables.extend(index.map(|index| (index, names)));
+    }
+
+    /// The file, with what is loaded so far taken off `room`.
+    fn beside(&self, elf: &Elf, room: usize) -> Elf {
+        elf.within(room.saturating_sub(self.bytes()))
+    }
+
+    fn or_note<T>(&mut self, read: Result<Option<T>>) -> Option<T> {
+        read.unwrap_or_else(|error| {
+            *if error.is::<NoRoom>() { &mut self.is_too_large } else { &mut self.is_damaged } = true;
+            None
+        })
+    }
+
+    /// Gives up the line tables, and says how many bytes that frees.
+    pub fn shed_lines(&mut self) -> usize {
+        self.lines.take().map_or(0, |lines| lines.bytes())
     }
 
     /// The functions at `address`, the innermost first; none if it has no name. An error means that
-    /// a file is out of reach for now.
-    pub fn lines(&mut self, binary: &Arc<Binary>, address: u64) -> Result<Vec<Line>> {
+    /// a file is out of reach for now. The line tables may grow by `spare` bytes.
+    pub fn lines(&mut self, binary: &Arc<Binary>, address: u64, spare: usize) -> Result<Vec<Line>> {
         let symbol = self.symbol(binary, address)?;
-        let mut lines =
-            self.lines.as_ref().and_then(|(lines, _)| lines.lines(address).ok()).unwrap_or_default();
+        let found = self.lines.as_mut().map_or(Ok(Vec::new()), |tables| tables.lines(address, spare));
+        self.lines.take_if(|_| found.as_ref().is_err_and(|error| error.is::<NoRoom>()));
+        let mut lines = found.unwrap_or_default();
         // The symbol table qualifies names that DWARF leaves bare, such as C++'s static functions.
         match (lines.last_mut(), symbol) {
             (Some(outermost), Some(symbol)) => outermost.function = symbol,
@@ -122,7 +139,7 @@ impl Symbols {
             Names::DebugFile { root, path, id, open } => {
                 let mut roots = [root.clone()].into_iter().chain(binary.whereabouts().1);
                 let same = |root: Root| {
-                    Source::file(root.open(path).ok()?).ok().filter(|source| identity(source) == Some(*id))
+                    Some(Source::file(root.open(path).ok()?)).filter(|source| identity(source) == Some(*id))
                 };
                 open.insert(roots.find_map(same).context("the debug file is gone")?).clone()
             }
@@ -130,7 +147,9 @@ impl Symbols {
         let name = index.name(&source, address)?.map(|name| Arc::from(demangle(&name)));
         if self.read.len() >= MAX_READ_NAMES {
             self.read.clear();
+            self.read_bytes = 0;
         }
+        self.read_bytes += name.as_deref().map_or(0, str::len);
         Ok(self.read.entry(extent).or_insert(name).clone())
     }
 
@@ -149,14 +168,14 @@ impl Symbols {
             _ => index.bytes(),
         };
         let rest =
-            self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, |(_, bytes)| *bytes);
-        self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + rest
+            self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, LineTables::bytes);
+        self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + self.read_bytes + rest
     }
 }
 
 fn identity(source: &Source) -> Option<FileId> {
     match source {
-        Source::File { file, .. } => Some(FileId::from(&file.metadata().ok()?)),
+        Source::File(file) => Some(FileId::from(&file.about)),
         Source::Memory(_) => None,
     }
 }

@@ -5,9 +5,11 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::binary::{Elf, demangle};
+
+const MAX_PICKED_BYTES: usize = 4 << 20;
 
 /// A function symbol. While it is visited, it borrows its text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +51,19 @@ pub trait Symbols {
 
     /// The symbols that `accept` takes.
     fn select(&self, mut accept: impl FnMut(&Symbol<&str>) -> bool) -> Result<Vec<Symbol>> {
-        let mut found = Vec::new();
-        self.each(&mut |symbol| found.extend(accept(&symbol).then(|| symbol.to_owned())))?;
+        Ok(self.pick(|symbol| accept(symbol).then_some(()))?.into_iter().map(|((), symbol)| symbol).collect())
+    }
+
+    /// The symbols for which `judge` has a verdict, each with that.
+    fn pick<T>(&self, mut judge: impl FnMut(&Symbol<&str>) -> Option<T>) -> Result<Vec<(T, Symbol)>> {
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        self.each(&mut |symbol| {
+            if let Some(verdict) = judge(&symbol).filter(|_| bytes <= MAX_PICKED_BYTES) {
+                bytes += size_of::<Symbol>() + symbol.name.len();
+                found.push((verdict, symbol.to_owned()));
+            }
+        })?;
+        ensure!(bytes <= MAX_PICKED_BYTES, "too many functions answer to that name; give it in full");
         Ok(found)
     }
 

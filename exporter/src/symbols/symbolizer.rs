@@ -1,6 +1,6 @@
 //! Turns addresses into frames.
 
-use std::{mem, path::PathBuf, sync::Arc};
+use std::{hash::Hash, mem, path::PathBuf, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
@@ -9,10 +9,12 @@ use super::{
     cache::{Cache, guarded},
     downloads::Downloads,
     file::Symbols,
-    jit::PerfMap,
+    jit::{self, PerfMap},
     kernel::KernelSymbols,
 };
 use crate::{
+    binary::Elf,
+    files::attempt,
     host::{Host, files::Binary},
     model::{Frame, Frames, Line, Module, ModuleKind, SECOND},
 };
@@ -22,6 +24,13 @@ const MAX_CACHED_ADDRESSES: usize = 1 << 16;
 const MODULES_INTERVAL: u64 = 10 * SECOND;
 /// Most JITs never write a perf map, so one that is missing is looked for ever more rarely, up to this.
 const MAX_PERF_MAP_INTERVAL: u64 = 5 * SECOND;
+/// When room is short, what has not been used for this long gives way. What is in use never does, since it
+/// would only be loaded again.
+const IN_USE: u64 = 30 * SECOND;
+/// A file that did not answer, or for which there was no room, is tried again after this long.
+const RETRY: u64 = 30 * SECOND;
+/// Perf maps stay open until the next upkeep, unless there are more than this.
+const MAX_OPEN_PERF_MAPS: usize = 32;
 
 /// An address within the instruction that is running: for a caller, the call.
 pub enum Address {
@@ -53,6 +62,8 @@ pub struct Sources {
 #[derive(Default)]
 pub struct Failures {
     pub damaged_files: u64,
+    /// Files for whose symbols there was no memory.
+    pub large_files: u64,
     /// Names in perf maps for which there was no memory.
     pub perf_map_names: u64,
 }
@@ -61,20 +72,33 @@ struct Named {
     binary: Arc<Binary>,
     symbols: Option<Symbols>,
     frames: FxHashMap<u64, Arc<Frame>>,
+    /// When to load the symbols again, and with how much room that is worth it.
+    retry: Option<(u64, usize)>,
+}
+
+impl Named {
+    fn bytes(&self) -> usize {
+        let symbols = self.symbols.as_ref().map_or(0, Symbols::bytes);
+        symbols + self.frames.capacity() * 20 + self.binary.layout.bytes()
+    }
 }
 
 struct Jit {
     map: PerfMap,
     first_seen: u64,
     read_at: u64,
-    frames: FxHashMap<Arc<str>, Arc<Frame>>,
+    frames: FxHashMap<jit::Entry, Arc<Frame>>,
 }
 
 impl Jit {
+    fn bytes(&self) -> usize {
+        self.map.bytes() + self.frames.capacity() * 28
+    }
+
     fn is_worth_reading(&self, address: u64, now: u64) -> bool {
         let waited = now - self.read_at;
         if self.map.was_found() {
-            waited > SECOND || (waited > 0 && self.map.name(address).is_none())
+            waited > SECOND || (waited > 0 && self.map.find(address).is_none())
         } else {
             waited >= ((now - self.first_seen) / 4).clamp(SECOND, MAX_PERF_MAP_INTERVAL)
         }
@@ -96,6 +120,8 @@ pub struct Symbolizer {
     files: Cache<Named>,
     jits: Cache<Jit>,
     jit_module: Arc<Module>,
+    /// The processes whose perf maps may be open.
+    open_jits: Vec<u64>,
     kernel: Option<KernelSymbols>,
     kernel_frames: FxHashMap<u64, Arc<Frame>>,
     modules_seen_at: u64,
@@ -117,6 +143,7 @@ impl Symbolizer {
             files: Cache::default(),
             jits: Cache::default(),
             jit_module: Module::without_file("[jit]", ModuleKind::Jit),
+            open_jits: Vec::new(),
             kernel: None,
             kernel_frames: FxHashMap::default(),
             modules_seen_at: 0,
@@ -176,19 +203,74 @@ impl Symbolizer {
             self.follow_modules();
         }
         let arrived: Vec<_> = self.downloads.iter().flat_map(Downloads::arrived).collect();
+        let free = self.share.saturating_sub(self.used);
         for named in self.files.values_mut() {
             named.symbols.iter_mut().for_each(Symbols::close);
-            if arrived.contains(&named.binary.module.build_id) {
-                (named.symbols, named.frames) = (None, FxHashMap::default());
+            let is_due = named.retry.is_some_and(|(at, room)| at <= self.now && room <= free);
+            if is_due || arrived.contains(&named.binary.module.build_id) {
+                (named.symbols, named.frames, named.retry) = (None, FxHashMap::default(), None);
             }
         }
-        let jits =
-            self.jits.trim(self.now, self.share / 2, |jit| jit.map.bytes() + jit.frames.capacity() * 32);
-        let bytes = |named: &Named| {
-            named.symbols.as_ref().map_or(0, Symbols::bytes) + named.frames.capacity() * 20 + 4096
-        };
-        self.used = jits + self.files.trim(self.now, self.share.saturating_sub(jits), bytes);
+        self.close_perf_maps();
+        let jits = self.jits.trim(self.now, self.share / 8 * 7, Jit::bytes);
+        self.used = jits + self.files.trim(self.now, self.share.saturating_sub(jits), Named::bytes);
         self.used
+    }
+
+    fn close_perf_maps(&mut self) {
+        self.jits.values_mut().for_each(|jit| jit.map.close());
+        self.open_jits.clear();
+    }
+
+    /// The bytes that are free, which it tries to make `wanted`: line tables give way to names.
+    fn make_room(&mut self, wanted: usize) -> usize {
+        let wanted = wanted.min(self.share / 2);
+        if self.used + wanted > self.share {
+            self.files.keep_since(self.now.saturating_sub(IN_USE));
+            self.jits.keep_since(self.now.saturating_sub(IN_USE));
+            self.used = self.files.bytes(Named::bytes) + self.jits.bytes(Jit::bytes);
+            for symbols in self.files.by_age().into_iter().filter_map(|named| named.symbols.as_mut()) {
+                if self.used + wanted > self.share {
+                    self.used -= symbols.shed_lines();
+                }
+            }
+        }
+        self.share.saturating_sub(self.used)
+    }
+
+    /// Line tables take only spare room.
+    fn line_room(&self) -> usize {
+        if self.sources.source_lines { (self.share * 3 / 4).saturating_sub(self.used) } else { 0 }
+    }
+
+    fn named(&mut self, binary: &Arc<Binary>) -> &mut Named {
+        let fresh =
+            || Named { binary: binary.clone(), symbols: None, frames: FxHashMap::default(), retry: None };
+        self.files.entry(binary.serial, self.now, fresh)
+    }
+
+    fn load(&mut self, binary: &Arc<Binary>, elf: &Elf) {
+        let tables = [".symtab", ".dynsym"].iter().filter_map(|name| elf.section(name));
+        let indexed = tables.map(|table| table.size as usize / 2).max().unwrap_or(0);
+        let room = self.make_room(indexed.max(self.share / 4));
+        let load = || Symbols::load(binary, &elf.within(room), &self.sources.debug_dirs, self.line_room());
+        let (symbols, is_stalled) = attempt(|| guarded(load));
+        self.failures.damaged_files +=
+            u64::from(symbols.as_ref().is_none_or(|own| own.is_damaged && !is_stalled));
+        let symbols = symbols.unwrap_or_default();
+        if symbols.is_too_large {
+            self.failures.large_files += 1;
+            tracing::warn!("the symbols of {} do not fit in limits.memory", binary.module.path);
+        }
+        if let Some(downloads) = self.downloads.as_mut().filter(|_| symbols.is_stripped) {
+            downloads.ask(&binary.module.build_id);
+        }
+        self.used += symbols.bytes();
+        let worth_it =
+            if is_stalled { Some(0) } else { symbols.is_too_large.then_some(room + self.share / 4) };
+        let retry = worth_it.map(|room| (self.now + RETRY, room));
+        let named = self.named(binary);
+        (named.symbols, named.retry) = (Some(symbols), retry);
     }
 
     /// Forgets the kernel's frames if a module was loaded or unloaded.
@@ -235,30 +317,23 @@ impl Symbolizer {
     }
 
     fn file_frame(&mut self, binary: &Arc<Binary>, address: u64, into_function: u32) -> Arc<Frame> {
-        let fresh = || Named { binary: binary.clone(), symbols: None, frames: FxHashMap::default() };
-        let named = self.files.entry(binary.serial, self.now, fresh);
+        let named = self.named(binary);
         if let Some(frame) = named.frames.get(&address) {
             return frame.clone();
         }
         if named.symbols.is_none()
             && let Some(elf) = binary.open()
         {
-            // Line tables take only spare room, so that they never push out symbols.
-            let room =
-                if self.sources.source_lines { (self.share * 3 / 4).saturating_sub(self.used) } else { 0 };
-            let symbols = guarded(|| Symbols::load(binary, &elf, &self.sources.debug_dirs, room));
-            self.failures.damaged_files +=
-                u64::from(symbols.as_ref().is_none_or(|symbols| symbols.is_damaged));
-            let symbols = named.symbols.insert(symbols.unwrap_or_default());
-            self.used += symbols.bytes();
-            if let Some(downloads) = self.downloads.as_mut().filter(|_| symbols.is_stripped) {
-                downloads.ask(&binary.module.build_id);
-            }
+            self.load(binary, &elf);
         }
-        let lines = named
-            .symbols
-            .as_mut()
-            .and_then(|symbols| guarded(|| symbols.lines(binary, address).ok()).unwrap_or(Some(Vec::new())));
+        let spare = self.line_room();
+        let named = self.named(binary);
+        let before = named.bytes();
+        let lines = named.symbols.as_mut().and_then(|symbols| {
+            guarded(|| symbols.lines(binary, address, spare).ok()).unwrap_or(Some(Vec::new()))
+        });
+        let after = named.bytes();
+        self.used = (self.used + after).saturating_sub(before);
         let (layout, module, settled) = (&binary.layout, &binary.module, lines.is_some());
         let offset = layout.offset_of(address).unwrap_or(address);
         let in_plt = || {
@@ -281,29 +356,52 @@ impl Symbolizer {
                 &placeholder(module, offset.saturating_sub(into_function.into())),
             ),
         };
-        if settled { remember(&mut named.frames, address, frame) } else { frame }
+        if settled { remember(&mut self.named(binary).frames, address, frame) } else { frame }
     }
 
-    fn jit_frame(&mut self, process: u64, pid: u32, address: u64) -> Arc<Frame> {
+    fn jit(&mut self, process: u64, pid: u32) -> &mut Jit {
         let fresh = || Jit {
             map: PerfMap::of_process(&self.host, pid),
             first_seen: self.now,
             read_at: 0,
             frames: FxHashMap::default(),
         };
-        let jit = self.jits.entry(process, self.now, fresh);
-        if jit.is_worth_reading(address, self.now) {
-            jit.read_at = self.now;
-            self.failures.perf_map_names += jit.map.follow(self.share * 3 / 8);
+        self.jits.entry(process, self.now, fresh)
+    }
+
+    /// Perf maps together leave a quarter of the share to symbols.
+    fn follow_perf_map(&mut self, process: u64, pid: u32) {
+        let now = self.now;
+        let jit = self.jit(process, pid);
+        jit.read_at = now;
+        let (before, wanted) = (jit.map.bytes(), jit.map.look());
+        let free =
+            self.make_room(wanted).min((self.share * 3 / 4).saturating_sub(self.jits.bytes(Jit::bytes)));
+        let map = &mut self.jit(process, pid).map;
+        let (given_up, after) = (map.follow(map.bytes() + free), map.bytes());
+        self.failures.perf_map_names += given_up;
+        self.used = (self.used + after).saturating_sub(before);
+    }
+
+    fn jit_frame(&mut self, process: u64, pid: u32, address: u64) -> Arc<Frame> {
+        if !self.open_jits.contains(&process) {
+            if self.open_jits.len() >= MAX_OPEN_PERF_MAPS {
+                self.close_perf_maps();
+            }
+            self.open_jits.push(process);
         }
-        let Some(name) = jit.map.name(address) else {
-            return self.frames.unnamed(&self.jit_module, 0, "[jit]");
-        };
-        let frame = jit
-            .frames
-            .entry(name.clone())
-            .or_insert_with(|| self.frames.named(&self.jit_module, 0, vec![Line::of(name.clone())]));
-        frame.clone()
+        let (now, frames, module) = (self.now, self.frames.clone(), self.jit_module.clone());
+        if self.jit(process, pid).is_worth_reading(address, now) {
+            self.follow_perf_map(process, pid);
+        }
+        let jit = self.jit(process, pid);
+        let frame = jit.map.find(address).and_then(|entry| {
+            jit.frames.get(&entry).cloned().or_else(|| {
+                let frame = frames.named(&module, 0, vec![Line::of(jit.map.name(entry)?)]);
+                Some(remember(&mut jit.frames, entry, frame))
+            })
+        });
+        frame.unwrap_or_else(|| frames.unnamed(&module, 0, "[jit]"))
     }
 }
 
@@ -311,7 +409,11 @@ fn placeholder(module: &Module, offset: u64) -> String {
     format!("{}+{offset:#x}", module.name())
 }
 
-fn remember(frames: &mut FxHashMap<u64, Arc<Frame>>, address: u64, frame: Arc<Frame>) -> Arc<Frame> {
+fn remember<K: Hash + Eq>(
+    frames: &mut FxHashMap<K, Arc<Frame>>,
+    address: K,
+    frame: Arc<Frame>,
+) -> Arc<Frame> {
     if frames.len() >= MAX_CACHED_ADDRESSES {
         frames.clear();
     }

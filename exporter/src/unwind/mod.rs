@@ -5,10 +5,7 @@ mod native;
 
 use std::mem;
 
-use pilotlight_bpf::{
-    process_log::Change,
-    raw_sample::{RawSample, SampleQueue},
-};
+use pilotlight_bpf::{process_log::Change, raw_sample::RawSample};
 
 pub use self::batch::{Batch, Truncation, Unwound};
 use self::native::NativeUnwinder;
@@ -22,21 +19,23 @@ use crate::{
 pub struct Unwinder {
     processes: Processes,
     native: NativeUnwinder,
+    shares: Shares,
 }
 
 impl Unwinder {
     /// An unwinder that knows no process yet.
-    pub fn new(host: &Host) -> Self {
-        Self { processes: Processes::new(host.clone()), native: NativeUnwinder::new(host.clone()) }
+    pub fn new(host: &Host, shares: Shares) -> Self {
+        let (processes, native) = (Processes::new(host.clone()), NativeUnwinder::new(host.clone(), &shares));
+        Self { processes, native, shares }
     }
 
-    /// Unwinds every sample up to `until`, in order of time across the queues. `changes` must have
-    /// been read after that moment, so that none that a sample needs is missing.
-    pub fn take<'a, Q: SampleQueue + 'a>(
+    /// Unwinds all `samples` up to `until`, which are in order of time. `changes` must have been read after
+    /// that moment, so that none that a sample needs is missing.
+    pub fn take<'a>(
         &mut self,
         until: u64,
         mut changes: Vec<(u64, Change)>,
-        queues: impl IntoIterator<Item = &'a mut Q>,
+        samples: impl IntoIterator<Item = RawSample<'a>>,
     ) -> Batch {
         let mut batch = Batch { until, ..Batch::default() };
         for (_, change) in &mut changes {
@@ -49,15 +48,11 @@ impl Unwinder {
             }
         }
         self.processes.expect(changes);
-        let mut queues: Vec<_> = queues.into_iter().collect();
-        loop {
-            let heads = queues.iter_mut().filter_map(|queue| Some((queue.peek()?.origin.time, queue)));
-            let Some((_, queue)) = heads.filter(|(time, _)| *time <= until).min_by_key(|(time, _)| *time)
-            else {
-                break;
-            };
-            queue.peek().inspect(|sample| self.unwind(sample, &mut batch));
-            queue.advance();
+        for sample in samples {
+            self.unwind(&sample, &mut batch);
+            if self.native.is_crowded() || self.processes.is_crowded(self.shares.mappings) {
+                self.upkeep(sample.origin.time, self.shares);
+            }
         }
         self.processes.advance_to(until);
         batch.unreadable_files = mem::take(&mut self.native.unreadable_files);
@@ -70,9 +65,10 @@ impl Unwinder {
     }
 
     /// Closes files, and keeps the caches within their shares.
-    pub fn upkeep(&mut self, now: u64, shares: &Shares) {
+    pub fn upkeep(&mut self, now: u64, shares: Shares) {
+        self.shares = shares;
         self.processes.sweep(now, shares.mappings);
-        self.native.upkeep(now, shares.unwind_rules);
+        self.native.upkeep(now, &shares);
     }
 
     fn unwind(&mut self, sample: &RawSample<'_>, batch: &mut Batch) {

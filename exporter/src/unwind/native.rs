@@ -8,6 +8,7 @@ use super::Truncation;
 use crate::{
     arch::{IP, SP},
     binary::unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
+    config::plan::Shares,
     host::{
         Host,
         files::{Binary, Files, MappedFile, Owner},
@@ -43,18 +44,30 @@ pub(super) struct NativeUnwinder {
     /// A table keeps its binary known, also after the last process that ran it.
     tables: Cache<(Arc<Binary>, UnwindTable)>,
     pub unreadable_files: u64,
+    /// The most for the tables together, and for making one.
+    share: usize,
+    room: usize,
+    /// What the tables and headers have grown by since they were last trimmed.
+    grown: usize,
 }
 
 impl NativeUnwinder {
-    pub fn new(host: Host) -> Self {
-        Self { files: Files::new(host), tables: Cache::default(), unreadable_files: 0 }
+    pub fn new(host: Host, shares: &Shares) -> Self {
+        let (share, room) = limits(shares);
+        Self { files: Files::new(host), tables: Cache::default(), unreadable_files: 0, share, room, grown: 0 }
     }
 
-    /// Closes files, and keeps the rules within `most_bytes`.
-    pub fn upkeep(&mut self, now: u64, most_bytes: usize) {
-        self.tables.trim(now, most_bytes, |(binary, table)| binary.layout.bytes() + table.bytes());
+    /// Closes files, and keeps the rules within their share.
+    pub fn upkeep(&mut self, now: u64, shares: &Shares) {
+        ((self.share, self.room), self.grown) = (limits(shares), 0);
+        self.tables.trim(now, self.share, |(binary, table)| binary.layout.bytes() + table.bytes());
         self.files.close();
         self.files.sweep();
+    }
+
+    /// Whether upkeep cannot wait until it is due.
+    pub fn is_crowded(&self) -> bool {
+        self.grown > self.share
     }
 
     /// Adds the frames that can be found, and says why if the root is not among them.
@@ -115,14 +128,23 @@ impl NativeUnwinder {
             return (Address::Unreadable { module: binary.module.clone(), offset }, None);
         };
         binary.seen_in(owner, route);
-        let (_, table) = self.tables.entry(binary.serial, now, || (binary.clone(), UnwindTable::default()));
+        let (_, table) = self.tables.entry(binary.serial, now, || {
+            self.grown += binary.layout.bytes();
+            (binary.clone(), UnwindTable::default())
+        });
         let site = table.cached(address, is_return_address).or_else(|| {
-            let elf = binary.open()?;
-            Some(table.learn(&elf, address, address + u64::from(is_return_address)))
+            let (elf, before) = (binary.open()?.within(self.room), table.bytes());
+            let site = table.learn(&elf, address, address.wrapping_add(is_return_address.into()));
+            self.grown += table.bytes().saturating_sub(before);
+            site
         });
         let into_function = site.as_ref().map_or(0, |site| site.into_function);
         (Address::File { binary: binary.clone(), address, into_function }, site)
     }
+}
+
+fn limits(shares: &Shares) -> (usize, usize) {
+    (shares.unwind_rules, shares.unwind_rules * 3)
 }
 
 /// Why `rule` did not lead from `frame` to its caller.

@@ -65,7 +65,8 @@ const BATCH: usize = 24;
 /// `lines` takes one function of this many from each group.
 const LINES_STRIDE: usize = 6;
 /// Forks, faults, files, sockets and timers, on both CPUs.
-const LOAD: &str = "while :; do ls -l /proc/self/fd >/tmp/sweep.$$; echo x >/dev/udp/127.0.0.1/9; sleep 0.01; done";
+const LOAD: &str =
+    "while :; do ls -l /proc/self/fd >/tmp/sweep.$$; echo x >/dev/udp/127.0.0.1/9; sleep 0.01; done";
 
 fn main() {
     assert_in_guest();
@@ -73,7 +74,8 @@ fn main() {
     let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|own| own == name);
     let all = kernel_functions();
     let _load = [(); 2].map(|()| Process::spawn(Command::new("bash").args(["-c", LOAD])));
-    let mut groups: Vec<_> = GROUPS.iter().map(|(name, starts)| (*name, starting_with(&all, starts))).collect();
+    let mut groups: Vec<_> =
+        GROUPS.iter().map(|(name, starts)| (*name, starting_with(&all, starts))).collect();
     groups.push(("random", at_random(&all)));
     groups.retain(|(name, _)| is_wanted(name));
     groups.push(("named", wanted.iter().filter(|name| all.contains(*name)).collect()));
@@ -81,7 +83,10 @@ fn main() {
         let attached = ["fentry", "kprobe"]
             .map(|mechanism| functions.chunks(BATCH).map(|batch| probe(mechanism, batch)).sum::<usize>());
         let timed = functions.iter().step_by(LINES_STRIDE).filter(|function| time_lines(function)).count();
-        println!("== {name}: {} functions; fentry and kprobe took {attached:?}, lines {timed}", functions.len());
+        println!(
+            "== {name}: {} functions; fentry and kprobe took {attached:?}, lines {timed}",
+            functions.len()
+        );
         assert!(name == "named" || !attached.contains(&0), "nothing was probed");
     }
     if is_wanted("events") {
@@ -145,7 +150,8 @@ fn count_events() {
 
 /// Returns the status after a while.
 fn serve(config: &str) -> serde_json::Value {
-    let mut exporter = Exporter::start(&format!("default_probes: false\nlimits: {{memory: 256MiB}}\n{config}"));
+    let mut exporter =
+        Exporter::start(&format!("default_probes: false\nlimits: {{memory: 256MiB}}\n{config}"));
     thread::sleep(Duration::from_secs(3));
     let status = exporter.status();
     exporter.stop(Signal::SIGTERM).success();

@@ -18,7 +18,10 @@ metadata:
     {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* The margin over limits.memory is for the page cache of the files that pilotlight reads. */}}
+{{/*
+The CPU request is the weight that keeps pilotlight running on an overloaded node. The margin over
+limits.memory is for the page cache of the files that it reads.
+*/}}
 {{- define "pilotlight.resources" -}}
 {{- $memory := dig "limits" "memory" "" .Values.config | toString }}
 {{- if not (regexMatch "^[0-9]+[MG]iB$" $memory) }}
@@ -26,7 +29,7 @@ metadata:
 {{- end }}
 {{- $mebibytes := mul (regexFind "[0-9]+" $memory | atoi) (hasSuffix "GiB" $memory | ternary 1024 1) -}}
 requests:
-  cpu: 10m
+  cpu: 100m
   memory: {{ $mebibytes }}Mi
 limits:
   memory: {{ div (mul $mebibytes 3) 2 }}Mi

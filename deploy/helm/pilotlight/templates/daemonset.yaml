@@ -41,6 +41,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - {name: CACHE_DIRECTORY, value: /var/cache/pilotlight}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - name: http
@@ -69,9 +70,10 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [{{ join ", " .Values.capabilities }}]
+              add: [{{ concat (.Values.capabilities | default list) (ternary (list "LEASE") list (not (empty .Values.lease))) | uniq | join ", " }}]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
+            - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}
             {{- if .Values.auth.existingSecret }}
             - {name: auth, mountPath: /etc/pilotlight-auth, readOnly: true}
             {{- end }}
@@ -82,6 +84,8 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ include "pilotlight.name" . }}}
+        - name: pilotlight-cache
+          {{- .Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         {{- with .Values.auth.existingSecret }}
         - name: auth
           secret: {secretName: {{ . }}}

@@ -7,6 +7,8 @@ use crate::arch::{Code, Flow, Instruction, Thunk};
 
 /// Every instruction's address is a multiple of this.
 pub const INSTRUCTION_ALIGNMENT: u8 = 1;
+/// What a uprobe puts in the place of an instruction's start.
+pub const BREAKPOINT: &[u8] = &[0xcc];
 pub const MAX_INSTRUCTION_BYTES: usize = 15;
 /// Go's stack check lies within this many instructions of a function's start.
 const GO_PROLOGUE_INSTRUCTIONS: usize = 7;

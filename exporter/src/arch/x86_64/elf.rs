@@ -4,6 +4,10 @@ use object::elf;
 
 /// `e_machine` of the files that run here.
 pub const ELF_MACHINE: elf::Machine = elf::EM_X86_64;
+/// The relocation that adds a file's load address.
+pub const RELATIVE_RELOCATION: elf::RelocationType = elf::R_X86_64_RELATIVE;
+/// The size of the huge pages that code is copied to.
+pub const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Where Debian and Ubuntu keep libraries.
 pub const LIBRARY_DIRECTORY: &str = "/usr/lib/x86_64-linux-gnu";
 /// The size of a stub that calls a function of another file.

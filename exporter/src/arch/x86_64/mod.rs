@@ -9,8 +9,11 @@ mod syscalls;
 
 pub(super) use self::decode::{decode, go_stack_check_end, may_be_entered_at};
 pub use self::{
-    decode::{INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook, thunk},
-    elf::{ELF_MACHINE, LIBRARY_DIRECTORY, PLT_ENTRY_BYTES, pointer_slot, relocate},
+    decode::{BREAKPOINT, INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook, thunk},
+    elf::{
+        ELF_MACHINE, HUGE_PAGE_BYTES, LIBRARY_DIRECTORY, PLT_ENTRY_BYTES, RELATIVE_RELOCATION, pointer_slot,
+        relocate,
+    },
     epilogue::frame_from_code,
     frames::{FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost},
     registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},

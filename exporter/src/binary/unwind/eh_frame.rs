@@ -16,7 +16,9 @@ use crate::{
 const BLOCK_ROWS: usize = 64;
 const ROW_BYTES: usize = 8;
 const MAX_ROWS: u64 = 16 << 20;
-const MAX_ENTRY_BYTES: u64 = 1 << 20;
+const MAX_ENTRY_BYTES: u64 = 256 << 10;
+/// Compilers write a dozen bytes.
+const MAX_EXPRESSION_BYTES: usize = 128;
 /// A section without a search table is read whole, once.
 const MAX_UNINDEXED_BYTES: u64 = 32 << 20;
 
@@ -46,11 +48,12 @@ impl EhFrame {
             && [DW_EH_PE_sdata4, DW_EH_PE_udata4].contains(&gimli::DwEhPe(header[1]).format())
             && header[2..4] == [DW_EH_PE_udata4.0, DW_EH_PE_datarel.0 | DW_EH_PE_sdata4.0];
         let rows = number::<4>(&header, 8).filter(|&rows| usual && rows <= MAX_ROWS)?;
-        Self::index(elf, segment.address, None, segment.offset + 12, rows as usize)
+        Self::index(elf, segment.address, None, segment.offset.checked_add(12)?, rows as usize)
     }
 
     fn from_section(elf: &Elf) -> Option<Self> {
         let section = elf.section(".eh_frame").filter(|section| section.size <= MAX_UNINDEXED_BYTES)?;
+        elf.require_room(section.size * 2, "unwind data").ok()?;
         let data = elf.source.read(section.offset, section.size).ok()?;
         let eh_frame = gimli::EhFrame::new(&data, LittleEndian);
         let bases = BaseAddresses::default().set_eh_frame(section.address);
@@ -67,7 +70,8 @@ impl EhFrame {
             }
         }
         rows.sort_unstable();
-        let made = Source::Memory(rows.iter().flatten().flat_map(|word| word.to_le_bytes()).collect());
+        let made =
+            Source::Memory(Vec::from_iter(rows.iter().flatten().flat_map(|word| word.to_le_bytes())).into());
         Self::index(elf, section.address, Some(made), 0, rows.len())
     }
 
@@ -92,7 +96,7 @@ impl EhFrame {
 
     pub(super) fn bytes(&self) -> usize {
         let made = self.made.as_ref().map_or(0, Source::size) as usize;
-        size_of::<UnwindContext<usize>>() + size_of_val(&*self.block_starts) + made
+        size_of::<UnwindContext<usize>>() + size_of_val(&*self.block_starts) + made + self.common.1.capacity()
     }
 
     /// The rule at `address`; `None` if no entry covers it.
@@ -117,7 +121,8 @@ impl EhFrame {
         }
         let row = function.unwind_info_for_address(&section, &bases, &mut self.context, address)?;
         let program = |expression: &UnwindExpression<usize>| -> Box<[u8]> {
-            expression.get(&section).map(|expression| expression.0.slice().into()).unwrap_or_default()
+            let bytes = expression.get(&section).map(|expression| expression.0.slice());
+            bytes.ok().filter(|bytes| bytes.len() <= MAX_EXPRESSION_BYTES).unwrap_or_default().into()
         };
         let addresses = row.start_address()..row.end_address();
         let found = |rule| Ok(Some(Found { rule, function: function.initial_address(), addresses }));

@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::eh_frame::EhFrame;
 pub use self::rule::{Memory, Registers, Rule, Step};
 use super::{Elf, go::GoTable};
-use crate::arch;
+use crate::{arch, files::attempt};
 
 const MAX_CACHED_RANGES: usize = 1 << 16;
 const MAX_CACHED_CALLS: usize = 1 << 12;
@@ -73,9 +73,15 @@ impl UnwindTable {
     }
 
     /// Works out the rule for `address`, and remembers it. `resumes_at` is where the frame will go
-    /// on: the address itself for the innermost frame, the return address for the others.
-    pub fn learn(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Site {
-        let derived = self.derive(elf, address, resumes_at);
+    /// on: the address itself for the innermost frame, the return address for the others. `None` if the
+    /// file does not answer.
+    pub fn learn(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Option<Site> {
+        let had_sources = self.sources.is_some();
+        let (derived, is_stalled) = attempt(|| self.derive(elf, address, resumes_at));
+        if is_stalled {
+            self.sources.take_if(|_| !had_sources);
+            return None;
+        }
         let Found { rule, function, addresses } =
             derived.unwrap_or(Found::at(address, Rule::FramePointer, address));
         if self.known.len() >= MAX_CACHED_RANGES {
@@ -88,7 +94,7 @@ impl UnwindTable {
         let found = Found { rule, function, addresses };
         let site = found.site(address);
         self.known.insert(found.addresses.start, found);
-        site
+        Some(site)
     }
 
     /// About the memory that this takes.
@@ -100,7 +106,8 @@ impl UnwindTable {
     }
 
     fn derive(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Result<Found> {
-        let (eh_frame, go) = self.sources.get_or_insert_with(|| (EhFrame::read(elf), GoTable::read(elf)));
+        let (eh_frame, go) =
+            self.sources.get_or_insert_with(|| (EhFrame::read(elf), GoTable::read(elf).ok().flatten()));
         if let Some(go) = go
             && let Some(function) = go.function(&elf.source, address)?
             && let Some(size) = go.frame_size(&elf.source, &function, address)?

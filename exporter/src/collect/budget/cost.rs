@@ -1,8 +1,7 @@
 //! What one run of a program costs on this machine, the trap included.
 
-use std::{hint::black_box, sync::LazyLock, time::Duration};
+use std::{hint::black_box, sync::LazyLock};
 
-use nix::time::{ClockId, clock_gettime};
 use pilotlight_bpf::probe::trial::TrialUprobe;
 
 /// The time of a call through a pointer on a machine that has the costs in [`Trap::seconds`].
@@ -55,11 +54,6 @@ impl Trap {
             Self::Uprobe => 0.05,
         }
     }
-}
-
-/// The CPU time that this process has used.
-pub(super) fn own_cpu_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }
 
 /// The seconds that `action` takes in the fastest of a few batches, which nothing interrupted.

@@ -11,7 +11,7 @@ mod tests;
 mod watched;
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     thread,
     time::Duration,
 };
@@ -30,8 +30,8 @@ use self::{
 };
 use crate::{
     config::limits::Limits,
-    host::Host,
-    model::{Clock, Metrics},
+    host::{Host, own_cpu_time},
+    model::{Clock, Metrics, vitals},
 };
 
 /// How long [`Budgeted::try_with`] waits. Attaching and detaching seldom take longer.
@@ -74,9 +74,16 @@ impl<H: Hook> Budgeted<H> {
         self.0.meter.lock().lend(read)
     }
 
-    /// Like [`Self::with`], but gives up on a hook that is slow to attach or detach.
+    /// Like [`Self::with`], but gives up on a hook that is slow to attach or detach: at once, if it had to last time.
     pub fn try_with<T>(&self, read: impl FnOnce(&mut H, f64) -> T) -> Option<T> {
-        Some(self.0.meter.try_lock_for(PATIENCE)?.lend(read))
+        self.try_with_for(if self.0.is_overdue.load(Relaxed) { Duration::ZERO } else { PATIENCE }, read)
+    }
+
+    /// Like [`Self::with`], but waits no longer than `patience`.
+    pub fn try_with_for<T>(&self, patience: Duration, read: impl FnOnce(&mut H, f64) -> T) -> Option<T> {
+        let meter = self.0.meter.try_lock_for(patience);
+        self.0.is_overdue.store(meter.is_none(), Relaxed);
+        Some(meter?.lend(read))
     }
 
     /// The share of calls that the hook observes now: 1 while its counts are exact.
@@ -120,7 +127,7 @@ impl Budget {
     pub fn start(limits: &Limits, host: &Host) -> Result<Arc<Self>> {
         let budget = Arc::new(Self::new(limits, host.clone()));
         let (watched, clock) = (Arc::downgrade(&budget), host.clock.clone());
-        let governor = thread::Builder::new().name("budget".into()).spawn(move || govern(&watched, &*clock));
+        let governor = vitals::spawn("budget", move || govern(&watched, &*clock));
         governor.context("cannot start the budget's thread")?;
         Ok(budget)
     }
@@ -167,11 +174,12 @@ fn allowance_of(limits: &Limits, host: &Host) -> Allowance {
 }
 
 fn govern(budget: &Weak<Budget>, clock: &dyn Clock) {
-    let mut governor = Governor::new(clock.now(), cost::own_cpu_time());
+    let mut governor = Governor::new(clock.now(), own_cpu_time());
     loop {
+        vitals::progress();
         thread::sleep(Duration::from_nanos(governor.due().saturating_sub(clock.now())));
         let Some(budget) = budget.upgrade() else { return };
-        for cycle in governor.review(&budget, clock.now(), cost::own_cpu_time()) {
+        for cycle in governor.review(&budget, clock.now(), own_cpu_time()) {
             cycle.spawn();
         }
     }

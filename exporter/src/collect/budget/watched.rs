@@ -1,6 +1,9 @@
 //! One hook under the budget, as its collector, the governor and its cycle share it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -24,7 +27,9 @@ pub(super) struct Watched<H: ?Sized> {
     pub control: Mutex<Control>,
     /// Tells the hook's cycle of a change of `control`.
     pub changed: Condvar,
-    /// Held while attaching and detaching, which can take seconds.
+    /// Whether the collector's last wait for `meter` was in vain.
+    pub is_overdue: AtomicBool,
+    /// Held while attaching and detaching, which can take as long as any task stays in the kernel.
     pub meter: Mutex<Meter<H>>,
 }
 
@@ -110,6 +115,7 @@ impl<H: Hook> Watched<H> {
             published,
             control: Mutex::new(control),
             changed: Condvar::new(),
+            is_overdue: AtomicBool::new(false),
             meter: Mutex::new(meter),
         }
     }

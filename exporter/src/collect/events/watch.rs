@@ -5,7 +5,13 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use pilotlight_bpf::events::{Counter, Settings};
 
-use super::{Catalog, PROFILE, hook::Counting, naming::Naming, selection::{HAZARD, Selection}, totals::Totals};
+use super::{
+    Catalog, PROFILE,
+    hook::Counting,
+    naming::Naming,
+    selection::{HAZARD, Selection},
+    totals::Totals,
+};
 use crate::{
     collect::{
         Context,
@@ -53,7 +59,8 @@ fn register_stacks(context: &Context, names: Arc<[String]>) -> Source {
 impl Watch {
     /// Loads and attaches the programs, under the budget. Past `max_series`, new series fold into one.
     pub fn start(context: &Context, entry: &Event, max_series: usize) -> Result<Self> {
-        let Selection { names, events, globs, left_out, hazardous } = Selection::of(entry, &Catalog::open()?)?;
+        let Selection { names, events, globs, left_out, hazardous } =
+            Selection::of(entry, &Catalog::open()?)?;
         let names: Arc<[String]> = names.into();
         let stacks = entry.stacks.then(|| register_stacks(context, names.clone()));
         let storage = events.iter().map(|(_, rule)| rule.keys.iter().map(|key| key.storage).collect());

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
     path::PathBuf,
     str::FromStr,
 };
@@ -17,6 +16,7 @@ use super::{
 use crate::{
     arch::{self, Code, Flow, Instruction, Thunk},
     binary::{Elf, demangle},
+    files::Located,
     symbols::Symbol,
 };
 
@@ -51,13 +51,20 @@ pub struct Part {
     pub bytes: Vec<u8>,
 }
 
+/// The program or library that holds a function.
+pub struct ProgramFile {
+    pub located: Located,
+    pub elf: Elf,
+    pub copies_its_code: bool,
+}
+
 /// A function's code and what is known about it. Addresses are the running kernel's, or the file's.
 pub struct TimedFunction {
     /// The body comes first.
     parts: Vec<Part>,
     pub code: Code,
     /// The program or library; `None` for the kernel and its modules.
-    pub file: Option<(File, Elf)>,
+    pub file: Option<ProgramFile>,
     /// By the address of a call or a tail call, the function that it leads to.
     pub callees: BTreeMap<u64, String>,
     pub positions: Option<Positions>,
@@ -136,7 +143,7 @@ impl TimedFunction {
     /// The first instruction that runs once a call. In Go, what comes before it may run again.
     pub(super) fn entry(&self) -> u64 {
         let go = |elf: &Elf| elf.section(".gopclntab").or(elf.section(".go.buildinfo")).is_some();
-        if self.file.as_ref().is_some_and(|(_, elf)| go(elf)) {
+        if self.file.as_ref().is_some_and(|file| go(&file.elf)) {
             self.code.go_entry()
         } else {
             self.code.entry()

@@ -125,7 +125,7 @@ impl<'a> KernelImage<'a> {
     fn debug_info(&self) -> Result<Option<DebugInfo>> {
         // All that is known of the running code's file is its build ID.
         let layout = Arc::new(Layout { build_id: self.build_id.clone(), ..Layout::default() });
-        let stand_in = Elf { source: Source::Memory(Vec::new().into()), layout };
+        let stand_in = Elf::new(Source::Memory(Vec::new().into()), layout);
         let Some(elf) =
             self.search.debug_file(&stand_in, Path::new(&self.name()), &self.usual_debug_paths())?
         else {

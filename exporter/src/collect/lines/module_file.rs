@@ -11,9 +11,11 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     arch,
     binary::{
-        Elf, Root, Section, Source,
+        Elf, Section, Source,
         relocations::{Relocation, TableSymbol, relocations, symbol_table},
+        unpack_xz,
     },
+    files::{Opened, Root},
     symbols::Symbols,
 };
 
@@ -41,10 +43,10 @@ pub fn open(root: &Root, path: &Path, build_id: &str) -> Result<Elf> {
     Ok(elf)
 }
 
-fn unpack(file: std::fs::File, path: &Path) -> Result<Elf> {
+fn unpack(file: Opened, path: &Path) -> Result<Elf> {
     let mut bytes = Vec::new();
     match path.extension().and_then(|extension| extension.to_str()) {
-        Some("xz") => lzma_rs::xz_decompress(&mut BufReader::new(file), &mut bytes)?,
+        Some("xz") => bytes = unpack_xz(BufReader::new(file), MAX_MODULE_BYTES as usize)?,
         Some("gz") => {
             flate2::read::GzDecoder::new(file).take(MAX_MODULE_BYTES).read_to_end(&mut bytes)?;
         }

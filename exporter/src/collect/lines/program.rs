@@ -2,8 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
-    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
@@ -12,22 +10,24 @@ use anyhow::{Context, Result, ensure};
 use super::{
     Search,
     dwarf::DebugInfo,
-    function::{Part, TimedFunction},
+    function::{Part, ProgramFile, TimedFunction},
     resolve,
 };
 use crate::{
     arch::{PLT_ENTRY_BYTES, pointer_slot},
     binary::{
-        Elf, Root, demangle,
+        Elf, demangle,
         relocations::{Relocation, relocations, symbol_table},
     },
+    collect::breakpoints::copies_its_code,
+    files::Located,
     symbols::{Symbol, Symbols},
 };
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 
 pub fn find(path: &Path, name: &str, search: &Search<'_>) -> Result<TimedFunction> {
-    let (file, elf) = open(path).with_context(|| {
+    let (located, elf) = open(path).with_context(|| {
         format!(
             "cannot read {}; TARGET is kernel, module:NAME, or the path of a program or library",
             path.display()
@@ -61,15 +61,15 @@ pub fn find(path: &Path, name: &str, search: &Search<'_>) -> Result<TimedFunctio
     if let Some(debug) = debug.filter(|_| !search.blocks_only) {
         function.read_lines(&debug);
     }
-    function.file = Some((file, elf));
+    function.file = Some(ProgramFile { located, copies_its_code: copies_its_code(&elf, &symbols), elf });
     Ok(function)
 }
 
-fn open(path: &Path) -> Result<(File, Elf)> {
+fn open(path: &Path) -> Result<(Located, Elf)> {
     // Opened by its plain path, so that `/proc/PID/exe` and `/proc/PID/root/...` work.
-    let located = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
-    let file = Root::open_located(&located.into())?;
-    Ok((file.try_clone()?, Elf::from_file(file)?))
+    let located = Located::follow(path)?;
+    let elf = Elf::from_file(located.open()?)?;
+    Ok((located, elf))
 }
 
 /// By its address, the function that the loader puts in each pointer.

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::{
-    binary::{Elf, Root, dwarf::has_dwarf},
+    binary::{Elf, dwarf::has_dwarf},
+    files::Root,
     host::Host,
     symbols::debug_file,
 };

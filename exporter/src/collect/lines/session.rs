@@ -3,16 +3,22 @@
 use std::{
     collections::BTreeMap,
     io,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use pilotlight_bpf::lines::{Location, Site, Tracer};
+use anyhow::{Context as _, Result, ensure};
+use pilotlight_bpf::{
+    lines::{Location, Site, Tracer},
+    probe::Scope,
+};
 
-use super::{Graph, cost::Costs, sites};
+use super::{Graph, cost::Costs, function::ProgramFile, sites};
 use crate::{
+    binary::FileId,
     collect::{
         Context,
+        breakpoints::{Guard, Leased, guard_interval},
         budget::{Budgeted, Hook, Trap},
     },
     model::lines::{Edge, Refusal, Report},
@@ -22,26 +28,37 @@ use crate::{
 const ENOTSUPP: i32 = 524;
 
 /// A function whose lines are being timed. Dropping it removes the probes.
-pub struct Session(Budgeted<Probes>);
+pub struct Session {
+    probes: Budgeted<Probes>,
+    context: Arc<Context>,
+    /// That of a program or library, for as long as it has breakpoints.
+    guard: Option<Guard>,
+    /// The guard's warnings that have been logged.
+    warned: Vec<String>,
+}
 
 struct Probes {
     tracer: Tracer,
     graph: Graph,
     sites: BTreeMap<usize, Site>,
+    scope: Scope,
     /// By instruction, why the kernel would put no probe there.
     refused: BTreeMap<usize, String>,
     started: Instant,
+    is_attached: bool,
     /// Once it is set, the budget may not attach again.
     finished: bool,
 }
 
 impl Session {
     /// Attaches the probes.
-    pub fn start(context: &Context, graph: Graph) -> Result<Self> {
+    pub fn start(context: &Arc<Context>, graph: Graph) -> Result<Self> {
         let function = &graph.function;
-        let location = match &function.file {
-            Some((file, _)) => Location::File {
-                file: file.try_clone()?,
+        let mut guard = function.file.as_ref().map(|file| guard(context, file)).transpose()?;
+        let scope = guard.as_mut().map_or(Scope::Everywhere, |guard| guard.scope(context));
+        let location = match &guard {
+            Some(guard) => Location::File {
+                file: guard.file.descriptor()?,
                 goroutines: function.entry() != function.code.entry(),
             },
             None => Location::Kernel,
@@ -53,27 +70,65 @@ impl Session {
             tracer,
             graph,
             sites: BTreeMap::new(),
+            scope,
+            is_attached: false,
             refused: BTreeMap::new(),
             started,
             finished: false,
         };
-        Ok(Self(context.budget.add("lines", &name, probes)?))
+        let probes = context.budget.add("lines", &name, probes)?;
+        Ok(Self { probes, context: context.clone(), guard, warned: Vec::new() })
+    }
+
+    /// Keeps the breakpoints where they are wanted and harmless, and says how soon to do so again.
+    pub fn tick(&mut self) -> Option<Duration> {
+        let guard = self.guard.as_mut()?;
+        let offsets: Vec<_> =
+            self.probes.with(|probes, _| probes.sites.values().map(|site| site.address).collect());
+        let rewritten =
+            guard.file.intact().is_none().then(|| "the file is being rewritten, so timing stops".into());
+        let harm = guard.casualty(&self.context, &offsets).or(rewritten).or_else(|| {
+            let scope = guard.scope(&self.context);
+            self.probes.with(|probes, _| probes.set_scope(scope)).err().map(|error| format!("{error:#}"))
+        });
+        for warning in guard.warnings() {
+            if !self.warned.contains(&warning) {
+                tracing::warn!("{warning}");
+                self.warned.push(warning);
+            }
+        }
+        let Some(cause) = harm else { return Some(guard_interval(true)) };
+        self.probes.with(|probes, _| {
+            probes.finished = true;
+            probes.detach();
+        });
+        tracing::error!("{cause}");
+        self.guard = None;
+        None
     }
 
     /// The number of probes.
     pub fn probes(&self) -> usize {
-        self.0.with(|probes, _| probes.sites.len())
+        self.probes.with(|probes, _| probes.sites.len())
     }
 
     /// Stops counting, and reports the lines that ran.
     pub fn finish(&self) -> Report {
-        let report = self.0.with(|probes, _| {
+        let report = self.probes.with(|probes, _| {
             probes.finished = true;
             probes.tracer.stop();
             probes.report()
         });
-        Report { limited: self.0.was_limited(), ..report }
+        Report { limited: self.probes.was_limited(), ..report }
     }
+}
+
+fn guard(context: &Context, file: &ProgramFile) -> Result<Guard> {
+    let leased = Leased::take(&file.located)
+        .context("cannot keep writers away from the file; is it being written?")?;
+    let is_same = leased.intact().is_some_and(|now| Some(FileId::from(&now)) == file.elf.source.id());
+    ensure!(is_same, "the file has changed since it was read; try again");
+    Guard::new(context, leased, &file.elf, file.copies_its_code)
 }
 
 fn cause(error: &anyhow::Error) -> String {
@@ -86,6 +141,11 @@ fn cause(error: &anyhow::Error) -> String {
 }
 
 impl Probes {
+    fn set_scope(&mut self, scope: Scope) -> Result<()> {
+        let is_new = std::mem::replace(&mut self.scope, scope) != self.scope;
+        if is_new && self.is_attached { self.attach() } else { Ok(()) }
+    }
+
     fn costs(&self) -> Costs {
         Costs::measure(&self.graph, &self.sites, |site| self.tracer.gap(site))
     }
@@ -149,13 +209,14 @@ impl Hook for Probes {
 
     /// A probe that is refused moves on to the next instruction of its line, until all are taken.
     fn attach(&mut self) -> Result<()> {
+        self.is_attached = true;
         while !self.finished {
             let chosen = sites::choose(&self.graph, &self.refused.keys().copied().collect());
             self.sites = chosen.map_err(|error| match self.refused.values().next() {
                 Some(cause) => anyhow::anyhow!("{error}: {cause}"),
                 None => error,
             })?;
-            let refused = self.tracer.attach(&self.sites.values().copied().collect::<Vec<_>>());
+            let refused = self.tracer.attach(&self.sites.values().copied().collect::<Vec<_>>(), &self.scope);
             if refused.is_empty() {
                 self.tracer.start();
                 break;
@@ -168,6 +229,7 @@ impl Hook for Probes {
     fn detach(&mut self) {
         self.tracer.stop();
         self.tracer.detach();
+        self.is_attached = false;
     }
 
     /// The counts are reported as they were seen, so that they balance.

@@ -54,8 +54,9 @@ pub fn choose(graph: &Graph, refused: &BTreeSet<usize>) -> Result<BTreeMap<usize
     );
     for (&index, site) in &mut sites {
         let address = instructions[index].address;
-        let location = function.file.as_ref().map_or(Some(address), |(_, elf)| elf.offset_of(address));
-        (site.index, site.address) = (index as u16, location.context("the code is not in the file")?);
+        let location = function.file.as_ref().map_or(Some(address), |file| file.elf.offset_of_code(address));
+        (site.index, site.address) =
+            (index as u16, location.context("the symbol does not lie in the file's code")?);
     }
     Ok(sites)
 }

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{binary::Root, model::lines::Report, model::text::printable};
+use crate::{files::Root, model::lines::Report, model::text::printable};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARACTERS: usize = 120;

@@ -1,22 +1,24 @@
 //! Follows the files that a probe's `binary` names, on the host and in containers.
 
 use std::{
-    cell::{Cell, OnceCell},
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File, Metadata},
     io::ErrorKind,
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Result, bail};
-use nix::sys::statfs::{FsType, fstatfs};
-use pilotlight_bpf::probe::{UserSite, lease::Lease};
+use pilotlight_bpf::probe::Scope;
 
-use super::{Down, sites};
+use super::{
+    Down,
+    programs::Programs,
+    roots::{Found, Roots},
+    sites,
+};
 use crate::{
-    arch,
-    binary::{Elf, Root},
+    binary::Elf,
+    collect::breakpoints::{Guard, Leased, copies_its_code},
+    files::{About, attempt},
     host::Host,
     model::SECOND,
     symbols::debug_file,
@@ -24,99 +26,49 @@ use crate::{
 
 /// The most files that one probe is placed in.
 const MAX_FILES: usize = 64;
-/// How often containers are searched. pilotlight's own root is looked at every second.
+/// How often containers are searched. pilotlight's own root is looked at each time that the probe is followed.
 const SEARCH_INTERVAL: u64 = 5 * SECOND;
-/// Where a name without a directory is looked for.
-const DIRECTORIES: [&str; 10] = [
-    "/usr/local/sbin",
-    "/usr/local/bin",
-    "/usr/sbin",
-    "/usr/bin",
-    "/sbin",
-    "/bin",
-    arch::LIBRARY_DIRECTORY,
-    "/usr/lib64",
-    "/usr/lib",
-    "/lib",
-];
-
-/// The root of each other mount namespace, found at most once for a batch of probes.
-pub struct Roots {
-    host: Host,
-    found: OnceCell<Vec<Root>>,
-}
-
-impl Roots {
-    /// Looks for nothing yet.
-    pub fn new(host: &Host) -> Self {
-        Self { host: host.clone(), found: OnceCell::new() }
-    }
-
-    fn all(&self) -> &[Root] {
-        self.found.get_or_init(|| {
-            let namespace =
-                |process: &str| fs::read_link(self.host.proc(format_args!("{process}/ns/mnt"))).ok();
-            let mut seen: BTreeSet<_> = namespace("self").into_iter().collect();
-            let is_first =
-                |pid: &u32| namespace(&pid.to_string()).is_some_and(|namespace| seen.insert(namespace));
-            self.host.pids().filter(is_first).map(|pid| self.host.root_of(pid)).collect()
-        })
-    }
-}
 
 /// Tells files apart without their device, which differs for each overlay mount of one file.
 /// Placing the same uprobes twice would count each call twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Identity {
-    content: [i64; 4],
-    changed: [i64; 2],
+    content: (u64, u64, (i64, u32)),
+    changed: (i64, u32),
 }
 
-impl Identity {
-    fn of(file: &File) -> Option<Self> {
-        let about: Metadata = file.metadata().ok()?;
-        Some(Self {
-            content: [about.ino() as i64, about.size() as i64, about.mtime(), about.mtime_nsec()],
-            changed: [about.ctime(), about.ctime_nsec()],
-        })
+impl From<&About> for Identity {
+    fn from(about: &About) -> Self {
+        Self { content: (about.inode, about.size, about.modified), changed: about.changed }
     }
 }
 
 /// A file that carries uprobes.
 struct Probed {
-    file: File,
-    planned_for: Identity,
-    lease: Option<Lease>,
+    guard: Guard,
+    path: PathBuf,
+    /// As of the last look.
+    about: About,
+    offsets: Vec<u64>,
+    scope: Scope,
     symbols: Vec<String>,
     ends_at_jump: bool,
     /// The process that was last found to have it mapped.
-    user: Cell<Option<u32>>,
+    user: Option<u32>,
 }
 
 impl Probed {
+    fn is(&self, other: &About) -> bool {
+        Identity::from(&self.about).content == Identity::from(other).content
+            && (self.about.changed == other.changed || self.about.device == other.device)
+    }
+
     /// Whether any process has a file with its inode number mapped.
-    fn is_mapped(&self, host: &Host) -> bool {
-        let inode = self.planned_for.content[0].to_string();
-        let has_it = |pid: &u32| {
-            let maps = fs::read(host.proc(format_args!("{pid}/maps"))).unwrap_or_default();
-            String::from_utf8_lossy(&maps).lines().any(|line| line.split(' ').nth(4) == Some(&inode))
-        };
-        self.user.set(self.user.get().filter(has_it).or_else(|| host.pids().find(has_it)));
-        self.user.get().is_some()
+    fn is_mapped(&mut self, host: &Host) -> bool {
+        let has_it = |pid: &u32| host.mapped_inodes(*pid).any(|inode| inode == self.about.inode);
+        self.user = self.user.filter(has_it).or_else(|| host.pids().find(has_it));
+        self.user.is_some()
     }
-
-    fn is_being_rewritten(&self) -> bool {
-        self.lease.as_ref().is_some_and(Lease::is_wanted)
-            || Identity::of(&self.file).is_none_or(|now| now.content != self.planned_for.content)
-    }
-}
-
-/// What places uprobes.
-pub trait Placer {
-    /// Probes `file`, known from now on as `id`.
-    fn add(&self, id: u64, file: File, sites: Vec<UserSite>) -> Result<()>;
-    /// Takes the uprobes out of a file.
-    fn remove(&self, id: u64);
 }
 
 /// The files of one probe.
@@ -147,37 +99,61 @@ impl Binaries {
         }
     }
 
-    /// Probes the files that have appeared, and lets go of those that nothing can run any more.
-    pub fn follow(&mut self, roots: &Roots, placer: &dyn Placer) {
-        self.release(placer, Probed::is_being_rewritten);
-        let own = self.locate(None);
-        let own_file = own.as_ref().and_then(|(file, _)| Identity::of(file));
-        let now = roots.host.clock.now();
+    /// Probes the files that have appeared, and lets go of those that nothing can run any more. Planning
+    /// for one file may take `room` bytes.
+    pub fn follow(&mut self, roots: &Roots, programs: &Programs, room: usize) {
+        self.release(programs, |probed| probed.guard.file.intact().map(|now| probed.about = now).is_none());
+        let (own, host) = (Roots::in_own(&self.path), &programs.context.host);
+        let (own_file, now) = (own.as_ref().map(|own| Identity::from(&own.located.about)), host.clock.now());
         if own_file == self.own_file && self.searched.is_some_and(|time| now - time < SEARCH_INTERVAL) {
             return;
         }
         (self.own_file, self.searched) = (own_file, Some(now));
 
-        let own = own.map(|found| (found, Root::own()));
-        let others = roots.all().iter().filter_map(|root| Some((self.locate(Some(root))?, root.clone())));
         let mut found = BTreeMap::new();
-        for ((file, path), root) in own.into_iter().chain(others) {
-            if let Some(identity) = Identity::of(&file) {
-                found.entry(identity).or_insert((file, path, root));
-            }
+        for file in own.into_iter().chain(roots.in_others(&self.path)) {
+            found.entry(Identity::from(&file.located.about)).or_insert(file);
         }
         self.refused.retain(|identity, _| found.contains_key(identity));
         // A file that was replaced stays probed for as long as a process runs it.
-        let is_named =
-            |probed: &Probed| Identity::of(&probed.file).is_some_and(|now| found.contains_key(&now));
-        self.release(placer, |probed| !is_named(probed) && !probed.is_mapped(&roots.host));
-        for (identity, (located, path, root)) in found {
-            let is_known = self.refused.contains_key(&identity)
-                || self.probed.values().any(|probed| Identity::of(&probed.file) == Some(identity));
-            if !is_known && let Err(error) = self.probe(located, &path, root, placer) {
-                self.refused.insert(identity, format!("{}: {error:#}", path.display()));
+        let is_named = |probed: &Probed| found.values().any(|file| probed.is(&file.located.about));
+        self.release(programs, |probed| !is_named(probed) && !probed.is_mapped(host));
+        for (identity, file) in found {
+            if self.refused.contains_key(&identity)
+                || self.probed.values().any(|own| own.is(&file.located.about))
+            {
+                continue;
+            }
+            // A file that did not answer is tried again at the next search.
+            if let (Err(error), false) = attempt(|| self.probe(&file, programs, room)) {
+                self.refused.insert(identity, format!("{}: {error:#}", file.path.display()));
             }
         }
+    }
+
+    /// Moves the breakpoints to the processes that are to have them, and takes them out where they do harm.
+    pub fn guard(&mut self, programs: &Programs) {
+        let mut refused = Vec::new();
+        self.probed.retain(|&id, probed| {
+            let casualty = probed.guard.casualty(&programs.context, &probed.offsets);
+            casualty.iter().for_each(|cause| tracing::error!("{}: {cause}", probed.path.display()));
+            let Some(cause) = casualty.or_else(|| {
+                let scope = probed.guard.scope(&programs.context);
+                let is_new = std::mem::replace(&mut probed.scope, scope.clone()) != scope;
+                is_new.then(|| programs.set_scope(id, scope))?.err().map(|error| error.to_string())
+            }) else {
+                return true;
+            };
+            programs.remove_file(id);
+            refused.push((Identity::from(&probed.about), format!("{}: {cause}", probed.path.display())));
+            false
+        });
+        self.refused.extend(refused);
+    }
+
+    /// Whether any file carries breakpoints.
+    pub fn is_placed(&self) -> bool {
+        !self.probed.is_empty()
     }
 
     /// The symbols that are probed, or why none is.
@@ -188,7 +164,8 @@ impl Binaries {
             _ if !symbols.is_empty() => Ok(symbols.into_iter().collect()),
             Some(error) => Err(Down::failed(error)),
             None => Err(Down::waiting(format!(
-                "{} is not on the host or in any container, or is being written; the probe attaches when it appears",
+                "{} is not on the host or in any container, or is being written, or does not answer; the probe \
+                 attaches when it appears",
                 self.path.display()
             ))),
         }
@@ -205,66 +182,58 @@ impl Binaries {
             );
         }
         warnings
+            .extend(self.probed.values().flat_map(|probed| probed.guard.warnings()).collect::<BTreeSet<_>>());
+        warnings
     }
 
-    fn release(&mut self, placer: &dyn Placer, is_over: impl Fn(&Probed) -> bool) {
+    fn release(&mut self, programs: &Programs, mut is_over: impl FnMut(&mut Probed) -> bool) {
         self.probed.retain(|&id, probed| {
             let is_over = is_over(probed);
             if is_over {
-                placer.remove(id);
+                programs.remove_file(id);
                 self.searched = None;
             }
             !is_over
         });
     }
 
-    /// Resolves the path without opening the file. In our own root it may lead through `/proc`.
-    fn locate(&self, root: Option<&Root>) -> Option<(File, PathBuf)> {
-        let directories: &[&str] = if self.path.is_absolute() { &["/"] } else { &DIRECTORIES };
-        directories.iter().map(|directory| Path::new(directory).join(&self.path)).find_map(|path| {
-            let located = match root {
-                Some(root) => root.locate(&path).map(File::from),
-                None => File::options().read(true).custom_flags(libc::O_PATH).open(&path),
-            };
-            Some((located.ok()?, path))
-        })
-    }
-
-    fn probe(&mut self, located: File, path: &Path, root: Root, placer: &dyn Placer) -> Result<()> {
+    fn probe(
+        &mut self,
+        Found { located, path, root }: &Found,
+        programs: &Programs,
+        room: usize,
+    ) -> Result<()> {
         if self.probed.len() >= MAX_FILES {
             bail!("the probe is in {MAX_FILES} files already");
         }
-        let file = Root::open_located(&located.into())?;
-        let lease = Lease::take(&file);
-        let is_busy = lease.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        let is_being_written = is_busy && !is_remote(&file);
-        let Some(planned_for) = Identity::of(&file).filter(|_| !is_being_written) else {
-            self.searched = None;
-            return Ok(());
+        let file = match Leased::take(located) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.searched = None;
+                return Ok(());
+            }
+            file => file?,
         };
-        let elf = Elf::from_file(file.try_clone()?)?;
-        let plan = sites::plan(&elf, &elf, &self.function).or_else(|error| {
-            let Some(debug) = debug_file::find(&elf, path, &[root], &[]) else { return Err(error) };
-            sites::plan(&elf, &debug.elf, &self.function)
-        })?;
-        placer.add(self.next_id, file.try_clone()?, plan.sites)?;
-        let probed = Probed {
-            file,
-            planned_for,
-            lease: lease.ok(),
-            symbols: plan.symbols,
-            ends_at_jump: plan.ends_at_jump,
-            user: Cell::new(None),
+        let elf = Elf::from_source(file.source())?.within(room);
+        let plan_by = |names: &Elf| {
+            anyhow::Ok((sites::plan(&elf, names, &self.function)?, copies_its_code(&elf, names)))
         };
-        self.probed.insert(self.next_id, probed);
+        let (planned, is_partial) = attempt(|| {
+            plan_by(&elf).or_else(|error| {
+                plan_by(&debug_file::find(&elf, path, std::slice::from_ref(root), &[]).ok_or(error)?.elf)
+            })
+        });
+        let (plan, copies_its_code) = planned?;
+        let Some(about) = file.intact().filter(|_| !is_partial) else { return Ok(()) };
+        let mut guard = Guard::new(&programs.context, file, &elf, copies_its_code)?;
+        let (offsets, scope) =
+            (plan.sites.iter().map(|site| site.offset).collect(), guard.scope(&programs.context));
+        programs.add_file(self.next_id, guard.file.descriptor()?, plan.sites, scope.clone())?;
+        let (symbols, ends_at_jump, path) = (plan.symbols, plan.ends_at_jump, path.clone());
+        self.probed.insert(
+            self.next_id,
+            Probed { guard, path, about, offsets, scope, symbols, ends_at_jump, user: None },
+        );
         self.next_id += 1;
         Ok(())
     }
-}
-
-/// NFS and SMB refuse a lease as if the file were being written, unless the server has granted one.
-fn is_remote(file: &File) -> bool {
-    const NFS_CIFS_SMB2: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
-    fstatfs(file)
-        .is_ok_and(|about| NFS_CIFS_SMB2.iter().any(|&magic| about.filesystem_type() == FsType(magic as _)))
 }

@@ -37,16 +37,6 @@ impl Timed {
         Self { timer, slots: Slots::new(labeller), calls: Tally::default(), clock }
     }
 
-    /// The `mechanism` label.
-    pub fn mechanism(&self) -> &'static str {
-        match self.timer.options().attachment {
-            Attachment::Fentry(_) => "fentry",
-            Attachment::Kprobe { .. } => "kprobe",
-            Attachment::Softirq => "tracepoint",
-            Attachment::Uprobe => "uprobe",
-        }
-    }
-
     /// Gives up abandoned calls, and brings `totals` up to date.
     pub fn read(&mut self, scale: f64, slow: Option<&SlowCalls>, totals: &mut Totals) {
         self.timer.sweep(CROWDED_AGE);

@@ -5,9 +5,11 @@ mod binaries;
 mod condition;
 mod hook;
 mod kernel;
+mod patching;
 mod probe;
 mod programs;
 mod quota;
+mod roots;
 mod sites;
 mod slots;
 mod slow;
@@ -18,8 +20,13 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 
 pub use self::probe::Probe;
-use self::{condition::Down, probe::Lookups, quota::Quota, totals::Lost};
-use super::{Collector, Context, Settings, Status};
+use self::{
+    condition::Down,
+    probe::{FOLLOW_INTERVAL, Lookups},
+    quota::Quota,
+    totals::Lost,
+};
+use super::{Collector, Context, Settings, Status, breakpoints::guard_interval};
 use crate::{
     config::probes::{Probe as Entry, effective},
     model::{Health, Measure, Metrics, ProfileKind, WindowPart},
@@ -42,6 +49,11 @@ pub struct Probes {
     quota: Option<Quota>,
     /// The kernel's modules when the probes that are down were last tried.
     modules: Option<Vec<String>>,
+    /// The time of the last tick, by the host's clock.
+    ticked: u64,
+    /// See [`Change`].
+    planning_room: usize,
+    one_shot: bool,
     /// What the probes that a reload removed had lost, and what no window has of them yet.
     removed_lost: Lost,
     removed_part: WindowPart,
@@ -50,6 +62,9 @@ pub struct Probes {
 /// The probes that are to run.
 pub struct Change {
     quota: Quota,
+    /// The memory for finding a function in one file.
+    planning_room: usize,
+    one_shot: bool,
     /// Each with its number of series; see [`Quota::divide`].
     entries: Vec<(Entry, Option<u32>)>,
 }
@@ -64,7 +79,8 @@ impl Probes {
             probe.close_window(&mut self.removed_part);
             self.removed_lost.add(&probe.totals().lost);
         }
-        let lookups = Lookups::new(&self.context.host);
+        (self.planning_room, self.one_shot) = (change.planning_room, change.one_shot);
+        let lookups = Lookups::new(&self.context.host, self.planning_room);
         (self.quota, self.modules) = (Some(change.quota), Some(self.context.host.live_modules()));
         for (entry, max_series) in change.entries {
             let (mut probe, is_new) = match kept.iter().position(|probe| *probe.entry() == entry) {
@@ -75,6 +91,9 @@ impl Probes {
             if probe.follow(&lookups, true) || is_new {
                 announce(&probe);
             }
+            if self.one_shot {
+                probe.await_attachment(&lookups);
+            }
             self.probes.push(probe);
         }
     }
@@ -82,6 +101,20 @@ impl Probes {
     /// The probes, in the order of the config.
     pub fn probes(&mut self) -> &mut [Probe] {
         &mut self.probes
+    }
+
+    /// Keeps up with modules and binaries.
+    fn follow(&mut self) {
+        let modules = self.probes.iter().any(Probe::awaits_module).then(|| self.context.host.live_modules());
+        let lookups = Lookups::new(&self.context.host, self.planning_room);
+        let retry = modules.is_some() && modules != self.modules;
+        self.modules = modules;
+        for probe in &mut self.probes {
+            if probe.follow(&lookups, retry) {
+                log(probe);
+            }
+            probe.refresh_if_due();
+        }
     }
 
     /// Divides the limits. While they stay the same, a probe that runs keeps its series, and so stays attached.
@@ -100,7 +133,12 @@ impl Probes {
             .map(|(slot, entry)| (slot, &*entry))
             .unzip();
         slots.into_iter().zip(left.divide(&new)).for_each(|(slot, series)| *slot = series);
-        Change { quota, entries: entries.into_iter().map(|(series, entry)| (entry, series)).collect() }
+        Change {
+            quota,
+            planning_room: settings.plan.probe_planning,
+            one_shot: settings.one_shot,
+            entries: entries.into_iter().map(|(series, entry)| (entry, series)).collect(),
+        }
     }
 }
 
@@ -124,6 +162,9 @@ impl Collector for Probes {
             probes: Vec::new(),
             quota: None,
             modules: None,
+            ticked: 0,
+            planning_room: 0,
+            one_shot: false,
             removed_lost: Lost::default(),
             removed_part: WindowPart::default(),
         }
@@ -138,17 +179,17 @@ impl Collector for Probes {
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        let modules = self.probes.iter().any(Probe::awaits_module).then(|| self.context.host.live_modules());
-        let (lookups, retry) =
-            (Lookups::new(&self.context.host), modules.is_some() && modules != self.modules);
-        self.modules = modules;
+        let (now, interval) = (self.context.host.clock.now(), FOLLOW_INTERVAL.as_nanos() as u64);
+        if std::mem::replace(&mut self.ticked, now) / interval != now / interval {
+            self.follow();
+        }
         for probe in &mut self.probes {
-            if probe.follow(&lookups, retry) {
+            if probe.guard() {
                 log(probe);
             }
-            probe.refresh_if_due();
         }
-        self.probes.iter().filter_map(Probe::tick_interval).min()
+        let guarding = self.probes.iter().any(Probe::has_breakpoints).then(|| guard_interval(self.one_shot));
+        guarding.or_else(|| self.probes.iter().filter_map(Probe::tick_interval).min())
     }
 
     fn refresh(&mut self) {
@@ -174,11 +215,12 @@ impl Collector for Probes {
     }
 
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
-        let lookups = Lookups::new(&context.host);
+        let lookups = Lookups::new(&context.host, settings.plan.probe_planning);
         let check = |(entry, max_series)| {
             let mut probe = Probe::new(context, entry);
             probe.set_max_series(max_series);
             probe.follow(&lookups, true);
+            probe.await_attachment(&lookups);
             probe.condition().health(probe.entry())
         };
         Self::new(context.clone()).plan(settings).entries.into_iter().map(check).collect()

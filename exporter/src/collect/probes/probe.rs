@@ -1,14 +1,16 @@
 //! The life of one probe: following its module or binary, and reading it.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use serde_json::json;
 
 use super::{
-    binaries::{Binaries, Roots},
+    binaries::Binaries,
     condition::{Condition, Down},
     kernel::KernelFunctions,
+    patching,
     programs::Programs,
+    roots::Roots,
     totals::Totals,
 };
 use crate::{
@@ -19,19 +21,24 @@ use crate::{
 };
 
 /// Whoever opens a probed binary for writing waits this long, and so does a module that has been loaded.
-const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 /// Between reads, new series must be named while their pods exist, and abandoned calls given up.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
+
+/// How long a probe that stops waits to be read while the budget is detaching it from the kernel.
+const LAST_READ: Duration = Duration::from_secs(2);
 
 /// What is slow to find out about the machine, kept for one batch of probes.
 pub(super) struct Lookups {
     kernel: KernelFunctions,
     roots: Roots,
+    /// The memory for finding a function in one file.
+    room: usize,
 }
 
 impl Lookups {
-    pub fn new(host: &Host) -> Self {
-        Self { kernel: KernelFunctions::new(host), roots: Roots::new(host) }
+    pub fn new(host: &Host, room: usize) -> Self {
+        Self { kernel: KernelFunctions::new(host), roots: Roots::new(host), room }
     }
 }
 
@@ -110,6 +117,9 @@ impl Probe {
         }
         let Some(max_series) = max_series else { return self.stop() };
         self.totals.set_max_series(max_series);
+        if self.programs.patches_kernel() {
+            return self.stop();
+        }
         let (Some(running), shared) = (self.programs.running(), &self.programs.context.bpf) else { return };
         let resized = running.with(|timed, scale| timed.resize(shared, max_series, scale, &mut self.totals));
         if let Err(error) = resized {
@@ -127,27 +137,59 @@ impl Probe {
         let condition = match &mut self.origin {
             _ if self.programs.max_series.is_none() => Condition::down(Down::OverMemory),
             Origin::User(binaries) => {
-                binaries.follow(&lookups.roots, &self.programs);
-                let up = |symbols| Condition {
-                    symbols: Ok(symbols),
-                    mechanism: "uprobe",
-                    refusals: Vec::new(),
-                    warnings: binaries.warnings(),
-                };
-                binaries.outcome().map_or_else(Condition::down, up)
+                binaries.follow(&lookups.roots, &self.programs, lookups.room);
+                return self.guard();
             }
             Origin::Kernel(modules) => {
                 let host = &self.programs.context.host;
                 let is_stale =
                     modules.iter().any(|(module, identity)| host.module_identity(module) != *identity);
-                if !is_stale && (!retry || self.programs.running().is_some()) {
-                    return false;
+                match self.programs.is_held_up() {
+                    _ if is_stale => self.stop(),
+                    true if patching::is_overdue() => return false,
+                    true => {}
+                    false if retry && self.programs.running().is_none() => self.stop(),
+                    false => return false,
                 }
-                self.stop();
                 self.attach_in_kernel(&lookups.kernel).unwrap_or_else(Condition::down)
             }
         };
         std::mem::replace(&mut self.condition, condition).symbols != self.condition.symbols
+    }
+
+    /// Follows it for as long as the kernel holds up its attaching.
+    pub(super) fn await_attachment(&mut self, lookups: &Lookups) {
+        if self.programs.is_held_up() {
+            tracing::warn!(
+                "probe {}: waiting for every task to sleep or leave the kernel",
+                self.entry().name()
+            );
+        }
+        while self.programs.is_held_up() {
+            thread::sleep(FOLLOW_INTERVAL / 10);
+            self.follow(lookups, false);
+        }
+    }
+
+    /// Keeps its breakpoints where they are wanted and harmless. Returns whether its condition changed.
+    pub(super) fn guard(&mut self) -> bool {
+        let (Origin::User(binaries), Some(_)) = (&mut self.origin, self.programs.max_series) else {
+            return false;
+        };
+        binaries.guard(&self.programs);
+        let up = |symbols| Condition {
+            symbols: Ok(symbols),
+            mechanism: "uprobe",
+            refusals: Vec::new(),
+            warnings: binaries.warnings(),
+        };
+        std::mem::replace(&mut self.condition, binaries.outcome().map_or_else(Condition::down, up))
+            != self.condition
+    }
+
+    /// Whether it needs [`Self::guard`].
+    pub(super) fn has_breakpoints(&self) -> bool {
+        matches!(&self.origin, Origin::User(binaries) if binaries.is_placed())
     }
 
     /// Whether it is down, and a module that is loaded could change that.
@@ -161,7 +203,9 @@ impl Probe {
     pub(super) fn tick_interval(&self) -> Option<Duration> {
         let can_come_and_go = match &self.origin {
             Origin::User(_) => self.max_series().is_some(),
-            Origin::Kernel(modules) => !modules.is_empty() || self.awaits_module(),
+            Origin::Kernel(modules) => {
+                !modules.is_empty() || self.awaits_module() || self.programs.is_held_up()
+            }
         };
         if can_come_and_go { Some(FOLLOW_INTERVAL) } else { self.needs_tidying().then_some(REFRESH_INTERVAL) }
     }
@@ -188,11 +232,16 @@ impl Probe {
 
     /// Detaches, and keeps the counts.
     pub fn stop(&mut self) {
-        if let Some(running) = self.programs.take() {
-            running.with(|timed, scale| timed.read(scale, self.programs.slow.as_ref(), &mut self.totals));
+        if let Some(running) = self.programs.running() {
+            let (slow, patience) = (
+                self.programs.slow.as_ref(),
+                if self.programs.patches_kernel() { LAST_READ } else { Duration::MAX },
+            );
+            running.try_with_for(patience, |timed, scale| timed.read(scale, slow, &mut self.totals));
             self.totals.is_estimate |= running.was_limited();
             self.totals.carry_over();
         }
+        self.programs.unload();
         // A binary's lease may go only now that its uprobes have.
         (self.origin, self.standing) = (Origin::of(self.entry()), Standing::default());
     }

@@ -1,30 +1,45 @@
 //! Loads a probe's programs, and attaches them by the best method that the kernel accepts.
 
-use std::{cell::OnceCell, fs::File, sync::Arc};
+use std::{cell::OnceCell, os::fd::OwnedFd, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
-use pilotlight_bpf::probe::{Argument, Attachment, Options, Slow, Split, Timer, UserSite};
+use pilotlight_bpf::probe::{Argument, Attachment, Options, Scope, Slow, Split, Timer, UserSite};
 
 use super::{
     arguments::{self, Format},
-    binaries::Placer,
     condition::{Condition, Down, explain},
     hook::Timed,
     kernel::{self, KernelFunctions, Symbol},
+    patching::{self, Job},
     slots::Labeller,
     slow::SlowCalls,
 };
 use crate::{
     collect::{Context, budget::Budgeted},
-    config::probes::{Key, Probe as Entry},
+    config::probes::{Key, Mechanism, Probe as Entry},
 };
 
 const KRETPROBE_WARNING: &str =
     "a kretprobe tracks only max(10, 2 x CPUs) calls at once, and more are counted as lost";
 
+const HELD_UP: &str = "the kernel changes its code only once every task has slept or left it, and one has not; the \
+                       probe attaches when it has";
+
+/// How far attaching to a kernel function has come.
+#[derive(Default)]
+struct Attempt {
+    /// One for each method that has failed.
+    refusals: Vec<String>,
+    /// The next method's, once its programs are loaded.
+    job: Option<Job<Result<Budgeted<Timed>>>>,
+}
+
 /// A probe's programs, if they are loaded, and what it takes to load them.
 pub struct Programs {
     running: OnceCell<Budgeted<Timed>>,
+    /// One that the kernel holds up.
+    attempt: Option<Attempt>,
+    patches_kernel: bool,
     pub context: Arc<Context>,
     pub entry: Entry,
     pub max_series: Option<u32>,
@@ -35,37 +50,117 @@ impl Programs {
     /// Loads nothing yet.
     pub fn new(context: &Arc<Context>, entry: Entry) -> Self {
         let slow = entry.slow.map(|_| SlowCalls::register(&context.stacks, entry.name()));
-        Self { running: OnceCell::new(), context: context.clone(), entry, max_series: None, slow }
+        Self {
+            running: OnceCell::new(),
+            attempt: None,
+            patches_kernel: false,
+            context: context.clone(),
+            entry,
+            max_series: None,
+            slow,
+        }
     }
 
     pub fn running(&self) -> Option<&Budgeted<Timed>> {
         self.running.get()
     }
 
-    /// Hands over the programs. Dropping them detaches.
-    pub fn take(&mut self) -> Option<Budgeted<Timed>> {
-        self.running.take()
+    /// Whether detaching can take any time.
+    pub fn patches_kernel(&self) -> bool {
+        self.patches_kernel
+    }
+
+    /// Whether [`Self::attach_best`] has to be called again to finish.
+    pub fn is_held_up(&self) -> bool {
+        self.attempt.is_some()
+    }
+
+    /// Detaches and unloads; if the kernel holds that up, later.
+    pub fn unload(&mut self) {
+        let loaded = (self.running.take(), self.attempt.take().and_then(|attempt| attempt.job));
+        if std::mem::take(&mut self.patches_kernel) && (loaded.0.is_some() || loaded.1.is_some()) {
+            Job::submit(move || drop(loaded)).wait();
+        }
     }
 
     /// Tries each attach method on a kernel function, until one works.
-    pub fn attach_best(&self, functions: &KernelFunctions, symbols: &[Symbol]) -> Result<Condition, Down> {
+    pub fn attach_best(
+        &mut self,
+        functions: &KernelFunctions,
+        symbols: &[Symbol],
+    ) -> Result<Condition, Down> {
         let arguments = self.arguments(symbols).map_err(|error| Down::failed(format!("{error:#}")))?;
-        let mut refusals = Vec::new();
-        for method in kernel::attach_methods(&self.entry) {
-            let attachment = functions.attachment(method, &self.entry, symbols);
-            let start = |attachment| self.start(attachment, &arguments).map_err(|error| explain(&error));
-            match attachment.and_then(start) {
-                Ok(running) => {
-                    let mechanism = running.with(|timed, _| timed.mechanism());
-                    let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none();
-                    let warnings = can_miss.then(|| KRETPROBE_WARNING.to_owned()).into_iter().collect();
-                    let symbols = Ok(symbols.iter().map(Symbol::qualified).collect());
-                    return Ok(Condition { symbols, mechanism, refusals, warnings });
+        let Attempt { mut refusals, mut job } = self.attempt.take().unwrap_or_default();
+        for method in kernel::attach_methods(&self.entry).into_iter().skip(refusals.len()) {
+            self.patches_kernel = method != Mechanism::Tracepoint;
+            let load = || {
+                let attachment = functions.attachment(method, &self.entry, symbols)?;
+                self.load(attachment, &arguments).map_err(|error| explain(&error))
+            };
+            let mut attached = None;
+            if job.is_none() && !(self.patches_kernel && patching::is_overdue()) {
+                match load() {
+                    Ok(attach) if self.patches_kernel => job = Some(Job::submit(attach)),
+                    loaded => {
+                        attached = Some(loaded.and_then(|attach| attach().map_err(|error| explain(&error))))
+                    }
                 }
-                Err(cause) => refusals.push(format!("{}: {cause}", method.name())),
             }
+            match attached.or_else(|| Some(job.as_ref()?.wait()?.map_err(|error| explain(&error)))) {
+                Some(Ok(running)) => return Ok(self.adopt(running, method.name(), symbols, refusals)),
+                Some(Err(cause)) => refusals.push(format!("{}: {cause}", method.name())),
+                None => {
+                    self.attempt = Some(Attempt { refusals, job });
+                    return Err(Down::waiting(HELD_UP.into()));
+                }
+            }
+            job = None;
         }
         Err(Down::failed(format!("cannot attach ({})", refusals.join("; "))))
+    }
+
+    /// Probes one more file, known from now on as `id`.
+    pub fn add_file(&self, id: u64, file: OwnedFd, sites: Vec<UserSite>, scope: Scope) -> Result<()> {
+        let start = || {
+            let running = self.load(Attachment::Uprobe, &[])?()?;
+            anyhow::Ok(self.running.get_or_init(|| running))
+        };
+        let running = self.running().map_or_else(start, Ok);
+        let added =
+            running.and_then(|running| running.with(|timed, _| timed.timer.add_file(id, file, sites, scope)));
+        added.map_err(|error| anyhow!(explain(&error)))
+    }
+
+    /// Moves a file's uprobes to other processes.
+    pub fn set_scope(&self, id: u64, scope: Scope) -> Result<()> {
+        let Some(running) = self.running() else { return Ok(()) };
+        drop(running.with(|timed, _| timed.timer.set_scope(id, scope)));
+        running.with(|timed, _| timed.timer.fill_scope(id)).map_err(|error| anyhow!(explain(&error)))
+    }
+
+    /// Takes the uprobes out of a file.
+    pub fn remove_file(&self, id: u64) {
+        if let Some(running) = self.running() {
+            running.with(|timed, _| timed.timer.remove_file(id));
+        }
+    }
+
+    fn adopt(
+        &mut self,
+        running: Budgeted<Timed>,
+        mechanism: &'static str,
+        symbols: &[Symbol],
+        refusals: Vec<String>,
+    ) -> Condition {
+        self.running = running.into();
+        let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none();
+        let warnings = can_miss.then(|| KRETPROBE_WARNING.to_owned()).into_iter().collect();
+        Condition {
+            symbols: Ok(symbols.iter().map(Symbol::qualified).collect()),
+            mechanism,
+            refusals,
+            warnings,
+        }
     }
 
     fn arguments(&self, symbols: &[Symbol]) -> Result<Vec<(Argument, Format)>> {
@@ -83,7 +178,12 @@ impl Programs {
         arguments::resolve(&only.name, only.module.as_deref(), &paths)
     }
 
-    fn start(&self, attachment: Attachment, arguments: &[(Argument, Format)]) -> Result<&Budgeted<Timed>> {
+    /// Loads the programs, and returns what attaches them.
+    fn load(
+        &self,
+        attachment: Attachment,
+        arguments: &[(Argument, Format)],
+    ) -> Result<impl FnOnce() -> Result<Budgeted<Timed>> + use<>> {
         let Self { entry, context, .. } = self;
         let (arguments, formats) = arguments.iter().cloned().unzip();
         let split = (!entry.by.is_empty()).then(|| Split {
@@ -98,22 +198,7 @@ impl Programs {
         let options = Options { attachment, softirq: entry.softirq(), sample: entry.sample.0, slow, split };
         let labeller = Labeller { keys: entry.by.clone(), formats, workloads: context.workloads.clone() };
         let timed = Timed::new(Timer::load(&context.bpf, options)?, labeller, context.host.clock.clone());
-        let running = context.budget.add("probes", entry.name(), timed)?;
-        Ok(self.running.get_or_init(|| running))
-    }
-}
-
-impl Placer for Programs {
-    fn add(&self, id: u64, file: File, sites: Vec<UserSite>) -> Result<()> {
-        let running = self.running().map_or_else(|| self.start(Attachment::Uprobe, &[]), Ok);
-        let added =
-            running.and_then(|running| running.with(|timed, _| timed.timer.add_file(id, file, sites)));
-        added.map_err(|error| anyhow!(explain(&error)))
-    }
-
-    fn remove(&self, id: u64) {
-        if let Some(running) = self.running() {
-            running.with(|timed, _| timed.timer.remove_file(id));
-        }
+        let (budget, name) = (context.budget.clone(), entry.name().to_owned());
+        Ok(move || budget.add("probes", &name, timed))
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Return addresses are never rewritten: that crashes Go, and breaks exceptions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use pilotlight_bpf::probe::{Departure, UserSite};
@@ -18,7 +21,8 @@ use crate::{
 };
 
 const MAX_SITES: usize = 512;
-const MAX_FUNCTION_BYTES: u64 = 16 << 20;
+/// About the most memory that a byte of code takes once it is decoded.
+const DECODED_BYTES: u64 = 32;
 /// A call is followed through this many functions that it jumps to.
 const MAX_TAIL_CALLEES: usize = 8;
 
@@ -36,11 +40,13 @@ pub struct Plan {
 struct Binary<'a> {
     elf: &'a Elf,
     names: &'a Elf,
+    /// The bytes of code that have been read.
+    read: Cell<u64>,
 }
 
 /// Plans the uprobes for `function` in `elf`, whose symbols are in `names`.
 pub fn plan(elf: &Elf, names: &Elf, function: &str) -> Result<Plan> {
-    let binary = Binary { elf, names };
+    let binary = Binary { elf, names, read: Cell::new(0) };
     let symbols = binary.find(function)?;
     let is_go = ["go.buildinfo", "gopclntab", "note.go.buildid"]
         .iter()
@@ -85,7 +91,7 @@ pub fn plan(elf: &Elf, names: &Elf, function: &str) -> Result<Plan> {
     );
     let in_file = |(address, site): (u64, UserSite)| {
         Ok(UserSite {
-            offset: elf.offset_of(address).context("the code is not in the file")?,
+            offset: elf.offset_of_code(address).context("the symbol does not lie in the file's code")?,
             go: is_go,
             ..site
         })
@@ -119,7 +125,10 @@ impl Binary<'_> {
         let decode = |symbol: &Symbol| {
             let parts = cold.iter().filter(|part| is_cold_part(&part.name, &symbol.name));
             let read = |part: &Symbol| {
-                Ok((part.address, self.elf.read_at(part.address, part.size.min(MAX_FUNCTION_BYTES))?))
+                self.read.set(self.read.get().saturating_add(part.size));
+                self.elf
+                    .require_room(self.read.get().saturating_mul(DECODED_BYTES), "functions of that name")?;
+                Ok((part.address, self.elf.read_at(part.address, part.size)?))
             };
             let parts: Vec<_> = [symbol].into_iter().chain(parts).map(read).collect::<Result<_>>()?;
             Code::decode(&parts)

@@ -1,12 +1,12 @@
-//! The second thread: names and labels stacks, and hands them to the recorder.
+//! The third thread: names and labels stacks, and hands them to the recorder.
 
 use std::{sync::Arc, time::Duration};
 
 use pilotlight_bpf::raw_sample::{Context, Origin};
 
 use super::{
-    Occurrence, Options, Parts, State, Trigger, counts::Loss, drain::UPKEEP, labels::Labeller,
-    recent::RecentSamples, sources::Registered,
+    Occurrence, Options, Parts, State, Trigger, counts::Loss, labels::Labeller, recent::RecentSamples,
+    sources::Registered, unwinding::UPKEEP,
 };
 use crate::{
     model::{Clock, Frame, Labels, Line, Sample, Stack},
@@ -87,8 +87,9 @@ impl Assembler {
                 addresses.map(|at| self.symbolizer.frame(at, stack.process, stack.origin.pid)).collect();
             self.add(&source, stack, frames);
         }
-        let Failures { damaged_files, perf_map_names } = self.symbolizer.take_failures();
+        let Failures { damaged_files, large_files, perf_map_names } = self.symbolizer.take_failures();
         self.state.counts.lose(Loss::FileUnreadable, damaged_files);
+        self.state.counts.lose(Loss::FileTooLarge, large_files);
         self.state.counts.lose(Loss::PerfMapTooLarge, perf_map_names);
         if batch.until >= self.upkeep_at {
             self.upkeep_at = batch.until + UPKEEP;

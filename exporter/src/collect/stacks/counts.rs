@@ -15,15 +15,17 @@ pub(super) enum Loss {
     StackSourceGone,
     ProcessRecords,
     FileUnreadable,
+    FileTooLarge,
     PerfMapTooLarge,
 }
 
-const LOSSES: [(Loss, &str, &str); 6] = [
+const LOSSES: [(Loss, &str, &str); 7] = [
     (Loss::SampleQueueFull, "cpu", "queue_full"),
     (Loss::StackQueueFull, "stacks", "queue_full"),
     (Loss::StackSourceGone, "stacks", "source_gone"),
     (Loss::ProcessRecords, "processes", "ring_full"),
     (Loss::FileUnreadable, "symbols", "unreadable"),
+    (Loss::FileTooLarge, "symbols", "memory_limit"),
     (Loss::PerfMapTooLarge, "symbols", "perf_map_limit"),
 ];
 

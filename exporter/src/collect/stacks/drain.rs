@@ -1,32 +1,30 @@
-//! The first thread: empties the rings, and unwinds each stack where it lies.
+//! The first thread: copies stacks and process records out of the rings. It waits for nothing else.
 
 use std::{
     mem,
-    sync::{
-        Arc, Weak,
-        atomic::Ordering::Relaxed,
-        mpsc::{SyncSender, TrySendError},
-    },
+    sync::{Arc, Weak, atomic::Ordering::Relaxed, mpsc::Sender},
 };
 
-use pilotlight_bpf::stack_ring::StackRing;
+use pilotlight_bpf::{
+    process_log::Change,
+    raw_sample::{RawSample, SampleQueue},
+    stack_ring::StackRing,
+};
 
-use super::{Mailbox, State, Trigger, counts::Loss, process_logs::ProcessLogs};
+use super::{Mailbox, State, process_logs::ProcessLogs};
 use crate::{
     host::Host,
-    model::SECOND,
-    symbols::KernelCode,
-    unwind::{Batch, Unwinder, Unwound},
+    model::{SECOND, vitals},
 };
 
 /// The rings are emptied this often, or sooner when one begins to fill.
 const INTERVAL_MS: u16 = 333;
-/// With a pass on top of this, no file stays open for two seconds.
-pub(super) const UPKEEP: u64 = SECOND * 8 / 5;
+/// While the queue is full, stacks stay in the rings, where the kernel counts those that find no room.
+const BEHIND_INTERVAL_MS: u16 = 5;
 /// How often to look for CPUs that have come online, unless the sampler finds one first.
 const FOLLOW_CPUS: u64 = 10 * SECOND;
-pub(super) const MAX_BATCHES: usize = 256;
-const MAX_KERNEL_CODE_CHANGES: usize = 4096;
+/// About what a pass and a process record take.
+const RECORD_BYTES: usize = 192;
 
 pub(super) enum Request {
     /// Read a ring for as long as somebody holds the token.
@@ -36,21 +34,34 @@ pub(super) enum Request {
     Stop,
 }
 
+/// What one pass over the rings found.
+pub(super) struct Pass {
+    /// Every stack up to this time is in this pass or an earlier one.
+    pub until: u64,
+    pub changes: Vec<(u64, Change)>,
+    /// In order of time.
+    pub samples: Vec<RawSample<'static>>,
+    /// Its part of [`State::raw_bytes`], without that of its samples.
+    pub other_bytes: usize,
+    /// Whether some CPU's processes went unseen before it.
+    pub follows_gap: bool,
+    pub is_last: bool,
+}
+
 pub(super) struct Drain {
     host: Host,
     state: Arc<State>,
     mailbox: Arc<Mailbox>,
     logs: ProcessLogs,
     rings: Vec<(StackRing, Weak<()>)>,
-    unwinder: Unwinder,
-    /// Changes that found the queue full, and go with the next batch.
-    kernel_code: Vec<KernelCode>,
     follow_cpus_at: u64,
+    has_gap: bool,
+    stop_at: Option<u64>,
 }
 
 impl Drain {
     pub fn new(host: Host, state: Arc<State>, mailbox: Arc<Mailbox>) -> Self {
-        let (mut logs, unwinder) = (ProcessLogs::default(), Unwinder::new(&host));
+        let mut logs = ProcessLogs::default();
         logs.follow(&host, &mailbox.wakeups);
         state.process_log_failure.lock().clone_from(&logs.failure);
         Self {
@@ -59,56 +70,46 @@ impl Drain {
             mailbox,
             logs,
             rings: Vec::new(),
-            unwinder,
-            kernel_code: Vec::new(),
             follow_cpus_at: 0,
+            has_gap: false,
+            stop_at: None,
         }
     }
 
     /// Works until it is told to stop, and says up to when it has taken the stacks.
-    pub fn run(mut self, batches: &SyncSender<Batch>) -> u64 {
-        let mut upkeep_at = 0;
+    pub fn run(mut self, passes: &Sender<Pass>) -> u64 {
+        let mut is_behind = false;
         loop {
-            self.mailbox.wakeups.wait(INTERVAL_MS);
+            vitals::progress();
+            self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { INTERVAL_MS });
             // A ring that is given up before the pass begins has been written to for the last time.
             let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();
-            let stopping = self.take_requests();
-            let until = self.host.clock.now();
-            let batch = self.pass(until);
-            if stopping {
-                self.state.queued_bytes.fetch_add(batch.bytes(), Relaxed);
-                let _ = batches.send(batch);
-                return until;
+            self.take_requests();
+            let now = self.stop_at.unwrap_or_else(|| self.host.clock.now());
+            let pass = self.pass(now);
+            is_behind = pass.as_ref().is_none_or(|pass| pass.until < now);
+            let is_over = pass.is_some_and(|pass| pass.is_last | passes.send(pass).is_err());
+            if is_over {
+                return now;
             }
-            let shares = self.state.options.lock().shares;
-            self.send(batch, batches, shares.queue);
             let mut given_up = given_up.into_iter();
-            self.rings.retain(|_| given_up.next() != Some(true));
-            if until >= upkeep_at {
-                upkeep_at = until + UPKEEP;
-                self.unwinder.upkeep(until, &shares);
-            }
-            if until >= self.follow_cpus_at {
-                self.follow_cpus_at = until + FOLLOW_CPUS;
+            self.rings.retain(|_| is_behind || given_up.next() != Some(true));
+            if now >= self.follow_cpus_at {
+                self.follow_cpus_at = now + FOLLOW_CPUS;
                 self.follow_cpus();
             }
         }
     }
 
     fn follow_cpus(&mut self) {
-        if self.logs.follow(&self.host, &self.mailbox.wakeups) {
-            // What ran on a CPU before its records were opened went unseen.
-            self.unwinder.invalidate_mappings();
-        }
+        self.has_gap |= self.logs.follow(&self.host, &self.mailbox.wakeups);
         let before = mem::replace(&mut *self.state.process_log_failure.lock(), self.logs.failure.clone());
         if let (None, Some(failure)) = (before, &self.logs.failure) {
             tracing::warn!("{failure}");
         }
     }
 
-    /// True if one was to stop.
-    fn take_requests(&mut self) -> bool {
-        let mut stopping = false;
+    fn take_requests(&mut self) {
         for request in mem::take(&mut *self.mailbox.requests.lock()) {
             match request {
                 Request::Read(ring, wanted) => {
@@ -119,39 +120,45 @@ impl Drain {
                     self.logs.close(cpu);
                     self.follow_cpus_at = 0;
                 }
-                Request::Stop => stopping = true,
+                Request::Stop => self.stop_at = Some(self.host.clock.now()),
             }
         }
-        stopping
     }
 
-    fn pass(&mut self, until: u64) -> Batch {
-        let mut batch =
-            self.unwinder.take(until, self.logs.take(), self.rings.iter_mut().map(|(ring, _)| ring));
-        batch.kernel_code.splice(..0, self.kernel_code.drain(..));
-        self.state.counts.lose(Loss::ProcessRecords, batch.lost_records);
-        self.state.counts.lose(Loss::FileUnreadable, batch.unreadable_files);
-        batch
+    /// `None` if the queue is full.
+    fn pass(&mut self, now: u64) -> Option<Pass> {
+        let share = self.state.options.lock().shares.raw_queue;
+        let room = share.checked_sub(self.state.raw_bytes.load(Relaxed))?;
+        let changes = self.logs.take();
+        let (samples, until) =
+            take_in_order(self.rings.iter_mut().map(|(ring, _)| ring).collect(), now, room);
+        let other_bytes = (1 + changes.len()) * RECORD_BYTES;
+        self.state
+            .raw_bytes
+            .fetch_add(other_bytes + samples.iter().map(RawSample::bytes).sum::<usize>(), Relaxed);
+        let (follows_gap, is_last) = (mem::take(&mut self.has_gap), self.stop_at == Some(until));
+        Some(Pass { until, changes, samples, other_bytes, follows_gap, is_last })
     }
+}
 
-    fn send(&mut self, batch: Batch, batches: &SyncSender<Batch>, most_bytes: usize) {
-        let (state, bytes) = (&self.state, batch.bytes());
-        let sent = if state.queued_bytes.fetch_add(bytes, Relaxed) > most_bytes {
-            Err(TrySendError::Full(batch))
-        } else {
-            batches.try_send(batch)
+/// Copies the samples up to `until` out of the queues, in order of time, and says up to when they are complete:
+/// it stops after the one that fills `room`.
+pub(super) fn take_in_order(
+    mut queues: Vec<&mut impl SampleQueue>,
+    until: u64,
+    room: usize,
+) -> (Vec<RawSample<'static>>, u64) {
+    let (mut samples, mut bytes) = (Vec::new(), 0);
+    loop {
+        let heads = queues.iter_mut().filter_map(|queue| Some((queue.peek()?.origin.time, queue)));
+        let Some((time, queue)) = heads.filter(|(time, _)| *time <= until).min_by_key(|(time, _)| *time)
+        else {
+            return (samples, until);
         };
-        if let Err(TrySendError::Full(mut batch) | TrySendError::Disconnected(mut batch)) = sent {
-            state.queued_bytes.fetch_sub(bytes, Relaxed);
-            let is_sample = |stack: &&Unwound| {
-                let source = state.sources.get(stack.origin.source);
-                source.is_some_and(|source| matches!(source.trigger, Trigger::Timer(_)))
-            };
-            let samples = batch.stacks.iter().filter(is_sample).count();
-            state.counts.lose(Loss::SampleQueueFull, samples as u64);
-            state.counts.lose(Loss::StackQueueFull, (batch.stacks.len() - samples) as u64);
-            self.kernel_code =
-                batch.kernel_code.split_off(batch.kernel_code.len().saturating_sub(MAX_KERNEL_CODE_CHANGES));
+        if bytes > room {
+            return (samples, time - 1);
         }
+        samples.extend(queue.peek().map(|sample| sample.to_owned()).inspect(|copy| bytes += copy.bytes()));
+        queue.advance();
     }
 }

@@ -1,7 +1,7 @@
 //! Stacks, from the rings to the recorder. Every collector that takes stacks sends them this way.
 //!
-//! Two threads do the work. The first ([`drain`]) empties the rings and unwinds, which takes only
-//! small reads. The second ([`assemble`]) parses symbols, which can take long, and labels the stacks.
+//! Three threads do the work. The first ([`drain`]) empties the rings. The second ([`unwinding`]) takes
+//! small reads of files. The third ([`assemble`]) parses symbols, which can take long, and labels the stacks.
 
 mod assemble;
 mod counts;
@@ -13,6 +13,7 @@ mod recent;
 mod replay;
 mod shortcomings;
 mod sources;
+mod unwinding;
 
 use std::{
     sync::{
@@ -20,7 +21,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
         mpsc,
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
 };
 
 use anyhow::{Result, anyhow};
@@ -40,18 +41,20 @@ pub use self::{
 use super::Settings;
 use crate::{
     config::plan::Shares,
+    files,
     host::{Host, workloads::Workloads},
-    model::{Metrics, ProfileKind, WindowPart},
+    model::{Metrics, ProfileKind, WindowPart, vitals},
     record::{Contributor, Recorder},
     symbols::Fetch,
 };
 
-/// What the two threads and their owner share.
+/// What the threads and their owner share.
 struct State {
     sources: Sources,
     counts: Counts,
     options: Mutex<Options>,
-    /// The memory of the batches between the threads.
+    /// The memory of what waits for the second thread, and for the third.
+    raw_bytes: AtomicUsize,
     queued_bytes: AtomicUsize,
     process_log_failure: Mutex<Option<String>>,
 }
@@ -78,6 +81,7 @@ pub struct Stacks {
     bpf: Arc<Shared>,
     /// The ring of all programs but the sampler, and its size.
     ring: Mutex<Option<(RingReader, usize)>>,
+    /// The first and the last.
     threads: Mutex<Option<(JoinHandle<u64>, JoinHandle<()>)>>,
 }
 
@@ -109,6 +113,7 @@ impl State {
             sources: Sources::default(),
             counts: Counts::default(),
             options: Mutex::new(options),
+            raw_bytes: AtomicUsize::new(0),
             queued_bytes: AtomicUsize::new(0),
             process_log_failure: Mutex::default(),
         })
@@ -129,18 +134,21 @@ impl Stacks {
         let mailbox = Arc::new(Mailbox { requests: Mutex::default(), wakeups: Wakeups::new()? });
         parts.recorder.add_contributor(mailbox.clone());
         let drain = Drain::new(parts.host.clone(), state.clone(), mailbox.clone());
-        let (batches, received) = mpsc::sync_channel(drain::MAX_BATCHES);
+        let ((passes, drained), (batches, received)) =
+            (mpsc::channel(), mpsc::sync_channel(unwinding::MAX_BATCHES));
+        let (host, shared) = (parts.host.clone(), state.clone());
+        vitals::spawn("unwind", move || unwinding::run(&host, &shared, &drained, &batches))?;
         let (shared, knows_context) = (state.clone(), bpf.knows_context());
         let assemble = move || {
             let mut assembler = Assembler::new(shared.clone(), parts, knows_context);
             for batch in received {
+                vitals::progress();
                 assembler.take(&batch);
                 shared.queued_bytes.fetch_sub(batch.bytes(), Relaxed);
             }
         };
-        let spawn = |name: &str| thread::Builder::new().name(name.into());
         let threads =
-            (spawn("drain").spawn(move || drain.run(&batches))?, spawn("symbolize").spawn(assemble)?);
+            (vitals::spawn("drain", move || drain.run(&passes))?, vitals::spawn("symbolize", assemble)?);
         Ok(Self {
             state,
             mailbox,
@@ -208,26 +216,19 @@ impl Stacks {
         self.state.counts.samples()
     }
 
-    /// Whether both threads are at work.
-    pub fn is_alive(&self) -> bool {
-        self.threads
-            .lock()
-            .as_ref()
-            .is_some_and(|(first, second)| !first.is_finished() && !second.is_finished())
-    }
-
     /// Adds the counts of losses and of truncated stacks.
     pub fn metrics(&self, out: &mut Metrics) {
         self.state.counts.metrics(out);
         out.lost("stacks", "ring_full", self.bpf.stacks_lost());
+        out.lost("symbols", "timeout", files::timeouts());
     }
 
     /// Empties the rings for the last time. Once those stacks are with the recorder, says when that was.
     pub fn stop(&self) -> Option<u64> {
-        let (first, second) = self.threads.lock().take()?;
+        let (first, last) = self.threads.lock().take()?;
         self.mailbox.post(Request::Stop);
         let until = first.join().ok();
-        second.join().ok().and(until)
+        last.join().ok().and(until)
     }
 }
 

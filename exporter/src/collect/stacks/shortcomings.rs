@@ -44,7 +44,8 @@ pub fn shortcomings(host: &Host, bpf: &Shared) -> Vec<String> {
         ),
         (
             !bpf.knows_context(),
-            "interrupt work is recognised only by its frames, since the kernel lacks CONFIG_FAIR_GROUP_SCHED",
+            "interrupt work is recognised only by its frames, since the kernel's BTF does not lead to its preempt \
+             count; that takes Linux 5.15 or later with CONFIG_FAIR_GROUP_SCHED",
         ),
     ];
     all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect()

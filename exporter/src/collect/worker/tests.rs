@@ -97,7 +97,7 @@ fn a_collector_that_hangs_holds_up_no_reader_and_its_counts_reach_a_later_window
     let (running, open, arrived) = start();
     scrape(&running);
     let prepared = running.prepare(&settings("new")).unwrap();
-    let committing = thread::spawn(move || prepared.commit());
+    let committing = std::thread::spawn(move || prepared.commit());
     arrived.recv().unwrap();
     (0..100).for_each(|_| assert_eq!(scrape(&running), ("old".into(), Value::Number(1.0))));
     assert_eq!(close_window(&running), 0.0);

@@ -64,13 +64,13 @@ fn after_zero_value<K, Row: Default>(table: Table<K, Row>) -> Vec<Row> {
 }
 
 impl<'a> Dictionary<'a> {
-    fn finish(self) -> otlp::ProfilesDictionary {
+    fn finish(mut self) -> otlp::ProfilesDictionary {
         otlp::ProfilesDictionary {
             mapping_table: after_zero_value(self.mappings),
             location_table: after_zero_value(self.locations),
             function_table: after_zero_value(self.functions),
             link_table: vec![otlp::Link { trace_id: vec![0; 16], span_id: vec![0; 8] }],
-            string_table: self.strings.into_rows(),
+            string_table: self.strings.take_rows(),
             attribute_table: after_zero_value(self.attributes),
             stack_table: after_zero_value(self.stacks),
         }

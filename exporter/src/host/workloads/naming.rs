@@ -38,9 +38,7 @@ impl Resolver {
         let own = match (innermost, &path.pod_uid) {
             (Some(container), _) => self.container(container, &path),
             (None, Some(_)) => self.pod(&path),
-            (None, None) => {
-                Some(Workload { unit: path.unit.unwrap_or_default().to_owned(), ..Workload::default() })
-            }
+            (None, None) => Some(Workload::in_unit(path.unit.unwrap_or_default())),
         };
         let is_final = own.is_some();
         let workload = own

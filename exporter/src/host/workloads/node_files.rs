@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::{binary::Root, host::Host};
+use crate::{files::Root, host::Host};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
-const MAX_DIRECTORY_ENTRIES: usize = 1 << 16;
 
 /// The root directories under which the node's files may lie, best first.
 #[derive(Clone, Debug)]
@@ -36,11 +35,7 @@ impl NodeFiles {
 
     /// The names in a directory; none if it cannot be read.
     pub fn list(&self, directory: &str) -> impl Iterator<Item = String> {
-        self.candidates(directory)
-            .filter_map(|path| fs::read_dir(path).ok())
-            .flat_map(|entries| entries.map_while(Result::ok))
-            .take(MAX_DIRECTORY_ENTRIES)
-            .filter_map(|entry| entry.file_name().into_string().ok())
+        self.roots.iter().flat_map(|root| Root::at(root).list(directory.as_ref()).unwrap_or_default())
     }
 
     /// Reads a regular file of bounded size.

@@ -1,6 +1,6 @@
 //! Reading a request's body, within the limits.
 
-use std::io::Read;
+use std::{io::Read, time::Duration};
 
 use flate2::read::GzDecoder;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -8,13 +8,13 @@ use hyper::{Request, StatusCode, body::Incoming, header};
 use tokio::time;
 
 use super::{header_text, reply::Refusal};
-use crate::config::server::Server;
 
-/// The whole body, decompressed. `max_request_size` holds both before and after that.
-pub async fn read(request: Request<Incoming>, settings: &Server) -> Result<Vec<u8>, Refusal> {
-    let most = settings.max_request_size.0;
+/// The whole body, decompressed. The limit of `most` bytes holds both before and after that.
+pub async fn read(request: Request<Incoming>, most: u64, timeout: Duration) -> Result<Vec<u8>, Refusal> {
     let too_large = || {
-        let message = format!("the request is larger than {most} bytes (server.max_request_size)");
+        let message = format!(
+            "the request is larger than {most} bytes (server.max_request_size, or 1/128 of limits.memory)"
+        );
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
     let is_gzipped = match header_text(&request, header::CONTENT_ENCODING) {
@@ -28,7 +28,7 @@ pub async fn read(request: Request<Incoming>, settings: &Server) -> Result<Vec<u
         }
     };
     let reading = Limited::new(request.into_body(), most as usize).collect();
-    let bytes = match time::timeout(settings.timeout.0, reading).await {
+    let bytes = match time::timeout(timeout, reading).await {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
         Ok(Err(error)) => return Err(Refusal::bad_request(error.to_string())),

@@ -17,7 +17,7 @@ use super::{Server, listener::Listener};
 use crate::net::tls::Acceptor;
 
 /// Connections beyond one for each request allowed, so that a full server can still refuse in
-/// words and answer its health checks.
+/// words, and answer its scrapes and health checks.
 const SPARE_CONNECTIONS: usize = 64;
 /// The most that a request's line and headers may take.
 const MAX_HEAD_BYTES: usize = 32 << 10;

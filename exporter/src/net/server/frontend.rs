@@ -71,7 +71,7 @@ impl Frontend {
     }
 
     fn announce(&self) {
-        eprintln!("pilotlight: listening on {}", self.origin());
+        tracing::info!(target: "notice", "listening on {}", self.origin());
     }
 }
 

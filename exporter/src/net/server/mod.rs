@@ -12,13 +12,12 @@ mod query;
 mod queue;
 mod reply;
 mod series;
+mod unsent;
 mod view;
 mod windows;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http_body_util::Full;
 use hyper::{
     Method, Request, Response, StatusCode,
     body::Incoming,
@@ -31,6 +30,7 @@ use self::{
     query::Query,
     queue::Queue,
     reply::{Outcome, Refusal, Reply, TEXT},
+    unsent::Unsent,
     view::View,
 };
 use super::{Node, report::Report};
@@ -41,6 +41,10 @@ use crate::{
 
 /// The most `?seconds=` profiles in progress. Each gathers stacks of its own.
 const MAX_CAPTURES: usize = 16;
+/// The most scrapes in progress. They do not count towards `server.max_requests`.
+const MAX_SCRAPES: usize = 32;
+/// An answer may take this much even when memory is short: the plan sets it aside.
+const LEAST_ANSWER_BYTES: usize = 2 << 20;
 
 /// The routes, under one config.
 struct Server {
@@ -51,9 +55,11 @@ struct Server {
     credentials: Vec<Credential>,
     /// Each request in progress holds a permit, whatever config it began under.
     requests: Arc<Semaphore>,
+    scraping: Arc<Semaphore>,
     captures: Arc<Semaphore>,
-    /// The most bytes of one uncompressed answer.
-    largest_answer: usize,
+    /// A permit for each byte of the requests that wait for their answers.
+    request_bytes: Arc<Semaphore>,
+    plan: Plan,
     /// Scrapes have a queue of their own, so that no query delays them.
     scrapes: Queue,
     queries: Queue,
@@ -73,7 +79,10 @@ impl Server {
             credentials: settings.credentials(),
             requests: before.map_or_else(|| permits(Semaphore::MAX_PERMITS), |own| own.requests.clone()),
             captures: before.map_or_else(|| permits(MAX_CAPTURES), |own| own.captures.clone()),
-            largest_answer: plan.largest_answer,
+            scraping: before.map_or_else(|| permits(MAX_SCRAPES), |own| own.scraping.clone()),
+            request_bytes: (before.filter(|own| own.plan.request_bodies == plan.request_bodies))
+                .map_or_else(|| permits(plan.request_bodies), |own| own.request_bytes.clone()),
+            plan,
             scrapes: queue(before.map(|own| &own.scrapes)),
             queries: queue(before.map(|own| &own.queries)),
             reloads: queue(before.map(|own| &own.reloads)),
@@ -85,7 +94,7 @@ impl Server {
         Self::new(self.node.clone(), self.report.clone(), config, Some(self))
     }
 
-    async fn respond(self: &Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
+    async fn respond(self: &Arc<Self>, request: Request<Incoming>) -> Response<Unsent> {
         let connect = request.uri().path().starts_with(querier::PREFIX);
         self.admit(request).await.map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
     }
@@ -93,16 +102,51 @@ impl Server {
     /// The health checks need no credentials, and do not count as requests.
     async fn admit(self: &Arc<Self>, request: Request<Incoming>) -> Outcome {
         match request.uri().path() {
-            "/-/healthy" => return Ok(Reply::new(TEXT, "pilotlight is healthy.\n")),
+            "/-/healthy" => return self.health().map(|()| Reply::new(TEXT, "pilotlight is healthy.\n")),
             "/-/ready" if self.node.is_ready() => return Ok(Reply::new(TEXT, "pilotlight is ready.\n")),
             "/-/ready" => {
+                self.health()?;
                 return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "pilotlight is starting."));
             }
             _ => {}
         }
         auth::check(&self.credentials, header_text(&request, header::AUTHORIZATION))?;
-        let _permit = self.count_request()?;
+        if ["/metrics", "/status"].contains(&request.uri().path()) {
+            let busy = |_| Refusal::busy(format!("{MAX_SCRAPES} scrapes are in progress; try again"));
+            let _permit = self.scraping.try_acquire().map_err(busy)?;
+            return self.route(request).await;
+        }
+        let _permits = (self.count_request()?, self.weigh_request(&request)?);
         self.route(request).await
+    }
+
+    fn health(&self) -> Result<(), Refusal> {
+        match self.node.failures().as_slice() {
+            [] => Ok(()),
+            failures => {
+                let message = format!("pilotlight is not healthy: {}.", failures.join("; "));
+                Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message))
+            }
+        }
+    }
+
+    fn weigh_request(&self, request: &Request<Incoming>) -> Result<SemaphorePermit<'_>, Refusal> {
+        let body = if request.method() == Method::POST { self.largest_body() } else { 0 };
+        let bytes = request.uri().query().map_or(0, str::len) + body;
+        let permits = self.request_bytes.try_acquire_many(bytes as u32);
+        permits.map_err(|_| {
+            Refusal::busy("the requests in progress fill their part of limits.memory; try again")
+        })
+    }
+
+    /// A decoded message can be over ten times as large.
+    fn largest_body(&self) -> usize {
+        (self.settings.max_request_size.0 as usize).min(self.plan.request_bodies / 16)
+    }
+
+    /// The memory that the answer which is being built may take.
+    fn answer_room(&self) -> usize {
+        self.node.spare_memory().max(LEAST_ANSWER_BYTES).min(self.plan.largest_answer)
     }
 
     fn count_request(&self) -> Result<SemaphorePermit<'_>, Refusal> {
@@ -125,12 +169,12 @@ impl Server {
             return self.reloads.run(move || own.reload()).await;
         }
         allow(&request, &[Method::GET, Method::HEAD], "GET, HEAD")?;
-        let query = Query::parse(request.uri().query());
+        let query = Query::unread(request.uri());
         if let Some(kind) = path.strip_prefix("/debug/pprof/").and_then(|name| self.view.kind_at(name)) {
             return profiles::answer(self, kind, query, gzip).await;
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
-            return self.queries.run(move || Ok(page::data(&own, &name, query)?.compressed(gzip))).await;
+            return self.queries.run(move || Ok(page::data(&own, &name, query())?.compressed(gzip))).await;
         }
         if let Some(file) = page::file(&self.view, path) {
             return Ok(file);
@@ -143,7 +187,7 @@ impl Server {
             "/status" => {
                 self.scrapes.run(move || Ok(Reply::json(&own.report.status()).compressed(gzip))).await
             }
-            "/windows" => self.queries.run(move || windows::answer(&own, query, gzip)).await,
+            "/windows" => self.queries.run(move || windows::answer(&own, query(), gzip)).await,
             _ => {
                 let kinds = self.view.routes().join(",");
                 let routes = format!("/, /metrics, /status, /windows and /debug/pprof/{{{kinds}}}");
@@ -161,7 +205,8 @@ impl Server {
         if header_text(&request, header::CONTENT_TYPE) != querier::CONTENT_TYPE {
             return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/proto"));
         }
-        let (message, own) = (body::read(request, &self.settings).await?, self.clone());
+        let (message, own) =
+            (body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?, self.clone());
         let work = move || {
             Ok(Reply::new(querier::CONTENT_TYPE, querier::call(&own.view, &method, &message)?)
                 .compressed(gzip))

@@ -6,14 +6,16 @@ use std::{
 };
 
 use hyper::StatusCode;
+use parking_lot::Mutex;
 
 use super::{
     Server,
     query::Query,
     reply::{Outcome, Refusal, Reply, TEXT},
+    view::{Range, View},
 };
 use crate::{
-    export::{flamegraph, folded, pprof},
+    export::{flamegraph, folded, pprof, selector::Selector},
     model::{Profile, ProfileKind},
 };
 
@@ -27,26 +29,49 @@ enum Format {
     Svg,
 }
 
+/// What a request asks for.
+struct Wish {
+    format: Format,
+    seconds: Option<Duration>,
+    range: Option<Range>,
+    selector: Selector,
+}
+
+impl Wish {
+    fn of(mut query: Query, view: &View, now: SystemTime) -> Result<Self, Refusal> {
+        let format = match query.take("format")?.as_deref() {
+            None | Some("pprof") => Format::Pprof,
+            Some("folded") => Format::Folded,
+            Some("svg") => Format::Svg,
+            Some(other) => {
+                return Err(Refusal::bad_request(format!("no format {other:?}; use pprof, folded or svg")));
+            }
+        };
+        let (seconds, range) = (query.seconds("seconds")?, query.range(now)?);
+        let selector = query.into_selector(&["seconds", "format"], |name| view.is_common_label(name))?;
+        Ok(Self { format, seconds, range, selector })
+    }
+}
+
 /// Answers from the history, or waits for the next seconds' stacks.
-pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, gzip: bool) -> Outcome {
-    let format = match query.take("format")?.as_deref() {
-        None | Some("pprof") => Format::Pprof,
-        Some("folded") => Format::Folded,
-        Some("svg") => Format::Svg,
-        Some(other) => {
-            return Err(Refusal::bad_request(format!("no format {other:?}; use pprof, folded or svg")));
-        }
-    };
-    let (seconds, range) = (query.seconds("seconds")?, query.range(SystemTime::now())?);
-    let selector = query.into_selector(&["seconds", "format"], |name| server.view.is_common_label(name))?;
-    let own = server.clone();
+pub async fn answer(
+    server: &Arc<Server>,
+    kind: ProfileKind,
+    query: impl Fn() -> Query + Send + Sync + 'static,
+    gzip: bool,
+) -> Outcome {
+    let (own, now) = (server.clone(), SystemTime::now());
+    // The selector is compiled again when its turn has come, so that no waiting request holds one.
+    let wish = move |view: &View| Wish::of(query(), view, now);
+    let (seconds, range) = wish(&server.view).map(|wish| (wish.seconds, wish.range))?;
     match (seconds, range) {
         (Some(_), Some(_)) => Err(Refusal::bad_request("give either seconds, or a range of the past")),
         (None, Some(range)) => {
-            server
-                .queries
-                .run(move || own.encode(&own.view.profile(kind, range, &selector), format, gzip))
-                .await
+            let work = move || {
+                let Wish { format, selector, .. } = wish(&own.view)?;
+                own.encode(&own.view.profile(kind, range, &selector), format, gzip)
+            };
+            server.queries.run(work).await
         }
         (seconds, None) => {
             let longest = server.settings.max_profile_duration.0;
@@ -63,9 +88,10 @@ pub async fn answer(server: &Arc<Server>, kind: ProfileKind, mut query: Query, g
                 )
             })?;
             let captured = server.node.capture(kind, duration).await;
-            let mut profile = captured
-                .map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "pilotlight is stopping"))?;
+            let stopping = |_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "pilotlight is stopping");
+            let profile = Mutex::new(captured.map_err(stopping)?);
             let work = move || {
+                let (Wish { format, selector, .. }, mut profile) = (wish(&own.view)?, profile.lock());
                 profile.samples.retain(own.view.filter(kind, &selector));
                 own.encode(&profile, format, gzip)
             };
@@ -78,7 +104,7 @@ impl Server {
     fn encode(&self, profile: &Profile, format: Format, gzip: bool) -> Outcome {
         Ok(match format {
             Format::Pprof => Reply::new("application/octet-stream", pprof::encode(profile)),
-            Format::Folded => Reply::text(TEXT, folded::lines(profile), gzip, self.largest_answer)?,
+            Format::Folded => Reply::text(TEXT, folded::lines(profile), gzip, self.answer_room())?,
             Format::Svg => {
                 let name = pprof::ProfileType::from(profile.kind).name;
                 let title = format!(
@@ -86,7 +112,7 @@ impl Server {
                     self.report.node_name(),
                     profile.duration().as_secs_f64()
                 );
-                let svg = flamegraph::svg(profile, &title)
+                let svg = flamegraph::svg(profile, &title, self.answer_room())
                     .map_err(|error| Refusal::internal(format!("{error:#}")))?;
                 Reply::new("image/svg+xml", svg).compressed(gzip)
             }

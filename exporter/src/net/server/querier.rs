@@ -103,14 +103,14 @@ fn gather(
     range: Range,
     pick: impl Fn(ProfileKind, &Labels, &mut BTreeSet<String>),
 ) -> Result<wire::Names, Refusal> {
-    let selectors = few(matchers)?.iter().map(|text| selector(text)).collect::<Result<Vec<_>, _>>()?;
-    let mut found = BTreeSet::new();
-    for kind in view.history.kinds() {
-        for labels in view.label_sets(kind, range) {
-            let selects = |selector: &Selector| selector.matches(|name| view.label(kind, &labels, name));
-            if selectors.is_empty() || selectors.iter().any(selects) {
-                pick(kind, &labels, &mut found);
-            }
+    let (mut found, everything) = (BTreeSet::new(), matchers.is_empty().then_some(""));
+    for text in few(matchers)?.iter().map(String::as_str).chain(everything) {
+        let selector = selector(text)?;
+        for kind in view.history.kinds() {
+            let sets = view.label_sets(kind, range);
+            let selected =
+                sets.iter().filter(|labels| selector.matches(|name| view.label(kind, labels, name)));
+            selected.for_each(|labels| pick(kind, labels, &mut found));
         }
     }
     Ok(wire::Names { names: found.into_iter().filter(|name| !name.is_empty()).collect() })

@@ -5,6 +5,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use hyper::Uri;
+
 use super::reply::Refusal;
 use crate::{config::value::Span, export::selector::Selector, model::text::did_you_mean};
 
@@ -36,6 +38,12 @@ const LAST_UNIX_SECOND: f64 = 1e11;
 pub struct Query(BTreeMap<String, Vec<String>>);
 
 impl Query {
+    /// What parses a request's query. A request that waits holds only its text, which may be many times smaller.
+    pub fn unread(uri: &Uri) -> impl Fn() -> Self + Send + Sync + use<> {
+        let uri = uri.clone();
+        move || Self::parse(uri.query())
+    }
+
     pub fn parse(query: Option<&str>) -> Self {
         let mut parameters = BTreeMap::<_, Vec<_>>::new();
         for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {

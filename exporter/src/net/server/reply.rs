@@ -1,12 +1,12 @@
 //! Answers and refusals.
 
 use bytes::Bytes;
-use http_body_util::Full;
 use hyper::{
     Response, StatusCode,
     header::{self, HeaderName, HeaderValue},
 };
 
+use super::unsent::{Room, Unsent};
 use crate::export::gzip::{self, Gzip};
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
@@ -16,7 +16,8 @@ const WORTH_COMPRESSING: usize = 4096;
 
 /// A successful answer.
 pub struct Reply {
-    pub body: Bytes,
+    body: Bytes,
+    room: Option<Room>,
     headers: Vec<(HeaderName, &'static str)>,
 }
 
@@ -32,7 +33,7 @@ pub type Outcome = Result<Reply, Refusal>;
 
 impl Reply {
     pub fn new(content_type: &'static str, body: impl Into<Bytes>) -> Self {
-        Self { body: body.into(), headers: vec![(header::CONTENT_TYPE, content_type)] }
+        Self { body: body.into(), room: None, headers: vec![(header::CONTENT_TYPE, content_type)] }
     }
 
     pub fn json(value: &serde_json::Value) -> Self {
@@ -40,7 +41,7 @@ impl Reply {
     }
 
     /// Text that may be larger than the whole history, because it repeats every name. It is compressed
-    /// as it is made, if the client takes that; if not, it may be no larger than `most_bytes`.
+    /// as it is made, if the client takes that. What is sent may be no larger than `most_bytes`.
     pub fn text(
         content_type: &'static str,
         pieces: impl Iterator<Item = String>,
@@ -49,7 +50,14 @@ impl Reply {
     ) -> Outcome {
         if gzip {
             let mut stream = Gzip::default();
-            pieces.for_each(|piece| stream.write(piece.as_bytes()));
+            for piece in pieces {
+                stream.write(piece.as_bytes());
+                if stream.written() > most_bytes {
+                    return Err(Refusal::bad_request(
+                        "the answer would not fit in limits.memory; ask for less",
+                    ));
+                }
+            }
             return Ok(Self::new(content_type, stream.finish()).with_header(header::CONTENT_ENCODING, "gzip"));
         }
         let mut text = String::new();
@@ -62,6 +70,15 @@ impl Reply {
             }
         }
         Ok(Self::new(content_type, text))
+    }
+
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
+    /// The same, which waits for its client in `room`.
+    pub fn held_in(self, room: Room) -> Self {
+        Self { room: Some(room), ..self }
     }
 
     pub fn with_header(mut self, name: HeaderName, value: &'static str) -> Self {
@@ -78,10 +95,10 @@ impl Reply {
         self.with_header(header::CONTENT_ENCODING, "gzip")
     }
 
-    pub fn into_response(self) -> Response<Full<Bytes>> {
+    pub fn into_response(self) -> Response<Unsent> {
         let always = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
         let headers = self.headers.into_iter().chain(always);
-        let mut response = Response::new(Full::new(self.body));
+        let mut response = Response::new(Unsent::new(self.body, self.room));
         response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }
@@ -109,7 +126,7 @@ impl Refusal {
     }
 
     /// A line of text, or for a client of the Connect protocol that protocol's JSON.
-    pub fn into_response(self, connect: bool) -> Response<Full<Bytes>> {
+    pub fn into_response(self, connect: bool) -> Response<Unsent> {
         let mut reply = if connect {
             Reply::json(&serde_json::json!({"code": self.connect_code(), "message": self.message}))
         } else {

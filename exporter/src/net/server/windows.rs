@@ -36,5 +36,5 @@ pub fn answer(server: &Server, mut query: Query, gzip: bool) -> Outcome {
             && selector.matches(label)
     };
     let kept = view.history.windows(from, until);
-    Reply::text(JSON, windows::json(&kept, &is_selected), gzip, server.largest_answer)
+    Reply::text(JSON, windows::json(&kept, &is_selected), gzip, server.answer_room())
 }

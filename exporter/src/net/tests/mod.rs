@@ -51,6 +51,14 @@ impl Node for TestNode {
         true
     }
 
+    fn failures(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn spare_memory(&self) -> usize {
+        usize::MAX
+    }
+
     fn reload(&self) -> Result<(), String> {
         let change = self.prepare(&self.config.lock()).map_err(|error| format!("{error:#}"))?;
         self.net.commit(change, self.own.upgrade().unwrap());

@@ -30,13 +30,9 @@ pub struct Matches(Vec<(Fit, Symbol)>);
 pub fn lookup(symbols: &impl Symbols, wanted: &str) -> Result<Matches> {
     let picked =
         wanted.rsplit_once("@0x").and_then(|(name, hex)| Some((name, u64::from_str_radix(hex, 16).ok()?)));
-    let (name, mut found) = (Name::new(picked.map_or(wanted, |(name, _)| name)), Vec::new());
-    symbols.each(&mut |symbol| {
-        if picked.is_none_or(|(_, address)| address == symbol.address) {
-            found.extend(name.fit(symbol.name).map(|fit| (fit, symbol.to_owned())));
-        }
-    })?;
-    Ok(Matches(found))
+    let name = Name::new(picked.map_or(wanted, |(name, _)| name));
+    let is_there = |symbol: &Symbol<&str>| picked.is_none_or(|(_, address)| address == symbol.address);
+    symbols.pick(|symbol| name.fit(symbol.name).filter(|_| is_there(symbol))).map(Matches)
 }
 
 impl Matches {

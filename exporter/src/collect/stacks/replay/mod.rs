@@ -22,7 +22,7 @@ use pilotlight_bpf::{
 use tempfile::TempDir;
 
 use self::recording::Recording;
-use super::{Parts, Source, State, Trigger, assemble::Assembler};
+use super::{Parts, Source, State, Trigger, assemble::Assembler, drain::take_in_order};
 use crate::{
     collect::{Settings, cpu},
     config::{Config, plan::Plan},
@@ -114,7 +114,9 @@ impl Replay {
         let mut samples: Vec<RawSample> = recording.samples.into_iter().map(Into::into).collect();
         samples.sort_by_key(|sample| sample.origin.time);
         samples.iter_mut().for_each(|sample| sample.origin.source = source.id());
-        let (unwinder, assembler) = (Unwinder::new(&host), Assembler::new(state.clone(), parts, true));
+        let shares = state.options.lock().shares;
+        let (unwinder, assembler) =
+            (Unwinder::new(&host, shares), Assembler::new(state.clone(), parts, true));
         Self { root, clock, samples, changes, source: Some(source), state, unwinder, assembler, recorder }
     }
 
@@ -141,7 +143,8 @@ impl Replay {
             queues[index / 3 % 2].0.push_back(sample);
         }
         let changes = self.changes.extract_if(.., |(time, _)| *time <= until).collect();
-        self.assembler.take(&self.unwinder.take(until, changes, &mut queues));
+        let (samples, _) = take_in_order(queues.iter_mut().collect(), until, usize::MAX);
+        self.assembler.take(&self.unwinder.take(until, changes, samples));
         self.recorder.advance(until);
     }
 

@@ -19,7 +19,7 @@ use crate::{
     export::{
         selector::Selector,
         time::{unix, unix_millis},
-        tree::call_tree,
+        tree::{Node, call_tree_within},
     },
     model::{self, Measure, Metrics, ProfileKind},
 };
@@ -78,7 +78,7 @@ pub fn data(server: &Server, name: &str, mut query: Query) -> Outcome {
         kind.ok_or_else(|| Refusal::bad_request(format!("type is one of {}", view.routes().join(", "))))?;
     let selector = query.into_selector(&["type"], |name| view.is_common_label(name))?;
     Ok(match name {
-        "flame" => Reply::new(JSON, flame(view, kind, range, &selector)),
+        "flame" => Reply::new(JSON, flame(view, kind, range, &selector, server.answer_room())),
         "timeline" => Reply::json(&timeline(view, kind, range, &selector)?),
         "latencies" => Reply::json(&latencies(view, range)),
         "drops" => Reply::json(&drops(&server.node.metrics())),
@@ -91,13 +91,15 @@ fn between(from: SystemTime, until: SystemTime) -> Duration {
 }
 
 /// Written as text, since a tree of JSON values would take many times the memory.
-fn flame(view: &View, kind: ProfileKind, (from, until): Range, selector: &Selector) -> String {
+fn flame(view: &View, kind: ProfileKind, (from, until): Range, selector: &Selector, room: usize) -> String {
     let windows = view.history.windows(from, until);
     let seconds: Duration = windows.iter().map(|window| between(window.start, window.end)).sum();
     let kept: Duration =
         windows.iter().map(|window| between(window.start.max(from), window.end.min(until))).sum();
     let profile = view.profile(kind, (from, until), selector);
-    let nodes = call_tree(&profile, MAX_NODES, true);
+    // The text is there twice, and quoting may double a name.
+    let cost = |nodes: &[Node]| nodes.iter().map(|node| 256 + 4 * node.name.len()).sum();
+    let nodes = call_tree_within(&profile, MAX_NODES, room, cost);
     let rows: Vec<_> =
         nodes.iter().map(|node| (node.depth, node.name, node.is_kernel, node.total, node.own)).collect();
     let rows = serde_json::to_string(&rows).expect("tuples of numbers and text are JSON");

@@ -1,0 +1,152 @@
+//! Watches over one file that carries breakpoints.
+
+use std::{collections::BTreeSet, fs, io, os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use pilotlight_bpf::{probe::Scope, traps::TrapLog};
+
+use super::{casualty, census::START_UP};
+use crate::{
+    binary::{Elf, FileId, Source},
+    collect::Context,
+    files::{About, Located, Opened},
+    model::text::printable,
+};
+
+/// The most processes that get breakpoints of their own.
+const MAX_PROCESSES: usize = 256;
+
+/// How often to ask a guard for its scope and its casualty.
+pub fn guard_interval(one_shot: bool) -> Duration {
+    Duration::from_millis(if one_shot { 10 } else { 100 })
+}
+
+/// An open file whose writers have to wait.
+pub struct Leased {
+    descriptor: OwnedFd,
+    opened: Arc<Opened>,
+}
+
+impl Leased {
+    /// Fails with `WouldBlock` if the file is being written.
+    pub fn take(located: &Located) -> io::Result<Self> {
+        let opened = located.open()?;
+        opened.lease()?;
+        Ok(Self { descriptor: located.descriptor.try_clone()?, opened: Arc::new(opened) })
+    }
+
+    /// What to place the uprobes in.
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.descriptor.try_clone()
+    }
+
+    /// Its content.
+    pub fn source(&self) -> Source {
+        Source::File(self.opened.clone())
+    }
+
+    /// What `stat` says; `None` if its content has changed, is about to, or may have.
+    pub fn intact(&self) -> Option<About> {
+        let now =
+            self.opened.about_now().ok().filter(|_| self.opened.is_wanted().is_ok_and(|wanted| !wanted))?;
+        (FileId::from(&now) == FileId::from(&self.opened.about)).then_some(now)
+    }
+}
+
+/// Decides where a file's breakpoints may be, and when they have to go.
+pub struct Guard {
+    pub file: Leased,
+    /// The same for each copy of the file.
+    build: String,
+    copies_its_code: bool,
+    traps: Arc<TrapLog>,
+    judged_until: u64,
+    /// The targets when they were first given by PID.
+    first_targets: Option<BTreeSet<u32>>,
+    has_late_children: bool,
+    is_crowded: bool,
+}
+
+impl Guard {
+    /// Fails if that build has killed a process.
+    pub fn new(context: &Context, file: Leased, elf: &Elf, copies_its_code: bool) -> Result<Self> {
+        let about = file.opened.about;
+        let build = if elf.build_id.is_empty() {
+            format!("{:?}", FileId::from(&about))
+        } else {
+            elf.build_id.clone()
+        };
+        if let Some(cause) = context.breakpoints.ban_of(&build) {
+            bail!(cause);
+        }
+        Ok(Self {
+            file,
+            build,
+            copies_its_code,
+            traps: context.breakpoints.trap_log(&context.bpf)?,
+            judged_until: context.host.clock.now(),
+            first_targets: None,
+            has_late_children: false,
+            is_crowded: false,
+        })
+    }
+
+    /// The processes that are to have the breakpoints now.
+    pub fn scope(&mut self, context: &Context) -> Scope {
+        let (host, targets) = (&context.host, context.breakpoints.targets());
+        let pids = match targets {
+            _ if self.copies_its_code => {
+                let targets = targets.as_ref().map(|(pids, _)| pids);
+                context.breakpoints.census.lock().users(host, targets, self.file.opened.about.inode)
+            }
+            Some((mut pids, false)) => {
+                pids.retain(|pid| fs::exists(host.proc(pid)).unwrap_or(false));
+                self.has_late_children |=
+                    !pids.is_subset(self.first_targets.get_or_insert_with(|| pids.clone()));
+                pids
+            }
+            _ => {
+                (self.first_targets, self.has_late_children, self.is_crowded) = (None, false, false);
+                return Scope::Everywhere;
+            }
+        };
+        self.is_crowded |= pids.len() > MAX_PROCESSES;
+        Scope::Processes(pids.into_iter().take(MAX_PROCESSES).collect())
+    }
+
+    /// Why the breakpoints at these offsets have to go for good, if they have.
+    pub fn casualty(&mut self, context: &Context, offsets: &[u64]) -> Option<String> {
+        let traps = self.traps.since(self.judged_until);
+        self.judged_until = traps.iter().map(|trap| trap.time).fold(self.judged_until, u64::max);
+        let Some(trap) = traps.iter().find(|trap| casualty::is_ours(trap, &self.file.source(), offsets))
+        else {
+            return context.breakpoints.ban_of(&self.build);
+        };
+        let cause = format!(
+            "process {} ({}) copied its code with our breakpoint in it, and got SIGTRAP there; detached for good \
+             from this file",
+            trap.pid,
+            printable(&trap.comm)
+        );
+        context.breakpoints.ban(&self.build, &cause);
+        Some(cause)
+    }
+
+    /// The calls that are missed for the sake of safety.
+    pub fn warnings(&self) -> Vec<String> {
+        let copying = format!(
+            "the file may copy its code to huge pages, so a process is probed only once it has run for {} s, and \
+             code that it has copied is not timed",
+            START_UP.as_secs()
+        );
+        let late = "a target's new processes get their breakpoints a moment after they start, so their first calls \
+                    may be missed; a target by name, cgroup or pod misses none";
+        let crowded = format!("only {MAX_PROCESSES} processes are probed at a time, and there were more");
+        let all = [
+            (self.copies_its_code, copying),
+            (self.has_late_children, late.into()),
+            (self.is_crowded, crowded),
+        ];
+        all.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
+    }
+}

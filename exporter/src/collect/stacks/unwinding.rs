@@ -1,0 +1,82 @@
+//! The second thread: unwinds each stack, which takes small reads of the files that it passes through.
+
+use std::sync::{
+    Arc,
+    atomic::Ordering::Relaxed,
+    mpsc::{Receiver, SyncSender, TrySendError},
+};
+
+use super::{State, Trigger, counts::Loss, drain::Pass};
+use crate::{
+    host::Host,
+    model::{SECOND, vitals},
+    symbols::KernelCode,
+    unwind::{Batch, Unwinder, Unwound},
+};
+
+/// With a pass on top of this, no file stays open for two seconds.
+pub(super) const UPKEEP: u64 = SECOND * 8 / 5;
+pub(super) const MAX_BATCHES: usize = 256;
+const MAX_KERNEL_CODE_CHANGES: usize = 4096;
+
+/// Works until the last pass.
+pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batches: &SyncSender<Batch>) {
+    let shares = || state.options.lock().shares;
+    let (mut unwinder, mut kernel_code, mut upkeep_at) = (Unwinder::new(host, shares()), Vec::new(), 0);
+    while let Ok(first) = passes.recv() {
+        vitals::progress();
+        // All that is known of later execs keeps a sample from being given the next program's mappings.
+        let pass = passes.try_iter().fold(first, join);
+        if pass.follows_gap {
+            unwinder.invalidate_mappings();
+        }
+        let samples = pass.samples.into_iter().inspect(|sample| {
+            state.raw_bytes.fetch_sub(sample.bytes(), Relaxed);
+        });
+        let mut batch = unwinder.take(pass.until, pass.changes, samples);
+        state.raw_bytes.fetch_sub(pass.other_bytes, Relaxed);
+        batch.kernel_code.splice(..0, kernel_code);
+        state.counts.lose(Loss::ProcessRecords, batch.lost_records);
+        state.counts.lose(Loss::FileUnreadable, batch.unreadable_files);
+        if pass.is_last {
+            state.queued_bytes.fetch_add(batch.bytes(), Relaxed);
+            let _ = batches.send(batch);
+            return;
+        }
+        kernel_code = send(state, batch, batches, shares().queue);
+        if pass.until >= upkeep_at {
+            upkeep_at = pass.until + UPKEEP;
+            unwinder.upkeep(pass.until, shares());
+        }
+    }
+}
+
+fn join(mut earlier: Pass, later: Pass) -> Pass {
+    earlier.changes.extend(later.changes);
+    earlier.samples.extend(later.samples);
+    earlier.other_bytes += later.other_bytes;
+    earlier.follows_gap |= later.follows_gap;
+    Pass { until: later.until, is_last: later.is_last, ..earlier }
+}
+
+/// If the queue is full, counts the stacks as lost, and returns the changes that are to go with the next batch.
+fn send(state: &State, batch: Batch, batches: &SyncSender<Batch>, most_bytes: usize) -> Vec<KernelCode> {
+    let bytes = batch.bytes();
+    let sent = if state.queued_bytes.fetch_add(bytes, Relaxed) > most_bytes {
+        Err(TrySendError::Full(batch))
+    } else {
+        batches.try_send(batch)
+    };
+    let Err(TrySendError::Full(mut batch) | TrySendError::Disconnected(mut batch)) = sent else {
+        return Vec::new();
+    };
+    state.queued_bytes.fetch_sub(bytes, Relaxed);
+    let is_sample = |stack: &&Unwound| {
+        let source = state.sources.get(stack.origin.source);
+        source.is_some_and(|source| matches!(source.trigger, Trigger::Timer(_)))
+    };
+    let samples = batch.stacks.iter().filter(is_sample).count();
+    state.counts.lose(Loss::SampleQueueFull, samples as u64);
+    state.counts.lose(Loss::StackQueueFull, (batch.stacks.len() - samples) as u64);
+    batch.kernel_code.split_off(batch.kernel_code.len().saturating_sub(MAX_KERNEL_CODE_CHANGES))
+}
