@@ -24,6 +24,7 @@ mod perf;
 pub mod probe;
 pub mod process_log;
 pub mod raw_sample;
+pub mod realtime;
 pub mod resolver;
 pub mod sampler;
 pub mod shared;

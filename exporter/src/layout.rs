@@ -8,7 +8,7 @@ use std::{
 use regex_lite::Regex;
 
 /// Each folder, and the others that it may import.
-const IMPORTS: [(&str, &str); 13] = [
+const IMPORTS: [(&str, &str); 14] = [
     ("model", ""),
     ("arch", "model"),
     ("config", "model"),
@@ -22,6 +22,7 @@ const IMPORTS: [(&str, &str); 13] = [
     ("export", "model"),
     ("net", "model config host record export"),
     ("command", "model arch config files binary host symbols unwind record collect export net"),
+    ("fuzz", "model arch config binary host symbols collect export"),
 ];
 
 /// The files in a folder of the workspace and below it, each with its path from that folder and its code.
@@ -43,7 +44,7 @@ fn sources(folder: &str, extensions: &[&str]) -> Vec<(PathBuf, String)> {
 
 /// The files that the product is built from, without their tests.
 fn product(folder: &str, extensions: &[&str]) -> impl Iterator<Item = (PathBuf, String)> {
-    let is_test = Regex::new(r"(^|[/_])(tests?|replay|layout)(\.rs|/)").unwrap();
+    let is_test = Regex::new(r"(^|[/_])(tests?|replay|fuzz|layout)(\.rs|/)").unwrap();
     let files = sources(folder, extensions).into_iter();
     let files = files.filter(move |(path, _)| !is_test.is_match(path.to_str().unwrap()));
     files.map(|(path, code)| (path, without_tests(&code).to_owned()))

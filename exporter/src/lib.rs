@@ -10,6 +10,8 @@ mod command;
 mod config;
 mod export;
 mod files;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod host;
 #[cfg(test)]
 mod layout;

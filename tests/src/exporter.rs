@@ -138,6 +138,12 @@ impl Exporter {
         Folded::parse(&response.ok().text())
     }
 
+    /// The PID of the process that reads files for it.
+    #[track_caller]
+    pub fn reader_pid(&self) -> u32 {
+        crate::process::children_of(self.process.pid()).next().expect("a reader")
+    }
+
     /// The log so far.
     pub fn log(&self) -> String {
         self.process.stderr()

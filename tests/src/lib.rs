@@ -22,7 +22,7 @@ pub use metrics::{Histogram, Metrics, Sample};
 pub use netns::NetNamespace;
 pub use nix::sys::signal::Signal;
 pub use paths::{cache_dir, checkout, pilotlight_binary, target_dir, unique_name};
-pub use process::{Finished, Process, Undo, run, sh};
+pub use process::{Finished, Process, Undo, children_of, run, sh};
 pub use prometheus::{Prometheus, PrometheusBuilder};
 pub use wait::{PATIENCE, eventually, eventually_within, wait_until};
 pub use workloads::{copy_program, private_workload, workload};

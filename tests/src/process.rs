@@ -151,7 +151,8 @@ fn kill_tree(pid: u32) {
     let _ = kill(process, Signal::SIGKILL);
 }
 
-fn children_of(parent: u32) -> impl Iterator<Item = u32> {
+/// The processes whose parent this is.
+pub fn children_of(parent: u32) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").expect("/proc").flatten();
     entries
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())

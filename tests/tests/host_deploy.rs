@@ -130,7 +130,7 @@ fn compose_accepts_its_file_and_the_files_it_mounts_are_valid() {
 #[test]
 fn the_unit_and_compose_grant_the_capabilities_of_the_chart() {
     let chart =
-        render("lease=true", "DaemonSet")[0]["spec"]["template"]["spec"]["containers"][0]["securityContext"]
+        render("listen.port=9947", "DaemonSet")[0]["spec"]["template"]["spec"]["containers"][0]["securityContext"]
             ["capabilities"]["add"]
             .take();
     let compose = yaml(&read("deploy/compose/compose.yaml"));

@@ -123,7 +123,8 @@ impl GoTable {
     }
 
     pub(super) fn functions(&self, elf: &Elf, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
-        ensure!(self.functions.is_sorted_by_key(|function| function[1]), "Go's function table is damaged");
+        let with_records = &self.functions[..self.functions.len() - 1];
+        ensure!(with_records.is_sorted_by_key(|function| function[1]), "Go's function table is damaged");
         elf.source.name_table(self.names, self.names_end.saturating_sub(self.names), elf.room / 2, |names| {
             let (mut read_from, mut records) = (0, Vec::new());
             for pair in self.functions.windows(2) {

@@ -27,6 +27,7 @@ use nix::{
     unistd::Pid,
 };
 use parking_lot::Mutex;
+use pilotlight_bpf::realtime::Realtime;
 use rustix::net::RecvFlags;
 
 use super::{
@@ -114,6 +115,8 @@ pub fn serve() -> Result<()> {
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     prctl::set_name(c"pilotlight-read")?;
     let (control, (in_session, all_ended)) = (io::stdin(), mpsc::channel::<()>());
+    // The unwinding thread waits for these. This one does next to nothing but start them.
+    Realtime::take();
     wire::send(&control, 0, &[], None)?;
     while let Ok(Ok(Packet { descriptor, .. })) = wire::receive(&control, RecvFlags::empty()) {
         let in_session = in_session.clone();
@@ -130,8 +133,9 @@ pub fn serve() -> Result<()> {
 
 fn converse(socket: OwnedFd) -> io::Result<()> {
     static STALLS: LazyLock<Stalls> = LazyLock::new(Stalls::default);
-    let mut session = Session::guarded_by(&STALLS);
+    let (mut session, mut realtime) = (Session::guarded_by(&STALLS), Realtime::take());
     loop {
+        realtime.account();
         let Packet { bytes, descriptor } = wire::receive(&socket, RecvFlags::empty())??;
         match session.answer(&serde_json::from_slice(&bytes)?, descriptor.as_ref().map(AsFd::as_fd)) {
             Ok(answer) => wire::send(&socket, 0, &answer.bytes, answer.descriptor.as_ref().map(AsFd::as_fd)),

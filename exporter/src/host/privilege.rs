@@ -92,3 +92,20 @@ pub fn kallsyms_advice(host: &Host) -> String {
         _ => "grant CAP_SYSLOG".into(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_before_5_15_is_too_old() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::at(root.path());
+        fs::create_dir_all(host.proc("sys/kernel")).unwrap();
+        let verdicts = ["4.19.0", "5.10.0-32-cloud-amd64", "5.15.0-91-generic", "6.1.0"].map(|release| {
+            fs::write(host.proc("sys/kernel/osrelease"), release).unwrap();
+            too_old(&host).is_some_and(|text| text.contains(release) && text.contains("supports is 5.15"))
+        });
+        assert_eq!(verdicts, [true, true, false, false]);
+    }
+}

@@ -58,7 +58,7 @@ impl Symbols {
             debug_file::find(elf, &path, &roots, debug_dirs)
         };
         if let Some(DebugFile { elf: found, root, path }) = separate.as_ref().filter(|_| !has_symtab)
-            && let Some(id) = identity(&found.source)
+            && let Some(id) = found.source.id()
         {
             let open = Some(found.source.clone());
             symbols.index(found, Names::DebugFile { root: root.clone(), path: path.clone(), id, open });
@@ -139,7 +139,7 @@ impl Symbols {
             Names::DebugFile { root, path, id, open } => {
                 let mut roots = [root.clone()].into_iter().chain(binary.whereabouts().1);
                 let same = |root: Root| {
-                    Some(Source::file(root.open(path).ok()?)).filter(|source| identity(source) == Some(*id))
+                    Some(Source::file(root.open(path).ok()?)).filter(|source| source.id() == Some(*id))
                 };
                 open.insert(roots.find_map(same).context("the debug file is gone")?).clone()
             }
@@ -170,12 +170,5 @@ impl Symbols {
         let rest =
             self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, LineTables::bytes);
         self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + self.read_bytes + rest
-    }
-}
-
-fn identity(source: &Source) -> Option<FileId> {
-    match source {
-        Source::File(file) => Some(FileId::from(&file.about)),
-        Source::Memory(_) => None,
     }
 }

@@ -3,6 +3,7 @@
 #[allow(dead_code)]
 #[path = "../host_probes/driver.rs"]
 mod driver;
+mod harm;
 mod keys;
 mod mechanisms;
 

@@ -43,7 +43,9 @@ fn a_binary_that_appears_or_is_replaced_is_probed_and_its_old_processes_stay_so(
 
     drop(old);
     wait_until("the replaced file to be closed", || {
-        let open = fs::read_dir(format!("/proc/{}/fd", exporter.process.pid())).unwrap().flatten();
+        let pids = [exporter.process.pid(), exporter.reader_pid()];
+        let open =
+            pids.into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten());
         !open.filter_map(|fd| fs::read_link(fd.path()).ok()).any(|file| file.ends_with("server (deleted)"))
     });
 }

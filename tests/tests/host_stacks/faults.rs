@@ -13,7 +13,8 @@ use crate::{
 };
 
 fn descriptors(exporter: &Exporter) -> Vec<String> {
-    let entries = fs::read_dir(format!("/proc/{}/fd", exporter.process.pid())).unwrap();
+    let pids = [exporter.process.pid(), exporter.reader_pid()];
+    let entries = pids.into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap());
     entries.filter_map(|entry| Some(fs::read_link(entry.ok()?.path()).ok()?.display().to_string())).collect()
 }
 

@@ -115,7 +115,7 @@ fn rust_is_whole_and_demangled() {
 
 #[test]
 fn stripped_go_is_whole_and_named() {
-    for build in ["chain_go", "chain_go_pie"] {
+    for build in ["chain_go", "chain_go_pie", "chain_go_lld"] {
         // The rest is the collector's and the scheduler's.
         assert_whole(
             build,

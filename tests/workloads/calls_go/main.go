@@ -1,6 +1,7 @@
 // Calls main.(*Tree).Descend 50 deep in each of 20 goroutines, whose stacks grow and move on the
 // way, and main.total 100 times, half of which panic.
 //
+// build calls_go_lld: CGO_ENABLED=1 go build -buildmode=pie -ldflags='-s -linkmode=external -extldflags=-fuse-ld=lld' -o $OUT $SRC
 // build calls_go: CGO_ENABLED=0 go build -ldflags=-s -o $OUT $SRC
 package main
 

@@ -1,5 +1,6 @@
 // Allocates on several goroutines, under a known call chain: chain_go MILLISECONDS.
 // build chain_go: CGO_ENABLED=0 go build -ldflags='-s -w' -o $OUT $SRC
+// build chain_go_lld: CGO_ENABLED=1 go build -buildmode=pie -ldflags='-s -linkmode=external -extldflags=-fuse-ld=lld' -o $OUT $SRC
 // build chain_go_pie: CGO_ENABLED=1 go build -buildmode=pie -ldflags='-s -w -linkmode=external' -o $OUT $SRC
 package main
 

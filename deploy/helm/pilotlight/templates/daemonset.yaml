@@ -70,7 +70,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [{{ concat (.Values.capabilities | default list) (ternary (list "LEASE") list (not (empty .Values.lease))) | uniq | join ", " }}]
+              add: [{{ concat (.Values.capabilities | default list) (.Values.extraCapabilities | default list) | uniq | join ", " }}]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}

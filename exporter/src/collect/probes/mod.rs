@@ -10,7 +10,7 @@ mod probe;
 mod programs;
 mod quota;
 mod roots;
-mod sites;
+pub mod sites;
 mod slots;
 mod slow;
 mod totals;

@@ -8,6 +8,7 @@ use std::{
 use pilotlight_bpf::{
     process_log::Change,
     raw_sample::{RawSample, SampleQueue},
+    realtime::Realtime,
     stack_ring::StackRing,
 };
 
@@ -78,9 +79,10 @@ impl Drain {
 
     /// Works until it is told to stop, and says up to when it has taken the stacks.
     pub fn run(mut self, passes: &Sender<Pass>) -> u64 {
-        let mut is_behind = false;
+        let (mut is_behind, mut realtime) = (false, Realtime::take());
         loop {
             vitals::progress();
+            realtime.account();
             self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { INTERVAL_MS });
             // A ring that is given up before the pass begins has been written to for the last time.
             let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();

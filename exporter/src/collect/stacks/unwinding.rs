@@ -6,6 +6,8 @@ use std::sync::{
     mpsc::{Receiver, SyncSender, TrySendError},
 };
 
+use pilotlight_bpf::realtime::Realtime;
+
 use super::{State, Trigger, counts::Loss, drain::Pass};
 use crate::{
     host::Host,
@@ -23,8 +25,10 @@ const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batches: &SyncSender<Batch>) {
     let shares = || state.options.lock().shares;
     let (mut unwinder, mut kernel_code, mut upkeep_at) = (Unwinder::new(host, shares()), Vec::new(), 0);
+    let mut realtime = Realtime::take();
     while let Ok(first) = passes.recv() {
         vitals::progress();
+        realtime.account();
         // All that is known of later execs keeps a sample from being given the next program's mappings.
         let pass = passes.try_iter().fold(first, join);
         if pass.follows_gap {
@@ -32,6 +36,7 @@ pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batc
         }
         let samples = pass.samples.into_iter().inspect(|sample| {
             state.raw_bytes.fetch_sub(sample.bytes(), Relaxed);
+            realtime.account();
         });
         let mut batch = unwinder.take(pass.until, pass.changes, samples);
         state.raw_bytes.fetch_sub(pass.other_bytes, Relaxed);

@@ -5,7 +5,7 @@ mod index;
 mod kubelet;
 mod naming;
 mod node_files;
-mod path;
+pub mod path;
 mod runtime;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,6 @@
 //! The server and its reloads, over loopback.
 
+mod crowding;
 mod reload;
 mod routes;
 

@@ -5,7 +5,11 @@ use crate::model::{Window, WindowPart};
 
 impl TestNode {
     /// Closes the window of 10 s that starts at that Unix second.
-    fn close(&self, second: u64, increases: impl IntoIterator<Item = (&'static str, Labels, f64)>) {
+    pub(super) fn close(
+        &self,
+        second: u64,
+        increases: impl IntoIterator<Item = (&'static str, Labels, f64)>,
+    ) {
         let [start, end] =
             [second, second + 10].map(|time| SystemTime::UNIX_EPOCH + Duration::from_secs(time));
         let mut part = WindowPart::default();

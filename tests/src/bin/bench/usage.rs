@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, process::Command, str::FromStr};
 
-use pilotlight_tests::{Process, workload};
+use pilotlight_tests::{Process, children_of, workload};
 
 const MIB: f64 = 1048576.0;
 
@@ -43,10 +43,15 @@ impl Usage {
                 infos.iter().filter_map(|info| Some((field::<u64>(info, id)?, field::<f64>(info, value)?)));
             objects.collect::<BTreeMap<_, _>>().values().sum::<f64>()
         };
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
-        let memory = |name| field::<f64>(&status, name).expect("a memory figure") / 1024.0;
+        let figure = |pid, name| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
+            field::<f64>(&status, name).expect("a memory figure") / 1024.0
+        };
+        // The reader process shares its code with the main one.
+        let memory =
+            |name| figure(pid, name) + children_of(pid).map(|reader| figure(reader, "RssAnon:")).sum::<f64>();
         Self {
-            process: cpu_seconds(pid),
+            process: children_of(pid).chain([pid]).map(cpu_seconds).sum(),
             bpf: sum("prog_id:", "run_time_ns:") / 1e9,
             anonymous: memory("RssAnon:"),
             resident: memory("VmRSS:"),
