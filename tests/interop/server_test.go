@@ -142,14 +142,15 @@ func TestRequestsPastALimitGetAClearRefusal(t *testing.T) {
 	var waiting []net.Conn
 	eventually(t, "a refusal", func() bool {
 		waiting = append(waiting, e.dial(t, "GET /debug/pprof/profile?seconds=300 HTTP/1.1\r\nHost: a\r\n\r\n"))
-		got := e.request(t, "GET", "/metrics", nil)
+		got := e.request(t, "GET", "/windows", nil)
 		return got.status == 429 && got.header.Get("Retry-After") != "" && bytes.Contains(got.body, []byte("server.max_requests"))
 	})
 	e.get(t, "/-/healthy")
+	e.get(t, "/metrics")
 	for _, connection := range waiting {
 		connection.Close()
 	}
-	eventually(t, "the room of those that hung up", func() bool { return e.request(t, "GET", "/metrics", nil).status == 200 })
+	eventually(t, "the room of those that hung up", func() bool { return e.request(t, "GET", "/windows", nil).status == 200 })
 }
 
 func TestClientsThatStallAreDisconnected(t *testing.T) {

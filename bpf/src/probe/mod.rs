@@ -24,7 +24,7 @@ pub use self::{
     options::{Attachment, Options, Slow},
     scope::Scope,
     series::{Argument, MAX_ARGUMENTS, MAX_POINTERS, OVERFLOW_SERIES, SeriesKey, Split, TEXT_BYTES},
-    sites::{Departure, UserSite},
+    sites::{Departure, Outside, UserSite},
     timer::{Counters, Timer},
 };
 

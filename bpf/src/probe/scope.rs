@@ -37,10 +37,12 @@ impl Scope {
 
 /// Whether attaching to a part failed only since its process has ended.
 pub(crate) fn has_ended(part: Option<u32>, error: &anyhow::Error) -> bool {
-    let is_gone = |pid| {
-        fs::read_link(format!("/proc/{pid}/exe")).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-    };
     part.is_some_and(is_gone) || error.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::ESRCH)
+}
+
+/// A zombie is gone too.
+pub(crate) fn is_gone(pid: u32) -> bool {
+    fs::read_link(format!("/proc/{pid}/exe")).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
 fn empty_program() -> Option<OwnedFd> {

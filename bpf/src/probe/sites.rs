@@ -7,7 +7,7 @@ use libbpf_rs::{Link, ProgramMut};
 
 use super::{
     attach,
-    scope::{HAS_UPROBE_MULTI, Scope, has_ended},
+    scope::{HAS_UPROBE_MULTI, Scope, has_ended, is_gone},
     skel::types::site_role,
 };
 
@@ -59,6 +59,16 @@ impl UserSite {
 pub(super) struct Links {
     pub entries: Vec<Link>,
     pub exits: Vec<Link>,
+}
+
+/// The uprobes that a new scope leaves out.
+pub struct Outside(pub(super) BTreeMap<Option<u32>, Links>);
+
+impl Outside {
+    /// Removes them, and says whether a process that still runs had any.
+    pub fn detach(self) -> bool {
+        self.0.into_keys().filter(|part| !part.is_some_and(is_gone)).count() > 0
+    }
 }
 
 /// One file with the probed function in it.

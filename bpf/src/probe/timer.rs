@@ -21,7 +21,7 @@ use super::{
     options::{choose_programs, set_constants},
     recursion_misses, run_with,
     scope::{HAS_UPROBE_MULTI, Scope},
-    sites::{Links, ProbedFile},
+    sites::{Links, Outside, ProbedFile},
     skel::{ProbeSkel, ProbeSkelBuilder, types::cpu_state},
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
@@ -194,18 +194,21 @@ impl Timer {
 
     /// Changes a file's scope, and hands over the uprobes that lie outside it, since they are slow to drop.
     /// [`Self::fill_scope`] places the new ones.
-    pub fn set_scope(&mut self, id: u64, scope: Scope) -> impl Sized + use<> {
-        self.files.get_mut(&id).map(|file| {
+    pub fn set_scope(&mut self, id: u64, scope: Scope) -> Outside {
+        Outside(self.files.get_mut(&id).map_or_else(BTreeMap::new, |file| {
             let (parts, links) = (scope.parts(), std::mem::take(&mut file.links).into_iter());
             let outside: BTreeMap<_, _>;
             (file.links, outside) = links.partition(|(part, _)| parts.contains(part));
             file.scope = scope;
             outside
-        })
+        }))
     }
 
-    /// Places the uprobes that a file's scope lacks.
-    pub fn fill_scope(&mut self, id: u64) -> Result<()> {
+    /// Places the uprobes that a file's scope lacks. With `strands_calls`, it first gives up those in progress.
+    pub fn fill_scope(&mut self, id: u64, strands_calls: bool) -> Result<()> {
+        if strands_calls {
+            self.detached += self.remove_calls(Duration::ZERO);
+        }
         let file = self.files.get_mut(&id).filter(|_| self.attached);
         file.map_or(Ok(()), |file| file.attach(uprobe_program(&self.instance)))
     }

@@ -30,8 +30,8 @@ auth:
 
 # docs/kernels.md says what each is for.
 capabilities: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
-# These are granted too. They keep a probed binary from being rewritten under its breakpoints, and
-# the rings drained on an overloaded node.
+# Granted too if SYS_ADMIN is. They keep a probed binary from being rewritten under its breakpoints,
+# and the rings drained on an overloaded node.
 extraCapabilities: [LEASE, SYS_NICE]
 
 # The volume for downloads from debuginfod, which take up to 3GiB. By default, an emptyDir.

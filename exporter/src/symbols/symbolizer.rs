@@ -100,7 +100,7 @@ impl Jit {
         if self.map.was_found() {
             waited > SECOND || (waited > 0 && self.map.find(address).is_none())
         } else {
-            waited >= ((now - self.first_seen) / 4).clamp(SECOND, MAX_PERF_MAP_INTERVAL)
+            waited >= ((now - self.first_seen) / 4).clamp(SECOND / 4, MAX_PERF_MAP_INTERVAL)
         }
     }
 }

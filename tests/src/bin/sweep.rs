@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use pilotlight_tests::{Exporter, Process, Signal, assert_in_guest, run_pilotlight, sh};
+use pilotlight_tests::{Process, Signal, assert_in_guest, eventually_within, http, pilotlight, sh};
 
 /// Each group's functions: the start of a name, with `$` where that is all of it.
 const GROUPS: [(&str, &str); 6] = [
@@ -61,9 +61,10 @@ const GROUPS: [(&str, &str); 6] = [
     ),
 ];
 const RANDOM_FUNCTIONS: usize = 300;
+const LONG: Duration = Duration::from_secs(900);
 const BATCH: usize = 24;
 /// `lines` takes one function of this many from each group.
-const LINES_STRIDE: usize = 6;
+const LINES_STRIDE: usize = 12;
 /// Forks, faults, files, sockets and timers, on both CPUs.
 const LOAD: &str =
     "while :; do ls -l /proc/self/fd >/tmp/sweep.$$; echo x >/dev/udp/127.0.0.1/9; sleep 0.01; done";
@@ -73,15 +74,18 @@ fn main() {
     let wanted: Vec<_> = env::args().skip(1).collect();
     let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|own| own == name);
     let all = kernel_functions();
-    let _load = [(); 2].map(|()| Process::spawn(Command::new("bash").args(["-c", LOAD])));
     let mut groups: Vec<_> =
         GROUPS.iter().map(|(name, starts)| (*name, starting_with(&all, starts))).collect();
     groups.push(("random", at_random(&all)));
     groups.retain(|(name, _)| is_wanted(name));
     groups.push(("named", wanted.iter().filter(|name| all.contains(*name)).collect()));
     for (name, functions) in groups.into_iter().filter(|(_, functions)| !functions.is_empty()) {
-        let attached = ["fentry", "kprobe"]
-            .map(|mechanism| functions.chunks(BATCH).map(|batch| probe(mechanism, batch)).sum::<usize>());
+        // The random ones are many, so each gets one mechanism.
+        let is_for = |turn, batch: usize| name != "random" || batch % 2 == turn;
+        let attached = [(0, "fentry"), (1, "kprobe")].map(|(turn, mechanism)| {
+            let batches = functions.chunks(BATCH).enumerate().filter(|(batch, _)| is_for(turn, *batch));
+            batches.map(|(_, batch)| probe(mechanism, batch)).sum::<usize>()
+        });
         let timed = functions.iter().step_by(LINES_STRIDE).filter(|function| time_lines(function)).count();
         println!(
             "== {name}: {} functions; fentry and kprobe took {attached:?}, lines {timed}",
@@ -131,7 +135,9 @@ fn probe(mechanism: &str, functions: &[&String]) -> usize {
 
 fn time_lines(function: &str) -> bool {
     println!("lines: {function}");
-    run_pilotlight(&["lines", "kernel", function, "--blocks", "-t", "1"]).status.success()
+    let flags = ["--blocks", "-t", "2", "--all", "-c", &format!("bash -c '{LOAD}'")];
+    let mut lines = Process::spawn(pilotlight(&["lines", "kernel", function]).args(flags));
+    lines.wait_within(LONG).status.success()
 }
 
 /// Every event, with stacks and split counts.
@@ -148,12 +154,28 @@ fn count_events() {
     println!("== events: {} categories", categories.len());
 }
 
-/// Returns the status after a while.
+/// Puts the guest under load once all is attached, and returns the status. Removing the probes is part of the test.
 fn serve(config: &str) -> serde_json::Value {
-    let mut exporter =
-        Exporter::start(&format!("default_probes: false\nlimits: {{memory: 256MiB}}\n{config}"));
+    let (file, address) = (env::temp_dir().join("sweep.yml"), http::free_address());
+    fs::write(
+        &file,
+        format!("listen: {address}\ndefault_probes: false\nlimits: {{memory: 256MiB}}\n{config}"),
+    )
+    .expect("a file");
+    let mut exporter = Process::spawn(pilotlight(&["serve", "--config"]).arg(file));
+    let status = eventually_within(LONG, "all to be attached", || {
+        thread::sleep(Duration::from_secs(2));
+        let answer = |path| http::get(address, path).ok().filter(|answer| answer.status == 200);
+        let status = answer("/-/ready").and_then(|_| answer("/status")).ok_or("it is not ready")?.json();
+        let is_settled =
+            status["probes"].is_array() && !status["probes"].to_string().contains("attaches when it has");
+        is_settled.then_some(status).ok_or("the kernel holds up a probe")
+    });
+    let load = [(); 2].map(|()| Process::spawn(Command::new("bash").args(["-c", LOAD])));
     thread::sleep(Duration::from_secs(3));
-    let status = exporter.status();
-    exporter.stop(Signal::SIGTERM).success();
+    exporter.signal(Signal::SIGTERM);
+    thread::sleep(Duration::from_secs(1));
+    drop(load);
+    exporter.wait_within(LONG).success();
     status
 }

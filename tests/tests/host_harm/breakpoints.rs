@@ -42,11 +42,11 @@ fn run_once(program: &Path) -> Finished {
 #[test]
 fn with_a_pid_as_the_target_no_other_process_gets_a_breakpoint() {
     let program = private_workload("calls");
-    let [mut target, earlier] = [(); 2].map(|()| Calls::start(&mut Command::new(&program)));
+    let [mut target, mut earlier] = [(); 2].map(|()| Calls::start(&mut Command::new(&program)));
     let (path, pid) = (program.to_str().unwrap(), target.process.pid().to_string());
-    let assert_alone = |target: &Calls| {
+    let assert_alone = |target: &Calls, earlier: &Calls| {
         let later = Calls::start(&mut Command::new(&program));
-        let found = [target, &earlier, &later].map(|calls| breakpoints_in(calls.process.pid()) > 0);
+        let found = [target, earlier, &later].map(|calls| breakpoints_in(calls.process.pid()) > 0);
         assert_eq!(found, [true, false, false]);
     };
     for (command, key) in
@@ -54,18 +54,20 @@ fn with_a_pid_as_the_target_no_other_process_gets_a_breakpoint() {
     {
         let flags = ["--pid", &pid, "--cpu-per-core", "off", "-o", "json"];
         let mut timer = start_one_shot(&[&command[..], &flags].concat());
-        assert_alone(&target);
+        assert_alone(&target, &earlier);
         target.run("sleepers", 7, 1);
         assert_eq!(timer.stop(Signal::SIGINT).success().json()[key], 7);
         assert_eq!(breakpoints_in(target.process.pid()), 0);
     }
 
-    let exporter = Exporter::start(&probe("tick", &program));
-    assert!(breakpoints_in(earlier.process.pid()) > 0);
-    exporter.reload(&format!("{}\ntargets: {{pids: [{pid}]}}", probe("tick", &program))).ok();
-    assert_alone(&target);
-    target.run("tick", 100, 0);
-    assert_eq!(calls_of(&exporter.metrics(), "tick"), 100.0);
+    let exporter = Exporter::start(&probe("delay", &program));
+    earlier.begin("delay", 1, 600_000_000);
+    wait_until("the call to begin", || status_of(&exporter, "delay")["in_progress"] == 1);
+    exporter.reload(&format!("{}\ntargets: {{pids: [{pid}]}}", probe("delay", &program))).ok();
+    assert_alone(&target, &earlier);
+    target.run("delay", 100, 1);
+    let metrics = exporter.metrics();
+    assert_eq!((durations_of(&metrics, "delay").count, lost(&metrics, "detached")), (100.0, 1.0));
 }
 
 #[test]

@@ -136,10 +136,8 @@ fn a_log_that_nobody_reads_holds_up_neither_the_budget_nor_a_writer_nor_the_exit
     calls.begin("paced", 600_000, 100_000_000);
     wait_until("the budget", || exporter.metric("pilotlight_coverage_ratio", &[("name", "tick")]) < 0.5);
     drop(calls);
-    // It fails for as long as there is a lease.
-    eventually("the lease to go", || {
-        File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&program).ok()
-    });
+    // The kernel would break the lease itself after 45 s.
+    sh(&format!("timeout 40 tee -a {} </dev/null", program.display()));
     exporter.process.stop(Signal::SIGTERM).success();
 }
 

@@ -59,7 +59,9 @@ fn no_stack_is_taken_of_a_former_target_even_of_a_call_that_was_in_progress() {
     former.begin("delay", 1, 3_000_000);
     wait_until("the call to begin", || status_of(&exporter, "delay")["in_progress"] == 1);
     former.process.signal(Signal::SIGSTOP);
-    exporter.reload(&(config + &targeting(&target))).ok();
+    // By name, so that the former target keeps its breakpoints.
+    target.run("rename", 1, 1);
+    exporter.reload(&(config + "targets: {comms: [name0]}")).ok();
     assert_eq!(status_of(&exporter, "delay")["in_progress"], 1, "the call is to outlast the reload");
     former.process.signal(Signal::SIGCONT);
     former.run("callers", 1, 2000);

@@ -63,12 +63,29 @@ fn the_binary_alone_with_busybox_does_the_main_job_and_resolves_host_names() {
 fn the_deb_runs_under_its_hardened_unit_and_reloads_and_purges() {
     let package = built(&format!("dist/pilotlight_{VERSION}_amd64.deb"));
     let output = in_guest(|guest| {
-        guest.args(["--systemd", "6.12"]).args([script("deb.sh"), package, workload("chain")])
+        guest.args(["--systemd", "6.12"]).args([
+            script("deb.sh"),
+            package,
+            workload("chain"),
+            workload("chain_inside"),
+        ])
     });
     let (metrics, stacks) = output.split_once("@@\n").unwrap();
     let metrics = Metrics::parse(metrics);
     assert_main_job(&metrics, &Folded::parse(stacks));
     assert!(metrics.sum("pilotlight_events_total", &[]) > 0.0, "{}", metrics.text);
+}
+
+#[test]
+fn under_lockdown_it_says_so_even_where_securityfs_is_out_of_sight() {
+    let (prefix, root) = (unpacked_tarball(), TempDir::new().unwrap());
+    fs::copy(prefix.path().join("bin/pilotlight"), root.path().join("pilotlight")).unwrap();
+    let script = "test ! -e /sys/kernel/security/lockdown && ! /pilotlight serve 2>&1";
+    let output = in_guest(|guest| {
+        guest.args(["--append", "lockdown=confidentiality", "--bare"]).arg(root.path());
+        guest.args(["6.12", "/bin/busybox", "sh", "-c", script])
+    });
+    assert!(output.contains("kernel lockdown is set to confidentiality"), "{output}");
 }
 
 #[test]

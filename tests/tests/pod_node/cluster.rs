@@ -63,6 +63,15 @@ pub fn submit(method: &str, path: &str, object: &Value) {
     assert!((200..300).contains(&response.status), "{}", response.text());
 }
 
+/// Whether the API server would take a pod into a namespace, or else its answer.
+pub fn admission(namespace: &str, template: &Value) -> Result<(), String> {
+    let pod = json!({"metadata": {"name": "trial"}, "spec": template["spec"]}).to_string();
+    let (path, headers) =
+        (format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), [("content-type", "application/json")]);
+    let response = http::request(API, "POST", &path, &headers, pod.as_bytes()).unwrap();
+    if response.status == 201 { Ok(()) } else { Err(response.text()) }
+}
+
 /// A running pod, deleted on drop.
 pub struct Pod {
     path: String,
@@ -125,4 +134,9 @@ pub static CHART: LazyLock<()> = LazyLock::new(|| {
         .success();
     let secret = json!({"metadata": {"name": "scrape"}, "stringData": {"token": "sesame"}});
     submit("POST", "/api/v1/namespaces/pilotlight/secrets", &secret);
+    // There is no controller to take up the quota.
+    let path = "/api/v1/namespaces/pilotlight/resourcequotas/pilotlight";
+    let mut quota = get(path);
+    quota["status"] = json!({"hard": quota["spec"]["hard"], "used": {"pods": "0"}});
+    submit("PUT", &format!("{path}/status"), &quota);
 });

@@ -7,9 +7,9 @@ use pilotlight_tests::{
     workload,
 };
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
-use crate::cluster::{CHART, LONG, MONITORING, Pod, get, submit};
+use crate::cluster::{CHART, LONG, MONITORING, Pod, admission, get, submit};
 
 const PORT: u16 = 9947;
 const CONFIG_MAP: &str = "/api/v1/namespaces/pilotlight/configmaps/pilotlight";
@@ -29,6 +29,27 @@ fn start_shop() -> Pod {
         "resources": {"limits": {"cpu": "300m"}}, "volumeMounts": [{"name": "program", "mountPath": "/shop"}]});
     let volume = json!({"name": "program", "hostPath": {"path": workload("chain_static")}});
     Pod::start("default", "shop", json!({"spec": {"containers": [container], "volumes": [volume]}}))
+}
+
+/// A pod whose stripped program runs generated code that a perf map names; a debuginfod with its symbols; its URL.
+fn start_engine() -> (Pod, (Process, TempDir), String) {
+    let (full, files, address) = (workload("chain_inside"), TempDir::new().unwrap(), http::free_address());
+    let container = json!({"name": "main", "image": "localhost/busybox:test", "command": ["/engine", "jit", "900000"],
+        "resources": {"limits": {"cpu": "300m"}}, "volumeMounts": [{"name": "program", "mountPath": "/engine"}]});
+    let volume = json!({"name": "program", "hostPath": {"path": full.with_extension("stripped")}});
+    let pod =
+        Pod::start("default", "engine", json!({"spec": {"containers": [container], "volumes": [volume]}}));
+    let code =
+        eventually("its code", || pod.log().strip_prefix("code at ").map(|code| code.trim().to_owned()));
+    let (full, top) = (full.display(), files.path().display());
+    sh(&format!(
+        "cd /proc/$(pgrep --exact engine)/root; mkdir -p tmp; echo '{code} 10 generated_loop' >tmp/perf-1.map
+         install -D {full} {top}/buildid/$(readelf -n {full} | sed -n 's/.*Build ID: //p')/debuginfo"
+    ));
+    let server = Process::spawn(
+        Command::new("busybox").args(["httpd", "-f", "-p", &address.to_string(), "-h"]).arg(files.path()),
+    );
+    (pod, (server, files), format!("http://{address}"))
 }
 
 /// A Prometheus with the job that the Operator makes of the PodMonitor, and the PrometheusRule's
@@ -67,6 +88,10 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     *CHART;
     let template =
         get("/apis/apps/v1/namespaces/pilotlight/daemonsets/pilotlight")["spec"]["template"].take();
+    assert!(
+        admission("default", &template).unwrap_err().contains("insufficient quota to match these scopes")
+    );
+    eventually_within(LONG, "the chart's quota", || admission("pilotlight", &template));
     let exporter = Pod::start("pilotlight", "pilotlight-abcde", template);
     let address = SocketAddr::new(exporter.address.parse().unwrap(), PORT);
     assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
@@ -112,10 +137,11 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     }
     drop((prometheus, listener, victim));
 
+    let (_engine, _server, debuginfod) = start_engine();
     let mut config_map = get(CONFIG_MAP);
     let file = &mut config_map["data"]["pilotlight.yml"];
-    *file =
-        format!("{}probes: [vfs_open]\nevents: [{{match: sched_switch}}]\n", file.as_str().unwrap()).into();
+    let probes = "probes: [vfs_open, {function: outer, binary: /engine}]\nevents: [{match: sched_switch}]";
+    *file = format!("{}{probes}\ncpu: {{debuginfod: ['{debuginfod}']}}\n", file.as_str().unwrap()).into();
     submit("PUT", CONFIG_MAP, &config_map);
     eventually_within(LONG, "the new probe and event", || {
         let metrics = Metrics::parse(&fetch(address, "/metrics"));
@@ -124,4 +150,21 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
             .then_some(())
             .ok_or("they are not there")
     });
+    eventually_within(LONG, "names from debuginfod and from the perf map", || {
+        let stacks =
+            Folded::parse(&fetch(address, "/debug/pprof/profile?seconds=2&format=folded&pod=engine"));
+        (stacks.count(|stack| stack.has_chain(&["outer", "generated_loop"])) > 0).then_some(()).ok_or(stacks)
+    });
+    // The probe takes its names from the download too, once a reload tries it anew.
+    config_map = get(CONFIG_MAP);
+    let file = &mut config_map["data"]["pilotlight.yml"];
+    *file = file.as_str().unwrap().replace("{function: outer", "{name: inside, function: outer").into();
+    submit("PUT", CONFIG_MAP, &config_map);
+    eventually_within(LONG, "the probe in the container", || {
+        let up =
+            Metrics::parse(&fetch(address, "/metrics")).sum("pilotlight_probe_up", &[("probe", "inside")]);
+        (up == 1.0).then_some(()).ok_or_else(|| exporter.log())
+    });
+    assert!(sh("cat /proc/locks").contains("LEASE"));
+    assert_eq!(sh("ps -eLo comm=,policy= | awk '$1 == \"drain\" { print $2 }'"), "RR\n");
 }

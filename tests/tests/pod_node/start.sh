@@ -61,6 +61,19 @@ contexts: [{name: it, context: {cluster: it, user: it}}]
 current-context: it
 END
     install -D kubeconfig "$HOME/.kube/config"
+    # As on GKE.
+    cat >admission.yaml <<END
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins:
+  - name: ResourceQuota
+    configuration:
+      apiVersion: apiserver.config.k8s.io/v1
+      kind: ResourceQuotaConfiguration
+      limitedResources:
+        - resource: pods
+          matchScopes: [{scopeName: PriorityClass, operator: In, values: [system-node-critical]}]
+END
     daemon etcd --data-dir=/var/lib/etcd --heartbeat-interval=1000 --election-timeout=5000 --unsafe-no-fsync
     daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
         --tls-cert-file="$kit/node.crt" --tls-private-key-file="$kit/node.key" \
@@ -68,7 +81,7 @@ END
         --token-auth-file=tokens.csv --service-account-issuer=test --service-account-key-file="$kit/node.key" \
         --service-account-signing-key-file="$kit/node.key" --kubelet-preferred-address-types=InternalIP \
         --allow-privileged=false --disable-admission-plugins=ServiceAccount,TaintNodesByCondition \
-        --enable-priority-and-fairness=false --watch-cache=false
+        --enable-priority-and-fairness=false --watch-cache=false --admission-control-config-file=admission.yaml
     daemon kubectl proxy --port=8001
 }
 

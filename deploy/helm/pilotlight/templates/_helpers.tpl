@@ -34,3 +34,10 @@ requests:
 limits:
   memory: {{ div (mul $mebibytes 3) 2 }}Mi
 {{- end }}
+
+{{/* Beside SYS_ADMIN, the extra ones add next to no power. A narrower list is left as it is. */}}
+{{- define "pilotlight.capabilities" -}}
+{{- $chosen := .Values.capabilities | default list }}
+{{- $extra := has "SYS_ADMIN" $chosen | ternary (.Values.extraCapabilities | default list) list }}
+{{- concat $chosen $extra | uniq | join ", " }}
+{{- end }}

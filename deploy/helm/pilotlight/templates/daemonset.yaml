@@ -70,7 +70,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [{{ concat (.Values.capabilities | default list) (.Values.extraCapabilities | default list) | uniq | join ", " }}]
+              add: [{{ include "pilotlight.capabilities" . }}]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}

@@ -136,7 +136,6 @@ impl Binaries {
         let mut refused = Vec::new();
         self.probed.retain(|&id, probed| {
             let casualty = probed.guard.casualty(&programs.context, &probed.offsets);
-            casualty.iter().for_each(|cause| tracing::error!("{}: {cause}", probed.path.display()));
             let Some(cause) = casualty.or_else(|| {
                 let scope = probed.guard.scope(&programs.context);
                 let is_new = std::mem::replace(&mut probed.scope, scope.clone()) != scope;
@@ -145,6 +144,7 @@ impl Binaries {
                 return true;
             };
             programs.remove_file(id);
+            tracing::error!("{}: {cause}", probed.path.display());
             refused.push((Identity::from(&probed.about), format!("{}: {cause}", probed.path.display())));
             false
         });

@@ -134,8 +134,10 @@ impl Programs {
     /// Moves a file's uprobes to other processes.
     pub fn set_scope(&self, id: u64, scope: Scope) -> Result<()> {
         let Some(running) = self.running() else { return Ok(()) };
-        drop(running.with(|timed, _| timed.timer.set_scope(id, scope)));
-        running.with(|timed, _| timed.timer.fill_scope(id)).map_err(|error| anyhow!(explain(&error)))
+        let strands_calls = running.with(|timed, _| timed.timer.set_scope(id, scope)).detach();
+        running
+            .with(|timed, _| timed.timer.fill_scope(id, strands_calls))
+            .map_err(|error| anyhow!(explain(&error)))
     }
 
     /// Takes the uprobes out of a file.

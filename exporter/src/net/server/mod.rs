@@ -45,6 +45,8 @@ const MAX_CAPTURES: usize = 16;
 const MAX_SCRAPES: usize = 32;
 /// An answer may take this much even when memory is short: the plan sets it aside.
 const LEAST_ANSWER_BYTES: usize = 2 << 20;
+/// For the reader process, and for what the other threads take while an answer is built.
+const HEADROOM_BYTES: usize = 5 << 20;
 
 /// The routes, under one config.
 struct Server {
@@ -146,7 +148,11 @@ impl Server {
 
     /// The memory that the answer which is being built may take.
     fn answer_room(&self) -> usize {
-        self.node.spare_memory().max(LEAST_ANSWER_BYTES).min(self.plan.largest_answer)
+        self.node
+            .spare_memory()
+            .saturating_sub(HEADROOM_BYTES)
+            .max(LEAST_ANSWER_BYTES)
+            .min(self.plan.largest_answer)
     }
 
     fn count_request(&self) -> Result<SemaphorePermit<'_>, Refusal> {

@@ -68,9 +68,9 @@ async fn requests_from_before_a_reload_count_towards_its_limit() {
     let node = TestNode::start(ANY_PORT);
     let (in_flight, capture) = node.begin_capture().await;
     assert_eq!(node.post_reload(&format!("{ANY_PORT}server: {{max_requests: 1}}")).await.0, 200);
-    assert_eq!(node.get("/status").await.0, 429);
+    assert_eq!(node.get("/windows").await.0, 429);
     capture.send(no_stacks()).unwrap();
-    assert_eq!((in_flight.await.unwrap().0, node.get("/status").await.0), (200, 200));
+    assert_eq!((in_flight.await.unwrap().0, node.get("/windows").await.0), (200, 200));
 }
 
 #[tokio::test]
