@@ -1,13 +1,18 @@
-//! Caches that are bounded in bytes.
+//! Bounded caches.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    hash::Hash,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
 
-use crate::model::SECOND;
+use crate::model::{Frame, SECOND};
 
 /// What has not been used for this long is dropped, whatever room there is.
 const IDLE: u64 = 600 * SECOND;
+const MAX_CACHED_ADDRESSES: usize = 1 << 16;
 
 /// Values by serial number, of which the least recently used go first.
 pub struct Cache<V> {
@@ -64,6 +69,19 @@ impl<V> Cache<V> {
         }
         total
     }
+}
+
+/// Keeps the frame for an address. A table that is full starts again.
+pub fn remember<K: Hash + Eq>(
+    frames: &mut FxHashMap<K, Arc<Frame>>,
+    address: K,
+    frame: Arc<Frame>,
+) -> Arc<Frame> {
+    if frames.len() >= MAX_CACHED_ADDRESSES {
+        frames.clear();
+    }
+    frames.insert(address, frame.clone());
+    frame
 }
 
 /// Runs a parser on a stranger's file: should it panic, only that file's result is lost.

@@ -8,6 +8,7 @@ mod file;
 mod jit;
 mod kallsyms;
 pub mod kernel;
+mod kernel_frames;
 mod lookup;
 mod name;
 mod symbol;
@@ -17,8 +18,9 @@ pub mod variant;
 pub use self::{
     downloads::Fetch,
     kallsyms::Kallsyms,
+    kernel_frames::KernelCode,
     lookup::{Unresolved, cold_parts, did_you_mean, lookup},
     name::last_segments,
     symbol::{Symbol, Symbols},
-    symbolizer::{Address, Failures, KernelCode, Sources, Symbolizer},
+    symbolizer::{Address, Failures, Sources, Symbolizer},
 };

@@ -1,16 +1,16 @@
 //! Turns addresses into frames.
 
-use std::{hash::Hash, mem, path::PathBuf, sync::Arc};
+use std::{mem, path::PathBuf, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
 use super::{
     Fetch,
-    cache::{Cache, guarded},
+    cache::{Cache, guarded, remember},
     downloads::Downloads,
     file::Symbols,
     jit::{self, PerfMap},
-    kernel::KernelSymbols,
+    kernel_frames::{KernelCode, KernelFrames},
 };
 use crate::{
     binary::Elf,
@@ -19,9 +19,6 @@ use crate::{
     model::{Frame, Frames, Line, Module, ModuleKind, SECOND},
 };
 
-const MAX_CACHED_ADDRESSES: usize = 1 << 16;
-/// A module that was unloaded, or replaced at the same address, is noticed within this time.
-const MODULES_INTERVAL: u64 = 10 * SECOND;
 /// Most JITs never write a perf map, so one that is missing is looked for ever more rarely, up to this.
 const MAX_PERF_MAP_INTERVAL: u64 = 5 * SECOND;
 /// When room is short, what has not been used for this long gives way. What is in use never does, since it
@@ -39,13 +36,6 @@ pub enum Address {
     Unreadable { module: Arc<Module>, offset: u64 },
     Jit(u64),
     Unmapped,
-}
-
-/// A BPF program or trampoline that came or, without a name, went.
-pub struct KernelCode {
-    pub address: u64,
-    pub size: u64,
-    pub name: Option<String>,
 }
 
 /// Where names come from, besides a file's own symbols.
@@ -122,9 +112,7 @@ pub struct Symbolizer {
     jit_module: Arc<Module>,
     /// The processes whose perf maps may be open.
     open_jits: Vec<u64>,
-    kernel: Option<KernelSymbols>,
-    kernel_frames: FxHashMap<u64, Arc<Frame>>,
-    modules_seen_at: u64,
+    kernel: KernelFrames,
     downloads: Option<Downloads>,
 }
 
@@ -132,6 +120,7 @@ impl Symbolizer {
     /// A symbolizer that takes its frames from `frames`. It is to be configured before its first use.
     pub fn new(host: Host, frames: Arc<Frames>, fetch: Fetch) -> Self {
         Self {
+            kernel: KernelFrames::new(host.clone()),
             host,
             frames,
             fetch,
@@ -144,9 +133,6 @@ impl Symbolizer {
             jits: Cache::default(),
             jit_module: Module::without_file("[jit]", ModuleKind::Jit),
             open_jits: Vec::new(),
-            kernel: None,
-            kernel_frames: FxHashMap::default(),
-            modules_seen_at: 0,
             downloads: None,
         }
     }
@@ -163,24 +149,19 @@ impl Symbolizer {
 
     /// Reads the kernel's symbols now, and not at the first kernel frame.
     pub fn load_kernel(&mut self) {
-        self.kernel();
+        self.kernel.symbols();
     }
 
     /// Begins a batch of addresses that were taken up to `now`.
     pub fn begin(&mut self, now: u64, kernel_code: &[KernelCode]) {
         self.now = now;
-        if let Some(kernel) = &mut self.kernel {
-            for KernelCode { address, size, name } in kernel_code {
-                kernel.follow_program(*address, *size, name.as_deref());
-                self.kernel_frames.retain(|cached, _| cached.wrapping_sub(*address) >= *size);
-            }
-        }
+        self.kernel.follow_programs(kernel_code);
     }
 
     /// The frame at an address of process `pid`, whose serial number is `process`.
     pub fn frame(&mut self, address: &Address, process: u64, pid: u32) -> Arc<Frame> {
         match address {
-            Address::Kernel(address) => self.kernel_frame(*address),
+            Address::Kernel(address) => self.kernel.frame(*address, &self.frames, self.now),
             Address::File { binary, address, into_function } => {
                 self.file_frame(binary, *address, *into_function)
             }
@@ -199,9 +180,7 @@ impl Symbolizer {
 
     /// Closes files, takes up downloads, and keeps the caches within their share. Returns their size.
     pub fn upkeep(&mut self) -> usize {
-        if self.now - self.modules_seen_at >= MODULES_INTERVAL {
-            self.follow_modules();
-        }
+        self.kernel.upkeep(self.now);
         let arrived: Vec<_> = self.downloads.iter().flat_map(Downloads::arrived).collect();
         let free = self.share.saturating_sub(self.used);
         for named in self.files.values_mut() {
@@ -273,47 +252,11 @@ impl Symbolizer {
         (named.symbols, named.retry) = (Some(symbols), retry);
     }
 
-    /// Forgets the kernel's frames if a module was loaded or unloaded.
-    fn follow_modules(&mut self) {
-        self.modules_seen_at = self.now;
-        if self.kernel.as_mut().is_some_and(|kernel| kernel.follow_modules(&self.host)) {
-            self.kernel_frames.clear();
-        }
-    }
-
     /// Lets go of every frame, for when memory is short.
     pub fn forget_frames(&mut self) {
         self.files.values_mut().for_each(|named| named.frames = FxHashMap::default());
         self.jits.values_mut().for_each(|jit| jit.frames = FxHashMap::default());
-        self.kernel_frames = FxHashMap::default();
-    }
-
-    fn kernel(&mut self) -> &KernelSymbols {
-        self.kernel.get_or_insert_with(|| KernelSymbols::read(&self.host))
-    }
-
-    /// Kernel addresses never leave the process: they would give away the kernel's random base.
-    fn kernel_frame(&mut self, address: u64) -> Arc<Frame> {
-        if let Some(frame) = self.kernel_frames.get(&address) {
-            return frame.clone();
-        }
-        if self.kernel().core_function(address).is_none() && self.modules_seen_at != self.now {
-            self.follow_modules();
-        }
-        let kernel = self.kernel();
-        let found = kernel
-            .core_function(address)
-            .map(|name| (name, "kernel"))
-            .or_else(|| kernel.loaded_function(address));
-        let module = Module::without_file(
-            &format!("[{}]", found.map_or("kernel", |(_, module)| module)),
-            ModuleKind::Kernel,
-        );
-        let frame = match found.map(|(name, _)| Line::of(name)) {
-            Some(line) => self.frames.named(&module, 0, vec![line]),
-            None => self.frames.unnamed(&module, 0, "[kernel]"),
-        };
-        remember(&mut self.kernel_frames, address, frame)
+        self.kernel.forget();
     }
 
     fn file_frame(&mut self, binary: &Arc<Binary>, address: u64, into_function: u32) -> Arc<Frame> {
@@ -407,18 +350,6 @@ impl Symbolizer {
 
 fn placeholder(module: &Module, offset: u64) -> String {
     format!("{}+{offset:#x}", module.name())
-}
-
-fn remember<K: Hash + Eq>(
-    frames: &mut FxHashMap<K, Arc<Frame>>,
-    address: K,
-    frame: Arc<Frame>,
-) -> Arc<Frame> {
-    if frames.len() >= MAX_CACHED_ADDRESSES {
-        frames.clear();
-    }
-    frames.insert(address, frame.clone());
-    frame
 }
 
 #[cfg(test)]
