@@ -9,7 +9,7 @@ use pilotlight_bpf::{Shared, kernel};
 
 use crate::host::{
     Host,
-    privilege::{Capability, kallsyms_advice},
+    privilege::{Capability, kallsyms_advice, too_old},
 };
 
 /// Each thing that stacks will lack here, with its fix.
@@ -43,9 +43,10 @@ pub fn shortcomings(host: &Host, bpf: &Shared) -> Vec<String> {
              upgrade to 6.1.37, 6.3.11 or later",
         ),
         (
-            !bpf.knows_context(),
+            // A kernel that is too old lacks it whatever its options, and has a message of its own.
+            !bpf.knows_context() && too_old(host).is_none(),
             "interrupt work is recognised only by its frames, since the kernel's BTF does not lead to its preempt \
-             count; that takes Linux 5.15 or later with CONFIG_FAIR_GROUP_SCHED",
+             count; that takes CONFIG_FAIR_GROUP_SCHED",
         ),
     ];
     all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect()
