@@ -71,6 +71,15 @@ fn the_containers_memory_follows_the_configs_limit() {
 }
 
 #[test]
+fn a_cache_of_the_users_own_replaces_the_charts() {
+    let settings = "extraEnv[0].name=XDG_CACHE_HOME,extraEnv[0].value=/var/cache/pilotlight,\
+                    extraVolumeMounts[0].name=own,extraVolumeMounts[0].mountPath=/var/cache/pilotlight";
+    let container = render(settings, "DaemonSet")[0]["spec"]["template"]["spec"]["containers"][0].to_string();
+    assert!(container.contains("XDG_CACHE_HOME") && container.contains(r#""name":"own""#), "{container}");
+    assert!(!container.contains("CACHE_DIRECTORY") && !container.contains("pilotlight-cache"), "{container}");
+}
+
+#[test]
 fn the_chart_carries_the_rules_and_dashboards_unchanged() {
     let rule = &render("prometheusRule.enabled=true", "PrometheusRule")[0];
     assert_eq!(rule["spec"], yaml(&read("config/alerts.yml")));

@@ -226,7 +226,7 @@ impl Tracer {
 
     /// Removes all probes, and keeps the counts.
     pub fn detach(&mut self) {
-        self.placed.clear();
+        attach::close_together(std::mem::take(&mut self.placed));
     }
 
     /// The totals of each CPU.

@@ -4,6 +4,7 @@ use std::{
     ffi::CString,
     fs, io,
     os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd},
+    thread,
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use perf_event_open_sys::{bindings, perf_event_open};
 
 /// Bit 0 of a probe event's configuration makes it a return probe.
 const RETURN_PROBE: u64 = 1;
+const MAX_CLOSING_THREADS: usize = 16;
 
 /// A place in the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,6 +65,20 @@ pub fn uprobes(
         ..Default::default()
     };
     Ok(program.attach_uprobe_multi_with_opts(pid.map_or(-1, |pid| pid as i32), path_of(file), "", options)?)
+}
+
+/// Drops the links of several processes side by side, since each waits for grace periods that they can share.
+pub(crate) fn close_together<T: Send>(parts: impl IntoIterator<Item = T>) {
+    let mut parts = Vec::from_iter(parts);
+    let each = parts.len().div_ceil(MAX_CLOSING_THREADS);
+    thread::scope(|scope| {
+        while parts.len() > each {
+            let some = parts.split_off(parts.len() - each);
+            // If there is no thread to be had, they are dropped here.
+            let _ = thread::Builder::new().name("closing".into()).spawn_scoped(scope, move || drop(some));
+        }
+        drop(parts);
+    });
 }
 
 /// A path to an open file, wherever it lies and whatever has its name by now.

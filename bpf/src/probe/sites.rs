@@ -67,7 +67,9 @@ pub struct Outside(pub(super) BTreeMap<Option<u32>, Links>);
 impl Outside {
     /// Removes them, and says whether a process that still runs had any.
     pub fn detach(self) -> bool {
-        self.0.into_keys().filter(|part| !part.is_some_and(is_gone)).count() > 0
+        let had_any = self.0.keys().any(|part| !part.is_some_and(is_gone));
+        attach::close_together(self.0);
+        had_any
     }
 }
 
@@ -81,6 +83,10 @@ pub(super) struct ProbedFile {
 }
 
 impl ProbedFile {
+    pub fn detach(&mut self) {
+        attach::close_together(std::mem::take(&mut self.links));
+    }
+
     /// Gives each part of the scope its uprobes, unless it has them.
     pub fn attach(&mut self, program: &ProgramMut<'_>) -> Result<()> {
         for part in self.scope.parts() {

@@ -167,12 +167,11 @@ impl Timer {
     /// Stops counting, and gives up the calls in progress.
     pub fn detach(&mut self) {
         self.links.entries.clear();
-        self.files
-            .values_mut()
-            .flat_map(|file| file.links.values_mut())
-            .for_each(|links| links.entries.clear());
+        for file in self.files.values_mut() {
+            attach::close_together(file.links.values_mut().map(|links| std::mem::take(&mut links.entries)));
+        }
         self.links.exits.clear();
-        self.files.values_mut().for_each(|file| file.links.clear());
+        self.files.values_mut().for_each(ProbedFile::detach);
         self.attached = false;
         self.detached += self.remove_calls(Duration::ZERO);
     }
@@ -215,7 +214,7 @@ impl Timer {
 
     /// Takes the uprobes out of a file, and closes it.
     pub fn remove_file(&mut self, id: u64) {
-        self.files.remove(&id);
+        self.files.remove(&id).iter_mut().for_each(ProbedFile::detach);
     }
 
     /// Times one in `factor` of the calls that the options would have timed.

@@ -50,8 +50,8 @@ pub fn require_safe_function(symbol: &str) -> Result<()> {
     }
 }
 
-/// Whether taking a stack at this `category:name` could deadlock in the ring. Counting takes no lock.
-pub fn stacks_can_deadlock(event: &str) -> bool {
+/// Whether this `category:name` can happen while the ring or a map of ours is locked.
+pub fn is_inside_spin_locks(event: &str) -> bool {
     matches(LOCK_EVENTS, event)
 }
 

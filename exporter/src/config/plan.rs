@@ -11,6 +11,8 @@ const LEAST_FLEXIBLE_BYTES: usize = 8 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     memory: usize,
+    /// What neither the caches nor the history may use.
+    set_aside: usize,
     /// The most for the probes' BPF maps, in bytes.
     pub probe_maps: usize,
     /// The most for the CPU sampler's rings, in bytes.
@@ -57,14 +59,16 @@ impl Plan {
     pub fn of(config: &Config) -> Self {
         let (memory, series) = (config.limits.memory.0 as usize, config.limits.series.0 as usize);
         let drop_series = config.drops.max_series.0 as usize;
+        let (probe_planning, has_uprobes) = (memory / 8, config.probes.iter().any(|own| own.binary.is_some()));
         Self {
             memory,
+            set_aside: FIXED_BYTES + if has_uprobes { probe_planning } else { 0 },
             probe_maps: memory / 8 * 3,
             sample_rings: memory / 8,
             unsent_answers: memory / 16,
             largest_answer: memory / 4,
             request_bodies: memory / 8,
-            probe_planning: memory / 8,
+            probe_planning,
             probe_series: series * 3 / 4,
             event_series: series / 5 / config.events.len().max(1),
             drop_series,
@@ -76,12 +80,12 @@ impl Plan {
 
     /// `limits.memory`; or if that is too small to keep, the least that can be kept.
     pub fn limit(&self, taken: usize) -> usize {
-        self.memory.max(FIXED_BYTES + taken + LEAST_FLEXIBLE_BYTES)
+        self.memory.max(self.set_aside + taken + LEAST_FLEXIBLE_BYTES)
     }
 
     /// Divides what is left once the resident code and the BPF maps, which cannot shrink, have `taken` theirs.
     pub fn shares(&self, taken: usize) -> Shares {
-        let flexible = self.limit(taken) - FIXED_BYTES - taken;
+        let flexible = self.limit(taken) - self.set_aside - taken;
         let (small, symbols) = (flexible / 16, flexible / 16 * 7);
         let history = flexible - 4 * small - symbols;
         Shares { mappings: small, unwind_rules: small, raw_queue: small, queue: small, symbols, history }
@@ -107,6 +111,14 @@ mod tests {
                 assert_eq!(sum as u64, mebibytes << 20, "{mebibytes} MiB, {taken} bytes taken");
             }
         }
+    }
+
+    #[test]
+    fn looking_up_a_function_has_room_while_the_history_is_full() {
+        let plan = Plan::of(&Config::parse("", b"probes: [{function: main, binary: /bin/sh}]").unwrap());
+        let Shares { mappings, unwind_rules, raw_queue, queue, symbols, history } = plan.shares(0);
+        let shared = mappings + unwind_rules + raw_queue + queue + symbols + history;
+        assert_eq!(FIXED_BYTES + shared + plan.probe_planning, plan.memory);
     }
 
     #[test]

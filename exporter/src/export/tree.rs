@@ -82,15 +82,16 @@ pub fn call_tree(profile: &Profile, most: usize, by_process: bool) -> Vec<Node<'
     flatten(&branches)
 }
 
-/// The tree by process, with fewer than `most` nodes if their `cost` would not fit in `room`.
+/// The tree, with fewer than `most` nodes if their `cost` would not fit in `room`.
 pub fn call_tree_within(
     profile: &Profile,
     mut most: usize,
+    by_process: bool,
     room: usize,
     cost: impl Fn(&[Node]) -> usize,
 ) -> Vec<Node<'_>> {
     loop {
-        let nodes = call_tree(profile, most, true);
+        let nodes = call_tree(profile, most, by_process);
         if most <= 1 || cost(&nodes) <= room {
             return nodes;
         }

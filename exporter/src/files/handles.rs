@@ -136,9 +136,9 @@ impl Opened {
         self.request(&Request::Lease).map(drop)
     }
 
-    /// Whether a writer is being held back.
-    pub fn is_wanted(&self) -> io::Result<bool> {
-        Ok(self.request(&Request::IsWanted)? == [1])
+    /// Whether a writer is being held back; `None` without a lease.
+    pub fn is_wanted(&self) -> io::Result<Option<bool>> {
+        Ok(self.request(&Request::IsWanted)?.first().map(|&wanted| wanted == 1))
     }
 
     fn ask(request: &Request, located: Option<&OwnedFd>, name: PathBuf) -> io::Result<Self> {

@@ -61,6 +61,11 @@ impl Session {
                 self.open(place, format!("/proc/self/fd/{}", located.as_raw_fd()).as_ref())
             }
             Request::OpenOfProcess { path } => self.open(place_of(path.as_ref()), path.as_ref()),
+            // The kernel knows this without asking the file system.
+            Request::IsWanted => {
+                let lease = self.open.as_ref().ok_or(Errno::BADF)?.1.lease.iter();
+                Ok(Packet { bytes: lease.map(|lease| lease.is_wanted().into()).collect(), descriptor: None })
+            }
             _ => {
                 let (place, mut content) = self.open.take().ok_or(Errno::BADF)?;
                 let bytes = self.attend(place, || content.answer(request));
@@ -113,7 +118,6 @@ impl Content {
                     Ok(Vec::new())
                 }
             },
-            Request::IsWanted => Ok(vec![self.lease.as_ref().is_some_and(Lease::is_wanted).into()]),
             _ => Ok(serde_json::to_vec(&About::current(&self.file)?)?),
         }
     }

@@ -101,6 +101,13 @@ impl Host {
             .filter(move |&inode| inode != 0 && std::mem::replace(&mut last, inode) != inode)
     }
 
+    /// Whether a process's main thread has ended while others run on.
+    pub fn has_outlived_its_main_thread(&self, pid: u32) -> bool {
+        let has_program = |task: PathBuf| fs::read_link(task.join("exe")).is_ok();
+        let threads = || fs::read_dir(self.proc(format_args!("{pid}/task"))).into_iter().flatten().flatten();
+        !has_program(self.proc(pid)) && threads().any(|thread| has_program(thread.path()))
+    }
+
     /// How long ago a process was forked.
     pub fn age_of(&self, pid: u32) -> Option<Duration> {
         let stat = Opened::of_process(self.proc(format_args!("{pid}/stat"))).ok()?.read_at(0, 4096).ok()?;

@@ -231,9 +231,17 @@ impl Symbolizer {
     fn load(&mut self, binary: &Arc<Binary>, elf: &Elf) {
         let tables = [".symtab", ".dynsym"].iter().filter_map(|name| elf.section(name));
         let indexed = tables.map(|table| table.size as usize / 2).max().unwrap_or(0);
-        let room = self.make_room(indexed.max(self.share / 4));
-        let load = || Symbols::load(binary, &elf.within(room), &self.sources.debug_dirs, self.line_room());
-        let (symbols, is_stalled) = attempt(|| guarded(load));
+        let load = |own: &Self, room| {
+            attempt(|| guarded(|| Symbols::load(binary, &elf.within(room), &own.sources.debug_dirs, own.line_room())))
+        };
+        let mut room = self.make_room(indexed.max(self.share / 4));
+        let (mut symbols, mut is_stalled) = load(self, room);
+        // Its names may be in another table, or in another file.
+        if symbols.as_ref().is_some_and(|own| own.is_too_large) && self.make_room(self.share) > room {
+            drop(symbols);
+            room = self.make_room(0);
+            (symbols, is_stalled) = load(self, room);
+        }
         self.failures.damaged_files +=
             u64::from(symbols.as_ref().is_none_or(|own| own.is_damaged && !is_stalled));
         let symbols = symbols.unwrap_or_default();

@@ -1,4 +1,8 @@
 {{- $scheme := dig "server" "tls" "" .Values.config | empty | ternary "HTTP" "HTTPS" -}}
+{{- $ownCache := false }}
+{{- range .Values.extraEnv }}{{ if has .name (list "CACHE_DIRECTORY" "XDG_CACHE_HOME") }}{{ $ownCache = true }}{{ end }}{{ end }}
+{{- $ownMount := false }}
+{{- range .Values.extraVolumeMounts }}{{ if eq (clean .mountPath) "/var/cache/pilotlight" }}{{ $ownMount = true }}{{ end }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "pilotlight.metadata" (dict "root" .) }}
@@ -41,7 +45,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            {{- if not $ownCache }}
             - {name: CACHE_DIRECTORY, value: /var/cache/pilotlight}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - name: http
@@ -73,7 +79,9 @@ spec:
               add: [{{ include "pilotlight.capabilities" . }}]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
+            {{- if not $ownMount }}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}
+            {{- end }}
             {{- if .Values.auth.existingSecret }}
             - {name: auth, mountPath: /etc/pilotlight-auth, readOnly: true}
             {{- end }}

@@ -10,11 +10,14 @@ use crate::{
     binary::{Elf, FileId, Source},
     collect::Context,
     files::{About, Located, Opened},
-    model::text::printable,
+    host::Host,
+    model::{SECOND, text::printable},
 };
 
 /// The most processes that get breakpoints of their own.
 const MAX_PROCESSES: usize = 256;
+/// Each link is slow to remove. So only this many ended processes leave a scope at once, and the watch goes on.
+const MAX_RETIRED: usize = 8;
 
 /// How often to ask a guard for its scope and its casualty.
 pub fn guard_interval(one_shot: bool) -> Duration {
@@ -47,8 +50,11 @@ impl Leased {
 
     /// What `stat` says; `None` if its content has changed, is about to, or may have.
     pub fn intact(&self) -> Option<About> {
-        let now =
-            self.opened.about_now().ok().filter(|_| self.opened.is_wanted().is_ok_and(|wanted| !wanted))?;
+        let now = match (self.opened.about_now(), self.opened.is_wanted().ok()?) {
+            (_, Some(true)) | (Err(_), None) => return None,
+            (Ok(now), _) => now,
+            (Err(_), Some(false)) => self.opened.about,
+        };
         (FileId::from(&now) == FileId::from(&self.opened.about)).then_some(now)
     }
 }
@@ -65,6 +71,12 @@ pub struct Guard {
     first_targets: Option<BTreeSet<u32>>,
     has_late_children: bool,
     is_crowded: bool,
+    /// The processes of the last scope that still ran, and those that had ended.
+    placed: BTreeSet<u32>,
+    ended: BTreeSet<u32>,
+    /// Since when a target has been running without its main thread.
+    headless_since: Option<u64>,
+    is_headless: bool,
 }
 
 impl Guard {
@@ -88,6 +100,10 @@ impl Guard {
             first_targets: None,
             has_late_children: false,
             is_crowded: false,
+            placed: BTreeSet::new(),
+            ended: BTreeSet::new(),
+            headless_since: None,
+            is_headless: false,
         })
     }
 
@@ -101,17 +117,36 @@ impl Guard {
             }
             Some((mut pids, false)) => {
                 pids.retain(|pid| fs::exists(host.proc(pid)).unwrap_or(false));
+                if self.needs_all_processes(host, &pids) {
+                    return Scope::Everywhere;
+                }
                 self.has_late_children |=
                     !pids.is_subset(self.first_targets.get_or_insert_with(|| pids.clone()));
                 pids
             }
             _ => {
-                (self.first_targets, self.has_late_children, self.is_crowded) = (None, false, false);
+                (self.first_targets, self.has_late_children) = (None, false);
+                (self.is_crowded, self.is_headless) = (false, false);
                 return Scope::Everywhere;
             }
         };
-        self.is_crowded |= pids.len() > MAX_PROCESSES;
-        Scope::Processes(pids.into_iter().take(MAX_PROCESSES).collect())
+        let left = self.placed.difference(&pids).filter(|pid| !fs::exists(host.proc(pid)).unwrap_or(false));
+        let (ending, lingering) = (Vec::from_iter(left.copied()), std::mem::take(&mut self.ended));
+        // A PID that is in use again gets its breakpoints once the old ones are gone.
+        let running = pids.iter().copied().filter(|pid| !lingering.contains(pid));
+        self.ended = lingering.iter().copied().chain(ending).skip(MAX_RETIRED).collect();
+        self.placed = running.take(MAX_PROCESSES.min(2 * MAX_PROCESSES - self.ended.len())).collect();
+        self.is_crowded |= pids.len() > MAX_PROCESSES || self.ended.len() > MAX_PROCESSES;
+        Scope::Processes(&self.placed | &self.ended)
+    }
+
+    /// The kernel finds a process's memory by its main thread. A process that is exiting lacks that for a moment too.
+    fn needs_all_processes(&mut self, host: &Host, pids: &BTreeSet<u32>) -> bool {
+        let now = host.clock.now();
+        let since = self.headless_since.unwrap_or(if self.first_targets.is_none() { 0 } else { now });
+        self.headless_since = pids.iter().any(|&pid| host.has_outlived_its_main_thread(pid)).then_some(since);
+        self.is_headless = self.headless_since.is_some_and(|since| now >= since + SECOND);
+        self.is_headless
     }
 
     /// Why the breakpoints at these offsets have to go for good, if they have.
@@ -142,7 +177,9 @@ impl Guard {
         let late = "a target's new processes get their breakpoints a moment after they start, so their first calls \
                     may be missed; a target by name, cgroup or pod misses none";
         let crowded = format!("only {MAX_PROCESSES} processes are probed at a time, and there were more");
+        let headless = "a target's main thread has ended, so every process that runs the file has the breakpoints";
         let all = [
+            (self.is_headless, headless.into()),
             (self.copies_its_code, copying),
             (self.has_late_children, late.into()),
             (self.is_crowded, crowded),

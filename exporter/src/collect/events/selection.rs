@@ -9,10 +9,11 @@ use super::{
     catalog::{Catalog, Mistake},
     compile::{COMMON_FIELDS, Compiler, Record, Unfit, ambient_key},
 };
-use crate::{collect::hazards::stacks_can_deadlock, config::events::Event, model::text::did_you_mean};
+use crate::{collect::hazards::is_inside_spin_locks, config::events::Event, model::text::did_you_mean};
 
 /// What is wrong with [`Selection::hazardous`].
-pub const HAZARD: &str = "they happen inside spin locks, where taking a stack could deadlock the kernel";
+pub const HAZARD: &str = "they happen inside spin locks, where stacks, or a `by` that is shared with system calls, \
+                          could deadlock the kernel";
 
 /// The events of one entry, ready to be loaded.
 pub struct Selection {
@@ -22,7 +23,7 @@ pub struct Selection {
     pub globs: Vec<Glob>,
     /// Selected events that lack a field that the entry uses.
     pub left_out: Vec<String>,
-    /// Selected events at which the entry's stacks cannot be taken safely.
+    /// Selected events at which the entry could take a lock that its CPU holds.
     pub hazardous: Vec<String>,
 }
 
@@ -33,9 +34,11 @@ impl Selection {
         let mut compiler = Compiler { filter: entry.filter.as_ref(), by: &entry.by, globs: Vec::new() };
         let (mut names, mut events, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
         let (mut known_fields, mut failures) = (BTreeSet::new(), Vec::new());
-        let is_hazardous = |name: &String| entry.stacks && stacks_can_deadlock(name);
-        let (hazardous, selected): (Vec<_>, Vec<_>) =
-            catalog.select(&entry.patterns)?.into_iter().partition(is_hazardous);
+        let selected = catalog.select(&entry.patterns)?;
+        // The kernel keeps tracepoints' programs from nesting, but not those on the hooks of system calls.
+        let can_nest = !entry.by.is_empty() && selected.iter().any(|name| name.starts_with("syscalls:"));
+        let is_hazardous = |name: &String| (entry.stacks || can_nest) && is_inside_spin_locks(name);
+        let (hazardous, selected): (Vec<_>, Vec<_>) = selected.into_iter().partition(is_hazardous);
         if selected.is_empty() {
             return Err(Mistake(format!("{}: {HAZARD}; count them without stacks", entry.patterns)).into());
         }

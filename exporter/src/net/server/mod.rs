@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use hyper::{
     Method, Request, Response, StatusCode,
-    body::Incoming,
+    body::{Body, Incoming},
     header::{self, HeaderName},
 };
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -133,10 +133,12 @@ impl Server {
     }
 
     fn weigh_request(&self, request: &Request<Incoming>) -> Result<SemaphorePermit<'_>, Refusal> {
-        let body = if request.method() == Method::POST { self.largest_body() } else { 0 };
-        let bytes = request.uri().query().map_or(0, str::len) + body;
-        let permits = self.request_bytes.try_acquire_many(bytes as u32);
-        permits.map_err(|_| {
+        let is_plain = !request.headers().contains_key(header::CONTENT_ENCODING);
+        let body = request.body().size_hint().exact().filter(|_| is_plain).unwrap_or(u64::MAX) as usize;
+        let bytes = request.uri().query().map_or(0, str::len) + body.min(self.largest_body());
+        let held = self.plan.request_bodies - self.request_bytes.available_permits() + bytes;
+        let fits = held <= LEAST_ANSWER_BYTES || held <= self.answer_room();
+        self.request_bytes.try_acquire_many(bytes as u32).ok().filter(|_| fits).ok_or_else(|| {
             Refusal::busy("the requests in progress fill their part of limits.memory; try again")
         })
     }
@@ -214,7 +216,7 @@ impl Server {
         let (message, own) =
             (body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?, self.clone());
         let work = move || {
-            Ok(Reply::new(querier::CONTENT_TYPE, querier::call(&own.view, &method, &message)?)
+            Ok(Reply::new(querier::CONTENT_TYPE, querier::call(&own.view, &method, &message, own.answer_room())?)
                 .compressed(gzip))
         };
         self.queries.run(work).await

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::SystemTime};
 
 use hyper::StatusCode;
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 use super::{
     reply::Refusal,
@@ -16,7 +17,7 @@ use crate::{
         querier::{self as wire, flame_graph},
         selector::Selector,
         time::from_unix_millis,
-        tree::call_tree,
+        tree::{Node, call_tree_within},
     },
     model::{Labels, ProfileKind},
 };
@@ -31,14 +32,14 @@ const MAX_SERIES: usize = 256;
 /// The most selectors, or labels to group by, in one request.
 const MAX_TERMS: usize = 16;
 
-/// The encoded response to one call.
-pub fn call(view: &View, method: &str, request: &[u8]) -> Result<Vec<u8>, Refusal> {
+/// The encoded response to one call. A flame graph is pruned to fit in `room` bytes.
+pub fn call(view: &View, method: &str, request: &[u8], room: usize) -> Result<Vec<u8>, Refusal> {
     Ok(match method {
         "ProfileTypes" => profile_types(view).encode_to_vec(),
         "LabelNames" => label_names(view, decode(request)?)?.encode_to_vec(),
         "LabelValues" => label_values(view, decode(request)?)?.encode_to_vec(),
         "SelectSeries" => select_series(view, decode(request)?)?.encode_to_vec(),
-        "SelectMergeStacktraces" => merge_stacks(view, decode(request)?)?.encode_to_vec(),
+        "SelectMergeStacktraces" => merge_stacks(view, decode(request)?, room)?.encode_to_vec(),
         _ => {
             let served = "ProfileTypes, LabelNames, LabelValues, SelectSeries and SelectMergeStacktraces";
             return Err(Refusal::new(
@@ -154,12 +155,17 @@ fn select_series(
     Ok(wire::SelectSeriesResponse { series: series.collect() })
 }
 
-fn merge_stacks(view: &View, request: wire::MergeRequest) -> Result<wire::MergeResponse, Refusal> {
+fn merge_stacks(view: &View, request: wire::MergeRequest, room: usize) -> Result<wire::MergeResponse, Refusal> {
     let range = range(request.start, request.end)?;
     let profile = view.profile(kind(view, &request.type_id)?, range, &selector(&request.selector)?);
     let most = match request.max_nodes {
         0 => DEFAULT_NODES,
         asked => usize::try_from(asked).map_or(MAX_NODES, |asked| asked.min(MAX_NODES)),
     };
-    Ok(wire::MergeResponse { flame_graph: flame_graph(&call_tree(&profile, most, false)) })
+    // Each name is in the message, and again in its encoding.
+    let cost = |nodes: &[Node]| {
+        let names: FxHashSet<_> = nodes.iter().map(|node| node.name).collect();
+        64 * nodes.len() + names.iter().map(|name| 64 + 2 * name.len()).sum::<usize>()
+    };
+    Ok(wire::MergeResponse { flame_graph: flame_graph(&call_tree_within(&profile, most, false, room, cost)) })
 }
