@@ -67,6 +67,18 @@ fn a_hot_event_falls_under_the_budget() {
 }
 
 #[test]
+fn events_inside_spin_locks_are_counted_only_in_ways_that_cannot_deadlock() {
+    assert_in_guest();
+    let count = |arguments: &[&str]| run(pilotlight(&["events", "-c", "true"]).args(arguments));
+    let refusal = count(&["lock:*", "--stacks"]).exits_with(2).stderr;
+    assert!(refusal.contains("could deadlock"), "{refusal}");
+    let beside_calls = count(&["lock:*", "syscalls:sys_enter_exit_group", "--by", "comm"]).success();
+    assert!(beside_calls.stderr.contains("could deadlock") && beside_calls.stdout.contains("exit_group"));
+    let alone = count(&["lock:*", "--by", "comm"]).success().stderr;
+    assert!(!alone.contains("left out"), "{alone}");
+}
+
+#[test]
 fn counts_are_split_by_the_pod_that_a_cgroup_belongs_to() {
     assert_in_guest();
     let container = "e7".repeat(32);

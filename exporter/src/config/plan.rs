@@ -59,7 +59,8 @@ impl Plan {
     pub fn of(config: &Config) -> Self {
         let (memory, series) = (config.limits.memory.0 as usize, config.limits.series.0 as usize);
         let drop_series = config.drops.max_series.0 as usize;
-        let (probe_planning, has_uprobes) = (memory / 8, config.probes.iter().any(|own| own.binary.is_some()));
+        let (probe_planning, has_uprobes) =
+            (memory / 8, config.probes.iter().any(|own| own.binary.is_some()));
         Self {
             memory,
             set_aside: FIXED_BYTES + if has_uprobes { probe_planning } else { 0 },

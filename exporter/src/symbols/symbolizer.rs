@@ -232,7 +232,9 @@ impl Symbolizer {
         let tables = [".symtab", ".dynsym"].iter().filter_map(|name| elf.section(name));
         let indexed = tables.map(|table| table.size as usize / 2).max().unwrap_or(0);
         let load = |own: &Self, room| {
-            attempt(|| guarded(|| Symbols::load(binary, &elf.within(room), &own.sources.debug_dirs, own.line_room())))
+            attempt(|| {
+                guarded(|| Symbols::load(binary, &elf.within(room), &own.sources.debug_dirs, own.line_room()))
+            })
         };
         let mut room = self.make_room(indexed.max(self.share / 4));
         let (mut symbols, mut is_stalled) = load(self, room);

@@ -85,6 +85,18 @@ fn a_targets_later_child_is_probed_and_the_status_says_that_it_was_late() {
 }
 
 #[test]
+fn a_target_whose_main_thread_has_ended_is_probed_all_the_same() {
+    let program = private_workload("headless");
+    let mut target = Process::spawn(&mut Command::new(&program));
+    target.wait_for_stdout("round 0.");
+    let exporter = Exporter::start_with(&probe("work", &program), &["--pid", &target.pid().to_string()]);
+    target.send_line("");
+    target.wait_for_stdout("round 1.");
+    assert_eq!(calls_of(&exporter.metrics(), "work"), 100.0);
+    assert!(status_of(&exporter, "work")["warnings"].to_string().contains("main thread has ended"));
+}
+
+#[test]
 fn a_program_that_moves_its_code_to_huge_pages_lives_and_is_probed_once_it_has_started() {
     let program = private_workload("mover");
     let probes =

@@ -177,7 +177,8 @@ impl Guard {
         let late = "a target's new processes get their breakpoints a moment after they start, so their first calls \
                     may be missed; a target by name, cgroup or pod misses none";
         let crowded = format!("only {MAX_PROCESSES} processes are probed at a time, and there were more");
-        let headless = "a target's main thread has ended, so every process that runs the file has the breakpoints";
+        let headless =
+            "a target's main thread has ended, so every process that runs the file has the breakpoints";
         let all = [
             (self.is_headless, headless.into()),
             (self.copies_its_code, copying),

@@ -46,7 +46,7 @@ impl Selection {
             let fields = if uses_fields { catalog.fields(&name)? } else { Vec::new() };
             match compiler.rule(Record { fields: &fields, of_syscall: name.starts_with("syscalls:") }) {
                 Ok(rule) => {
-                    events.push((catalog.origin(&name)?, rule));
+                    events.push((safe_origin(entry, &name, catalog)?, rule));
                     names.push(name);
                 }
                 Err(unfit) => {
@@ -61,6 +61,16 @@ impl Selection {
         }
         Ok(Self { names, events, globs: compiler.globs, left_out, hazardous })
     }
+}
+
+/// While pilotlight itself has a map locked, the kernel withholds perf's events, but not raw tracepoints.
+fn safe_origin(entry: &Event, name: &str, catalog: &Catalog) -> Result<Origin> {
+    Ok(match catalog.origin(name)? {
+        Origin::Tracepoint { id, .. } if !entry.by.is_empty() && is_inside_spin_locks(name) => {
+            Origin::Tracepoint { id, raw_name: None }
+        }
+        origin => origin,
+    })
 }
 
 /// The most telling of the reasons why no event fits.

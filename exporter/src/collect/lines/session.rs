@@ -85,8 +85,11 @@ impl Session {
         let guard = self.guard.as_mut()?;
         let offsets: Vec<_> =
             self.probes.with(|probes, _| probes.sites.values().map(|site| site.address).collect());
-        let rewritten =
-            guard.file.intact().is_none().then(|| "the file is being rewritten or does not answer, so timing stops".into());
+        let rewritten = guard
+            .file
+            .intact()
+            .is_none()
+            .then(|| "the file is being rewritten or does not answer, so timing stops".into());
         let harm = guard.casualty(&self.context, &offsets).or(rewritten).or_else(|| {
             let scope = guard.scope(&self.context);
             self.probes.with(|probes, _| probes.set_scope(scope)).err().map(|error| format!("{error:#}"))

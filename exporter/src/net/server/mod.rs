@@ -216,8 +216,11 @@ impl Server {
         let (message, own) =
             (body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?, self.clone());
         let work = move || {
-            Ok(Reply::new(querier::CONTENT_TYPE, querier::call(&own.view, &method, &message, own.answer_room())?)
-                .compressed(gzip))
+            Ok(Reply::new(
+                querier::CONTENT_TYPE,
+                querier::call(&own.view, &method, &message, own.answer_room())?,
+            )
+            .compressed(gzip))
         };
         self.queries.run(work).await
     }

@@ -155,7 +155,11 @@ fn select_series(
     Ok(wire::SelectSeriesResponse { series: series.collect() })
 }
 
-fn merge_stacks(view: &View, request: wire::MergeRequest, room: usize) -> Result<wire::MergeResponse, Refusal> {
+fn merge_stacks(
+    view: &View,
+    request: wire::MergeRequest,
+    room: usize,
+) -> Result<wire::MergeResponse, Refusal> {
     let range = range(request.start, request.end)?;
     let profile = view.profile(kind(view, &request.type_id)?, range, &selector(&request.selector)?);
     let most = match request.max_nodes {
