@@ -72,8 +72,11 @@ __noinline int read_key_part(struct key_part *part, const struct field *field, u
 		return 0;
 	/* Interrupt work is not billed to the task that it interrupted. */
 	if ((field->kind == FIELD_COMM || field->kind == FIELD_CGROUP) &&
-	    context_beneath(settings, 0) != CONTEXT_TASK)
+	    context_beneath(settings, 0) != CONTEXT_TASK) {
+		/* No name reaches this byte, which tells it from an empty one. */
+		part->bytes[KEY_BYTES - 1] = field->kind == FIELD_COMM;
 		return 0;
+	}
 	if (field->kind == FIELD_CGROUP) {
 		*(u64 *)part = task_cgroup_id(settings, bpf_get_current_task_btf());
 	} else if (locate_text(&text, field, record)) {

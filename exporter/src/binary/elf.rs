@@ -59,6 +59,7 @@ pub struct Segment {
     pub executable: bool,
     /// Whether libhugetlbfs is to copy it to huge pages.
     pub wants_huge_pages: bool,
+    pub alignment: u64,
 }
 
 /// A section header.
@@ -207,6 +208,7 @@ impl Layout {
                 size: program.p_filesz.get(LE),
                 executable: program.p_flags.get(LE).contains(elf::PF_X),
                 wants_huge_pages: program.p_flags.get(LE).0 & PF_LINUX_HUGETLB != 0,
+                alignment: program.p_align.get(LE),
             };
             match program.p_type.get(LE) {
                 elf::PT_LOAD => layout.segments.push(segment),

@@ -5,7 +5,7 @@ use std::fmt;
 use super::Elf;
 
 /// For a file that somebody named on the command line.
-pub(super) const AMPLE: usize = 4 << 30;
+pub(super) const AMPLE: usize = 1 << 30;
 
 /// A part of a file would take more memory than it may.
 #[derive(Debug)]

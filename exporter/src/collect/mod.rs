@@ -5,7 +5,7 @@ pub mod budget;
 pub mod cpu;
 mod drops;
 pub mod events;
-mod hazards;
+pub mod hazards;
 pub mod lines;
 pub mod probes;
 mod published;

@@ -9,7 +9,7 @@ use super::{
     oneshot::print,
 };
 use crate::{
-    collect::{self, register},
+    collect::{self, cpu::Cpu, hazards::require_safe_function, register},
     config::{
         Config,
         probes::{self, Preset},
@@ -43,7 +43,9 @@ pub fn run(args: Args) -> Result<()> {
     let config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let name = args.config.map_or("the built-in default".into(), |path| path.display().to_string());
     let mut findings = vec![Health::new(Works, "config", format!("{name} is valid"))];
-    if !args.offline {
+    if args.offline {
+        findings.extend(hazards(&config));
+    } else {
         findings.extend(privilege::too_old(&Host::own()).map(|detail| Health::new(Fails, "kernel", detail)));
         findings.extend(try_out(config));
     }
@@ -63,6 +65,14 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// The probes that every kernel would be spared.
+fn hazards(config: &Config) -> impl Iterator<Item = Health> {
+    probes::effective(config).into_iter().filter(|probe| probe.binary.is_none()).filter_map(|probe| {
+        let refusal = require_safe_function(&probe.function).err()?;
+        Some(Health::new(Limited, format!("probe {}", probe.name()), refusal.to_string()))
+    })
+}
+
 /// Loads and attaches for real, with this process as the only target, so that no other's stack is taken.
 fn try_out(mut config: Config) -> Vec<Health> {
     config.targets = Targets { pids: vec![Count(std::process::id())], ..Targets::default() };
@@ -72,7 +82,18 @@ fn try_out(mut config: Config) -> Vec<Health> {
         Err(error) => return vec![Health::new(Fails, "BPF", format!("{error:#}"))],
     };
     let checks = collect::ALL.iter().flat_map(|collector| (collector.check)(&context, &settings));
-    [Health::new(Works, "BPF", "programs load, and the kernel has BTF")].into_iter().chain(checks).collect()
+    let mut findings = vec![Health::new(Works, "BPF", "programs load, and the kernel has BTF")];
+    findings.extend(checks);
+    drop(context);
+    // The sampler's rings are the largest maps. If it does not start, its own check has said why.
+    let sampling = Engine::start(&settings, &[register::<collect::targets::Targets>(), register::<Cpu>()]);
+    findings.extend(
+        sampling
+            .ok()
+            .and_then(|engine| engine.shortfall())
+            .map(|detail| Health::new(Limited, "memory", detail)),
+    );
+    findings
 }
 
 fn presets() -> String {

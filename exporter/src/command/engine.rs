@@ -138,17 +138,30 @@ impl Engine {
         let (settings, map_bytes) = (self.settings(), pilotlight_bpf::all_map_bytes() as usize);
         self.map_bytes.store(map_bytes, Relaxed);
         let taken = map_bytes + self.context.host.own_mapped_bytes();
-        let (asked, limit) = (settings.config.limits.memory, settings.plan.limit(taken));
-        if limit as u64 > asked.0 && !self.has_warned.swap(true, Relaxed) {
-            let (limit, taken) = (limit.div_ceil(1 << 20), taken.div_ceil(1 << 20));
-            tracing::warn!(
-                "limits.memory of {asked} is too small to keep, and will really be {limit}MiB: the code and this \
-                 config's BPF maps alone take {taken}MiB"
-            );
-        }
         self.context.stacks.set_shares(settings.plan.shares(taken));
         self.context.recorder.configure(recording(&settings, taken));
         pilotlight_bpf::allocator::release();
+    }
+
+    /// What the limit will really be, if `limits.memory` is too small to keep.
+    pub fn shortfall(&self) -> Option<String> {
+        let taken = self.map_bytes.load(Relaxed) + self.context.host.own_mapped_bytes();
+        let settings = self.settings();
+        let (asked, limit) = (settings.config.limits.memory, settings.plan.limit(taken));
+        (limit as u64 > asked.0).then(|| {
+            let (limit, taken) = (limit.div_ceil(1 << 20), taken.div_ceil(1 << 20));
+            format!(
+                "limits.memory of {asked} is too small to keep, and will really be {limit}MiB: the code and this \
+                 config's BPF maps alone take {taken}MiB"
+            )
+        })
+    }
+
+    /// Logs the shortfall, once for each config.
+    pub fn warn_of_shortfall(&self) {
+        if let Some(shortfall) = self.shortfall().filter(|_| !self.has_warned.swap(true, Relaxed)) {
+            tracing::warn!("{shortfall}");
+        }
     }
 
     /// The metrics of every part.

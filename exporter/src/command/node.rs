@@ -81,6 +81,7 @@ impl Exporter {
     fn control(self: &Arc<Self>, start: Change, requests: &Receiver<Option<Reply>>) {
         let mut content = self.watched_content();
         self.engine.commit(start);
+        self.engine.warn_of_shortfall();
         self.ready.store(true, Relaxed);
         let mut weigh_at = Instant::now() + FIRST_WEIGHING;
         loop {
@@ -101,6 +102,7 @@ impl Exporter {
             }
             if Instant::now() >= weigh_at {
                 self.engine.divide_memory();
+                self.engine.warn_of_shortfall();
                 weigh_at = Instant::now() + WEIGHING_INTERVAL;
             }
         }
@@ -139,6 +141,7 @@ impl Exporter {
         let serving = self.net.prepare(&settings.config, &settings.node)?;
         self.net.commit(serving, self.clone());
         self.engine.commit(measuring);
+        self.engine.warn_of_shortfall();
         removed.iter().for_each(|safeguard| tracing::warn!("the new config turns off {safeguard}"));
         Ok(())
     }

@@ -6,6 +6,9 @@ use super::Config;
 const FIXED_BYTES: usize = 15 << 20;
 /// With less than this for the caches and the history, stacks would have no names and no past.
 const LEAST_FLEXIBLE_BYTES: usize = 8 << 20;
+/// What an HTTP connection takes, and what one takes whose buffers have grown.
+pub const CONNECTION_BYTES: usize = 16 << 10;
+const HEAVY_CONNECTION_BYTES: usize = 128 << 10;
 
 /// Each part's share of the limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +24,11 @@ pub struct Plan {
     pub unsent_answers: usize,
     /// The most for one answer, in bytes.
     pub largest_answer: usize,
-    /// The most for the bodies of the requests in progress, in bytes.
+    /// The most for the requests in progress, in bytes.
     pub request_bodies: usize,
+    /// The most HTTP connections, and the most of them with grown buffers, unless they wait for their answers.
+    pub connections: usize,
+    pub heavy_connections: usize,
     /// The most for finding a probe's function in one file, in bytes.
     pub probe_planning: usize,
     /// The scraped series of all probes together.
@@ -69,6 +75,8 @@ impl Plan {
             unsent_answers: memory / 16,
             largest_answer: memory / 4,
             request_bodies: memory / 8,
+            connections: memory / 8 / CONNECTION_BYTES,
+            heavy_connections: memory / 16 / HEAVY_CONNECTION_BYTES,
             probe_planning,
             probe_series: series * 3 / 4,
             event_series: series / 5 / config.events.len().max(1),

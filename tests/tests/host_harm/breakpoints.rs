@@ -124,6 +124,14 @@ fn a_program_that_moves_its_code_to_huge_pages_lives_and_is_probed_once_it_has_s
 }
 
 #[test]
+fn a_program_that_only_the_linker_aligned_to_huge_pages_lives_too() {
+    let program = private_workload("mover_linked");
+    let exporter = Exporter::start(&probe("moved", &program));
+    run_once(&program).success();
+    assert!(status_of(&exporter, "moved")["warnings"].to_string().contains("huge pages"));
+}
+
+#[test]
 fn after_one_process_has_died_at_a_copied_breakpoint_none_does_again() {
     let program = private_workload("mover_covert");
     let exporter = Exporter::start(&probe("moved", &program));

@@ -1,8 +1,14 @@
 //! `limits.memory` at the peak, by the kernel's account.
 
-use std::{fs, os::unix::fs::FileExt, process::Command};
+use std::{
+    fs,
+    io::{ErrorKind, Write},
+    net::TcpStream,
+    os::unix::fs::FileExt,
+    process::Command,
+};
 
-use pilotlight_tests::{Exporter, Process, Undo, http, sh, unique_name, wait_until};
+use pilotlight_tests::{Exporter, Process, Undo, http, run_pilotlight, sh, unique_name, wait_until};
 use tempfile::TempDir;
 
 use crate::{
@@ -124,6 +130,38 @@ fn each_answer_about_deep_stacks_with_long_names_is_given_or_refused_within_the_
         [20, 300, 2000].map(|groups| exporter.get(&format!("{HISTORY}&{}", selector(groups))).status);
     assert_eq!(statuses, [200, 400, 400]);
     assert_peak_within(64.0, exporter);
+}
+
+#[test]
+fn check_warns_of_a_limit_too_small_to_keep_and_of_unsafe_functions_even_offline() {
+    let check = |config: &str, flags: &[&str]| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, config).unwrap();
+        run_pilotlight(&[&["check", "--config", file.path().to_str().unwrap()], flags].concat())
+            .success()
+            .stdout
+    };
+    let warns = |report: String, of| report.lines().any(|line| line.starts_with("warn") && line.contains(of));
+    assert!(warns(check("limits: {memory: 40MiB}\ncpu: {frequency: 999}", &[]), "will really be"));
+    assert!(!warns(check("{}", &[]), "will really be"));
+    assert!(warns(check("probes: [_raw_spin_lock]", &["--offline"]), "deadlock"));
+}
+
+#[test]
+fn connections_that_stall_in_long_headers_stay_within_the_limit() {
+    let exporter = Exporter::start_with("server: {max_requests: 2000}", &["--comm", &unique_name("no")]);
+    let head = format!("GET /metrics HTTP/1.1\r\nx: {}", "a".repeat(30_000));
+    let mut clients = Vec::from_iter((0..900).map(|_| TcpStream::connect(exporter.address).unwrap()));
+    for client in &mut clients {
+        // It may have been closed by now.
+        let _ = client.write_all(head.as_bytes());
+    }
+    let is_closed = |client: &&TcpStream| {
+        client.set_nonblocking(true).unwrap();
+        !client.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    };
+    wait_until("all but 32 to be closed", || clients.iter().filter(is_closed).count() >= 900 - 32);
+    assert_peak_within(48.0, &exporter);
 }
 
 #[test]

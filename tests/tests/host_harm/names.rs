@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, process::Command};
 
-use pilotlight_tests::{Exporter, Folded, Process, run, sh, wait_until, workload};
+use pilotlight_tests::{Exporter, Folded, Process, run, run_pilotlight, sh, wait_until, workload};
 use tempfile::TempDir;
 
 use crate::watched::HISTORY;
@@ -73,4 +73,13 @@ fn any_name_of_a_thread_or_a_symbol_gives_valid_output_in_every_format() {
     let total = Folded::parse(&folded).total();
     assert!(top.contains(&format!(" of {total} total")), "{total}: {top}");
     assert!(svg.replace(',', "").contains(&format!("all ({total} samples")), "{total}");
+}
+
+#[test]
+fn a_thread_without_a_name_is_not_taken_for_an_interrupt() {
+    let command = "python3 -c 'import ctypes, os; ctypes.CDLL(None).prctl(15, b\"\"); os.getpgrp()'";
+    let counted =
+        run_pilotlight(&["events", "sys_enter_getpgrp", "--by", "comm", "-o", "json", "-c", command]);
+    let rows = counted.success().json()["events"].take();
+    assert!(rows.as_array().unwrap().iter().any(|row| row["comm"] == "[unnamed]"), "{rows}");
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: deb.sh PACKAGE WORKLOAD STATIC_WORKLOAD
+# Usage: deb.sh PACKAGE WORKLOAD STATIC_WORKLOAD CROWD
 #
 # Installs, reloads and purges the package under the guest's systemd. Prints what the exporter gives.
 set -eu
@@ -49,6 +49,11 @@ grep --quiet LEASE /proc/locks
 fetch /metrics
 echo @@
 cat /tmp/stacks
+echo @@
+# In the root cgroup, each of the thousand competes with the whole of system.slice.
+(echo "$BASHPID" >/sys/fs/cgroup/cgroup.procs && "$4" 1000 10 <<<go >/dev/null)
+sleep 3
+fetch /metrics
 
 dpkg --purge pilotlight >&2
 [[ $(systemctl is-active pilotlight) == inactive && ! -e /usr/bin/pilotlight && ! -e /var/cache/pilotlight ]]

@@ -68,12 +68,17 @@ fn the_deb_runs_under_its_hardened_unit_and_reloads_and_purges() {
             package,
             workload("chain"),
             workload("chain_inside"),
+            workload("crowd"),
         ])
     });
-    let (metrics, stacks) = output.split_once("@@\n").unwrap();
-    let metrics = Metrics::parse(metrics);
+    let [metrics, stacks, after_crowd] = output.split("@@\n").collect::<Vec<_>>().try_into().unwrap();
+    let (metrics, after_crowd) = (Metrics::parse(metrics), Metrics::parse(after_crowd));
     assert_main_job(&metrics, &Folded::parse(stacks));
     assert!(metrics.sum("pilotlight_events_total", &[]) > 0.0, "{}", metrics.text);
+    let in_crowd = |name, labels| after_crowd.sum(name, labels) - metrics.sum(name, labels);
+    let kept = in_crowd("pilotlight_cpu_samples_total", &[]);
+    let lost = in_crowd("pilotlight_lost_total", &[("source", "cpu")]);
+    assert!(kept > 200.0 && lost <= 0.05 * (kept + lost), "{kept} kept, {lost} lost");
 }
 
 #[test]

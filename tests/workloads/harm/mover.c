@@ -1,7 +1,8 @@
 // Moves `moved` to anonymous memory as it starts, as programs do for huge pages. For each line of input it then
-// calls `moved` and `staying` 100 times. Only the first build shows in its headers what it will do.
+// calls `moved` and `staying` 100 times. The covert build does not show in its headers what it will do.
 //
 // build mover: gcc -O2 -Wall -Werror -no-pie -DSPAN=0x200000 -o $OUT $SRC
+// build mover_linked: gcc -O2 -Wall -Werror -no-pie -DSPAN=0x1000 -Wl,-z,max-page-size=0x200000 -o $OUT $SRC
 // build mover_covert: gcc -O2 -Wall -Werror -no-pie -DSPAN=0x1000 -o $OUT $SRC
 #define _GNU_SOURCE
 #include <stdio.h>

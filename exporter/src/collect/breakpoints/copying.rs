@@ -12,8 +12,10 @@ pub fn copies_its_code(elf: &Elf, names: &impl Symbols) -> bool {
     let mut has_function = false;
     // Symbols that cannot be read have not led to a function to probe either.
     let _ = names.each(&mut |symbol| has_function |= FUNCTIONS.iter().any(|part| symbol.name.contains(part)));
+    let mut code = elf.segments.iter().filter(|segment| segment.executable);
     has_function
-        || elf.segments.iter().any(|segment| segment.executable && segment.wants_huge_pages)
+        // Older linkers give every program this alignment, but then its code begins with the file.
+        || code.any(|own| own.wants_huge_pages || own.alignment.min(own.offset) >= HUGE_PAGE_BYTES)
         || (elf.sections.iter())
             .any(|section| section.code_alignment >= HUGE_PAGE_BYTES || SECTIONS.contains(&&*section.name))
 }

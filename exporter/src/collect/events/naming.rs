@@ -48,7 +48,8 @@ impl Naming {
                 let workload = self.workloads.of_cgroup(number);
                 vec![workload.namespace.clone(), workload.pod.clone()]
             }
-            Storage::Comm if number == 0 => vec!["[interrupt]".into()],
+            Storage::Comm if part[KEY_BYTES - 1] != 0 => vec!["[interrupt]".into()],
+            Storage::Comm if part[0] == 0 => vec!["[unnamed]".into()],
             Storage::Signed => vec![(number as i64).to_string()],
             _ if storage.is_text() => vec![printable(part)],
             _ => vec![number.to_string()],

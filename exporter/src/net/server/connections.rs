@@ -13,7 +13,11 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{Server, listener::Listener};
+use super::{
+    Server,
+    heft::{Heft, Weighed},
+    listener::Listener,
+};
 use crate::net::tls::Acceptor;
 
 /// Connections beyond one for each request allowed, so that a full server can still refuse in
@@ -29,6 +33,7 @@ type Deadline = watch::Sender<Option<Instant>>;
 struct Connection {
     task: JoinHandle<()>,
     deadline: Deadline,
+    heft: Arc<Heft>,
 }
 
 impl Drop for Connection {
@@ -62,7 +67,7 @@ struct Link {
 
 /// Serves until the future is dropped.
 pub async fn serve(mut serving: Serving, mut changes: watch::Receiver<Serving>) -> Infallible {
-    let mut open: Vec<Connection> = Vec::new();
+    let (mut open, grown) = (Vec::<Connection>::new(), Arc::new(Notify::new()));
     loop {
         let accepted = tokio::select! {
             biased;
@@ -70,47 +75,62 @@ pub async fn serve(mut serving: Serving, mut changes: watch::Receiver<Serving>) 
                 let next = changes.borrow_and_update().clone();
                 if !Arc::ptr_eq(&next.listener, &serving.listener) {
                     match serving.listener.waiting() {
-                        Ok(streams) => open.extend(streams.into_iter().map(|stream| begin(stream, &mut serving, &changes))),
+                        Ok(streams) => open.extend(streams.into_iter().map(|stream| begin(stream, &mut serving, &changes, &grown))),
                         Err(error) => tracing::warn!("resetting the clients that wait at {}: {error}", serving.origin()),
                     }
                 }
                 serving = next;
                 continue;
             }
+            () = grown.notified() => {
+                open.retain(|connection| !connection.task.is_finished());
+                let heavy = open.iter().filter(|connection| connection.heft.is_heavy()).count();
+                for _ in serving.server.plan.heavy_connections..heavy {
+                    close_idlest(&mut open, |connection| connection.heft.is_heavy());
+                }
+                continue;
+            }
             accepted = serving.listener.socket.accept() => accepted,
         };
         open.retain(|connection| !connection.task.is_finished());
         let most = serving.server.settings.max_requests.0 as usize + SPARE_CONNECTIONS;
-        if accepted.is_err() || open.len() >= most {
-            close_idlest(&mut open);
+        if accepted.is_err() || open.len() >= most.min(serving.server.plan.connections) {
+            close_idlest(&mut open, |_| true);
         }
         let Ok((stream, _)) = accepted else {
             // Most likely no descriptor is left. Trying again at once would spin.
             time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        open.push(begin(stream, &mut serving, &changes));
+        open.push(begin(stream, &mut serving, &changes, &grown));
         // A connection gets to read its request before a burst of others can make it the idlest.
         task::yield_now().await;
     }
 }
 
-fn begin(stream: TcpStream, serving: &mut Serving, changes: &watch::Receiver<Serving>) -> Connection {
+fn begin(
+    stream: TcpStream,
+    serving: &mut Serving,
+    changes: &watch::Receiver<Serving>,
+    grown: &Arc<Notify>,
+) -> Connection {
     let deadline = Deadline::new(Some(Instant::now() + serving.server.settings.timeout.0));
     let link = Link { origin: serving.origin(), changes: changes.clone(), deadline: deadline.clone() };
     let tls = serving.tls.as_mut().map(Acceptor::current);
-    Connection { task: tokio::spawn(attend(stream, tls, link)), deadline }
+    let heft = Heft::new(grown.clone());
+    Connection { task: tokio::spawn(attend(Weighed(stream, heft.clone()), tls, link)), deadline, heft }
 }
 
-fn close_idlest(open: &mut Vec<Connection>) {
-    let idle = open.iter().enumerate().filter_map(|(index, open)| Some(((*open.deadline.borrow())?, index)));
+fn close_idlest(open: &mut Vec<Connection>, is_among: impl Fn(&Connection) -> bool) {
+    let among = open.iter().enumerate().filter(|(_, open)| is_among(open));
+    let idle = among.filter_map(|(index, open)| Some(((*open.deadline.borrow())?, index)));
     if let Some((_, index)) = idle.min() {
         open.swap_remove(index);
     }
 }
 
-async fn attend(stream: TcpStream, tls: Option<TlsAcceptor>, link: Link) {
-    let _ = stream.set_nodelay(true);
+async fn attend(stream: Weighed, tls: Option<TlsAcceptor>, link: Link) {
+    let _ = stream.0.set_nodelay(true);
     let conversation = async {
         match tls {
             None => converse(stream, &link).await,

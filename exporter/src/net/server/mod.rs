@@ -4,6 +4,7 @@ mod auth;
 mod body;
 mod connections;
 mod frontend;
+mod heft;
 mod listener;
 mod page;
 mod profiles;
@@ -35,7 +36,11 @@ use self::{
 };
 use super::{Node, report::Report};
 use crate::{
-    config::{self, Config, plan::Plan, server::Credential},
+    config::{
+        self, Config,
+        plan::{CONNECTION_BYTES, Plan},
+        server::Credential,
+    },
     export::exposition::Format,
 };
 
@@ -135,7 +140,9 @@ impl Server {
     fn weigh_request(&self, request: &Request<Incoming>) -> Result<SemaphorePermit<'_>, Refusal> {
         let is_plain = !request.headers().contains_key(header::CONTENT_ENCODING);
         let body = request.body().size_hint().exact().filter(|_| is_plain).unwrap_or(u64::MAX) as usize;
-        let bytes = request.uri().query().map_or(0, str::len) + body.min(self.largest_body());
+        let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+        let head = request.uri().query().map_or(0, str::len) + headers.sum::<usize>();
+        let bytes = CONNECTION_BYTES + 2 * head + body.min(self.largest_body());
         let held = self.plan.request_bodies - self.request_bytes.available_permits() + bytes;
         let fits = held <= LEAST_ANSWER_BYTES || held <= self.answer_room();
         self.request_bytes.try_acquire_many(bytes as u32).ok().filter(|_| fits).ok_or_else(|| {
