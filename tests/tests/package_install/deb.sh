@@ -37,8 +37,8 @@ await has_metric 'pilotlight_probe_up{.*probe="outer".*} 1'
 systemd-run --quiet --unit=shop setpriv --reuid=4321 /srv/shop/chain libc 60000
 fetch '/debug/pprof/profile?seconds=8&format=folded&unit=shop.service&comm=chain' >/tmp/stacks
 systemctl stop shop
-systemd-run --quiet --scope --unit="docker-$id" unshare --mount --pid --fork --kill-child --root=/srv/engine \
-    /engine jit 600000 </dev/null >/tmp/code &
+systemd-run --quiet --scope --unit="docker-$id" unshare --pid --fork --kill-child \
+    unshare --mount --root=/srv/engine /engine jit 600000 </dev/null >/tmp/code &
 await grep 'code at' /tmp/code
 sed 's/code at \(.*\)/\1 10 generated_loop/' /tmp/code >/srv/engine/tmp/perf-1.map
 await has_stack container=engine 'outer;.*generated_loop'
