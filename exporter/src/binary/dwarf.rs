@@ -93,6 +93,10 @@ impl LineTables {
     }
 
     fn find(&self, address: u64) -> Result<Vec<Line>> {
+        // addr2line looks up the range that ends at `address + 1`.
+        if address == u64::MAX {
+            return Ok(Vec::new());
+        }
         let mut frames = self.context.find_frames(address).skip_all_loads()?;
         let mut lines = Vec::new();
         while let Some(frame) = frames.next()? {

@@ -77,7 +77,7 @@ fn decode(
     code: &mut (u64, Vec<u8>),
     address: u64,
 ) -> Option<Instruction> {
-    if address < code.0 || address - code.0 + 16 > code.1.len() as u64 {
+    if address < code.0 || (address - code.0).saturating_add(16) > code.1.len() as u64 {
         *code = (address, read(address, READ_BYTES)?);
     }
     let bytes = &code.1[(address - code.0) as usize..];
