@@ -10,6 +10,7 @@ mod elf;
 pub mod go;
 mod metered;
 mod name;
+mod pages;
 pub mod relocations;
 mod room;
 mod source;
@@ -19,6 +20,7 @@ pub mod unwind;
 
 pub use elf::{Elf, Layout, Section, build_id_in};
 pub use name::demangle;
+pub use pages::Pages;
 pub use room::NoRoom;
 pub use source::{FileId, Source};
 pub use symbols::Function;

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use super::pages::Paged;
 use crate::files::{About, Opened};
 
 /// The longest name that is read.
@@ -30,6 +31,7 @@ impl From<&About> for FileId {
 pub enum Source {
     File(Arc<Opened>),
     Memory(Arc<Vec<u8>>),
+    Paged(Arc<Paged>),
 }
 
 impl Source {
@@ -48,7 +50,13 @@ impl Source {
         match self {
             Self::File(file) => file.about.size,
             Self::Memory(bytes) => bytes.len() as u64,
+            Self::Paged(paged) => paged.size,
         }
+    }
+
+    /// Whether a read has failed only because the file was not open. What came of it is then not the last word.
+    pub fn has_missed(&self) -> bool {
+        matches!(self, Self::Paged(paged) if paged.has_missed())
     }
 
     /// Exactly `length` bytes.
@@ -61,6 +69,7 @@ impl Source {
                 Ok(bytes)
             }
             Self::Memory(bytes) => Ok(bytes[offset as usize..][..length as usize].to_vec()),
+            Self::Paged(paged) => paged.read(offset, length),
         }
     }
 

@@ -67,6 +67,7 @@ pub struct Binary {
     pub serial: u64,
     pub module: Arc<Module>,
     pub layout: Arc<Layout>,
+    pub size: u64,
     host: Host,
     last_pid: AtomicU32,
     access: Mutex<Access>,
@@ -255,6 +256,7 @@ impl Files {
             serial: self.next_serial,
             module: module(path_of(&route.region), elf.build_id.clone()),
             layout: elf.layout.clone(),
+            size: elf.source.size(),
             host: self.host.clone(),
             last_pid: AtomicU32::new(0),
             access: Mutex::new(Access {

@@ -7,7 +7,10 @@ use pilotlight_bpf::raw_sample::UserStack;
 use super::Truncation;
 use crate::{
     arch::{IP, SP},
-    binary::unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
+    binary::{
+        Elf, Pages,
+        unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
+    },
     config::plan::Shares,
     host::{
         Host,
@@ -43,6 +46,8 @@ pub(super) struct NativeUnwinder {
     files: Files,
     /// A table keeps its binary known, also after the last process that ran it.
     tables: Cache<(Arc<Binary>, UnwindTable)>,
+    /// They have what the tables leave of the share.
+    pages: Pages,
     pub unreadable_files: u64,
     /// The most for the tables together, and for making one.
     share: usize,
@@ -54,13 +59,17 @@ pub(super) struct NativeUnwinder {
 impl NativeUnwinder {
     pub fn new(host: Host, shares: &Shares) -> Self {
         let (share, room) = limits(shares);
-        Self { files: Files::new(host), tables: Cache::default(), unreadable_files: 0, share, room, grown: 0 }
+        let (files, tables, pages) = (Files::new(host), Cache::default(), Pages::default());
+        pages.limit(share);
+        Self { files, tables, pages, unreadable_files: 0, share, room, grown: 0 }
     }
 
     /// Closes files, and keeps the rules within their share.
     pub fn upkeep(&mut self, now: u64, shares: &Shares) {
         ((self.share, self.room), self.grown) = (limits(shares), 0);
-        self.tables.trim(now, self.share, |(binary, table)| binary.layout.bytes() + table.bytes());
+        let taken =
+            self.tables.trim(now, self.share, |(binary, table)| binary.layout.bytes() + table.bytes());
+        self.pages.limit(self.share.saturating_sub(taken));
         self.files.close();
         self.files.sweep();
     }
@@ -133,8 +142,13 @@ impl NativeUnwinder {
             (binary.clone(), UnwindTable::default())
         });
         let site = table.cached(address, is_return_address).or_else(|| {
-            let (elf, before) = (binary.open()?.within(self.room), table.bytes());
-            let site = table.learn(&elf, address, address.wrapping_add(is_return_address.into()));
+            let (before, resumes_at) = (table.bytes(), address.wrapping_add(is_return_address.into()));
+            let mut learn = |file| {
+                let elf =
+                    Elf::new(self.pages.source(binary.serial, binary.size, file), binary.layout.clone());
+                table.learn(&elf.within(self.room), address, resumes_at)
+            };
+            let site = learn(None).or_else(|| learn(Some(binary.open()?.source)));
             self.grown += table.bytes().saturating_sub(before);
             site
         });

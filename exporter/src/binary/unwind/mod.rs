@@ -74,11 +74,11 @@ impl UnwindTable {
 
     /// Works out the rule for `address`, and remembers it. `resumes_at` is where the frame will go
     /// on: the address itself for the innermost frame, the return address for the others. `None` if the
-    /// file does not answer.
+    /// file does not answer, or has to be opened first.
     pub fn learn(&mut self, elf: &Elf, address: u64, resumes_at: u64) -> Option<Site> {
         let had_sources = self.sources.is_some();
         let (derived, is_stalled) = attempt(|| self.derive(elf, address, resumes_at));
-        if is_stalled {
+        if is_stalled || elf.source.has_missed() {
             self.sources.take_if(|_| !had_sources);
             return None;
         }
