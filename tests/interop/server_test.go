@@ -13,6 +13,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -32,13 +33,15 @@ func (e *exporter) dial(t *testing.T, text string) net.Conn {
 	return connection
 }
 
-func (e *exporter) descriptors(t *testing.T) (sockets int) {
+// The listener is one of these. Binaries that are being read hold Unix sockets, which come and go.
+func (e *exporter) tcpSockets(t *testing.T) (sockets int) {
 	t.Helper()
 	directory := fmt.Sprintf("/proc/%d/fd/", e.command.Process.Pid)
 	entries, err := os.ReadDir(directory)
 	check(t, err)
 	for _, entry := range entries {
-		if target, _ := os.Readlink(directory + entry.Name()); strings.HasPrefix(target, "socket:") {
+		protocol := make([]byte, 32)
+		if _, err := syscall.Getxattr(directory+entry.Name(), "system.sockprotoname", protocol); err == nil && bytes.HasPrefix(protocol, []byte("TCP")) {
 			sockets++
 		}
 	}
@@ -156,7 +159,6 @@ func TestRequestsPastALimitGetAClearRefusal(t *testing.T) {
 func TestClientsThatStallAreDisconnected(t *testing.T) {
 	t.Parallel()
 	e := start(t, setup{config: usualConfig() + "server: {timeout: 3s}"})
-	before := e.descriptors(t)
 	silent := []net.Conn{e.dial(t, ""), e.dial(t, "GET /metrics HTTP/1.1\r\nHo")}
 	halfBody := e.dial(t, "POST "+querierPath+" HTTP/1.1\r\nHost: a\r\nContent-Type: application/proto\r\nContent-Length: 9\r\n\r\n1")
 	// Asks for more than the sockets' buffers hold, and reads none of it.
@@ -172,7 +174,7 @@ func TestClientsThatStallAreDisconnected(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	eventually(t, "the sockets to be closed", func() bool { return e.descriptors(t) <= before })
+	eventually(t, "all sockets but the listener to be closed", func() bool { return e.tcpSockets(t) == 1 })
 }
 
 func TestHundredsOfSilentConnectionsDoNotKeepAScrapeOut(t *testing.T) {
@@ -182,7 +184,7 @@ func TestHundredsOfSilentConnectionsDoNotKeepAScrapeOut(t *testing.T) {
 		e.dial(t, "GET /met")
 	}
 	e.get(t, "/metrics")
-	if open := e.descriptors(t); open > 350 {
+	if open := e.tcpSockets(t); open > 350 {
 		t.Errorf("%d sockets are open", open)
 	}
 }
@@ -196,7 +198,7 @@ func TestTwoHundredScrapesAndProfilesAtOnceAreAllAnsweredInBoundedMemory(t *test
 	check(t, e.shop.command.Process.Kill())
 	<-e.shop.exited
 	e.pprof(t, "profile?seconds=2")
-	want, before := pprofStacks(e.pprof(t, "profile?since=1h"), nil).total(""), e.descriptors(t)
+	want := pprofStacks(e.pprof(t, "profile?since=1h"), nil).total("")
 
 	// This sets the peak to the present size.
 	check(t, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", e.command.Process.Pid), []byte("5"), 0))
@@ -229,5 +231,5 @@ func TestTwoHundredScrapesAndProfilesAtOnceAreAllAnsweredInBoundedMemory(t *test
 	if growth > 20<<10 {
 		t.Error("which is too much")
 	}
-	eventually(t, "the sockets to be closed", func() bool { return e.descriptors(t) <= before })
+	eventually(t, "all sockets but the listener to be closed", func() bool { return e.tcpSockets(t) == 1 })
 }
