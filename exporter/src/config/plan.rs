@@ -96,8 +96,10 @@ impl Plan {
     pub fn shares(&self, taken: usize) -> Shares {
         let flexible = self.limit(taken) - self.set_aside - taken;
         let (small, symbols) = (flexible / 16, flexible / 16 * 7);
-        let history = flexible - 4 * small - symbols;
-        Shares { mappings: small, unwind_rules: small, raw_queue: small, queue: small, symbols, history }
+        // A process whose mappings were dropped takes about a millisecond to read again.
+        let mappings = 2 * small;
+        let history = flexible - mappings - 3 * small - symbols;
+        Shares { mappings, unwind_rules: small, raw_queue: small, queue: small, symbols, history }
     }
 }
 

@@ -162,7 +162,7 @@ impl Processes {
 
     /// Whether a sweep cannot wait until it is due.
     pub fn is_crowded(&self, most_bytes: usize) -> bool {
-        self.grown > most_bytes
+        self.grown > most_bytes / 2
     }
 
     /// Forgets the processes that have ended or been idle, and more while they take over `most_bytes`.
@@ -295,6 +295,7 @@ pub fn parse_executable(line: &[u8]) -> Option<Region> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::{Config, plan::Plan, value::Size};
 
     /// PIDs above the kernel's limit, which /proc never has.
     const PARENT: u32 = 5_000_000;
@@ -324,6 +325,22 @@ mod tests {
         ]);
         let seen = [40, 55, 65, 75].map(|time| path_at(&mut processes, CHILD, time, 0x1800).unwrap());
         assert_eq!(seen, ["/bin/sh", "/bin/a b", "/bin/a b", "/bin/sh"]);
+    }
+
+    #[test]
+    fn fifteen_hundred_small_programs_are_remembered_within_64_mib() {
+        let mut config = Config::default();
+        config.limits.memory = Size(64 << 20);
+        let (mut processes, pids) = (Processes::new(Host::own()), PARENT..PARENT + 1500);
+        for pid in pids.clone() {
+            let line = |at| format!("{at}000-{at}800 r-xp 0 08:01 {at} /usr/lib/x86_64-linux-gnu/lib{at}.so");
+            processes.expect(vec![(1, Change::Exec { pid })]);
+            processes.expect((1..=5).map(|at| (1, map(pid, &line(at)))).collect());
+            processes.advance_to(1);
+        }
+        // The resident code and the default config's BPF maps.
+        processes.sweep(2, Plan::of(&config).shares(24 << 20).mappings);
+        assert_eq!(pids.filter_map(|pid| path_at(&mut processes, pid, 3, 0x5000)).count(), 1500);
     }
 
     #[test]
