@@ -13,7 +13,7 @@ fn assert_whole(what: &str, profile: &Folded, least_with_chain: f64, chain: &[&s
 }
 
 fn chain(build: &str, mode: &str) -> Folded {
-    profile(&format!("{} {mode} 250", path_of(build)))
+    profile(&format!("{} {mode} 700", path_of(build)))
 }
 
 fn has_part(stack: &FoldedStack, part: &str) -> bool {
@@ -51,7 +51,7 @@ fn stacks_pass_through_plt_stubs_and_the_vdso() {
     assert_whole("PLT", &calls, 0.97, &through);
     assert!(calls.count(|stack| stack.has_chain(&["_start", "library_calls", "chain@plt"])) > 0, "{calls}");
     for build in ["stub", "stub_static"] {
-        let (stuck, stub) = (profile(&format!("{} 200", path_of(build))), format!("{build}@plt"));
+        let (stuck, stub) = (profile(&format!("{} 1000", path_of(build))), format!("{build}@plt"));
         assert_whole(build, &stuck, 0.97, &["_start", "main", "outer", &stub]);
         assert_share(
             &format!("{build}, in the stub"),
@@ -60,7 +60,7 @@ fn stacks_pass_through_plt_stubs_and_the_vdso() {
             reaches_root,
         );
     }
-    let in_vdso = profile_with(&format!("{} vdso 250", path_of("chain")), &["--binary", "[vdso]"]);
+    let in_vdso = profile_with(&format!("{} vdso 700", path_of("chain")), &["--binary", "[vdso]"]);
     assert_whole("vDSO", &in_vdso, 0.97, &through);
 }
 
@@ -96,7 +96,7 @@ fn a_stack_deeper_than_the_copy_is_marked_unless_frame_pointers_lead_on() {
 
 #[test]
 fn cpp_is_whole_and_demangled() {
-    let profile = profile(&format!("{} 300", path_of("chain_cpp")));
+    let profile = profile(&format!("{} 700", path_of("chain_cpp")));
     assert_whole("C++", &profile, 0.97, &["_start", "main", "shop::checkout"]);
     assert_share("C++ template", &profile, 0.9, |stack| {
         has_part(stack, "shop::Cart<std::") && !has_part(stack, "_ZN")
@@ -128,7 +128,7 @@ fn stripped_go_is_whole_and_named() {
 
 #[test]
 fn python_is_whole() {
-    let script = "import json,re,time\nwhile time.process_time() < 0.6: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
+    let script = "import json,re,time\nwhile time.process_time() < 2: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
     let profile = profile(&format!("/usr/bin/python3 -c \"{script}\""));
     assert_whole("CPython", &profile, 0.9, &["_start", "Py_RunMain", "_PyEval_EvalFrameDefault"]);
 }
@@ -192,9 +192,12 @@ fn musl_is_unwound_without_unwind_data() {
 #[test]
 fn processes_that_live_50_ms_are_whole_and_named() {
     let profile = profile(&format!("for i in $(seq 12); do {} plain 48; done", path_of("chain")));
-    let brief = profile.filter(|stack| stack.comm == "chain");
+    // These cannot run longer, so the samples that are named as exec, loading or exit are set aside.
+    let outside = ["do_execveat_common", "_dl_start", "do_exit"];
+    let brief =
+        profile.filter(|stack| stack.comm == "chain" && !outside.iter().any(|name| has_part(stack, name)));
     assert_share("shell loop, whole", &profile, 0.99, reaches_root);
-    assert_share("shell loop, named", &brief, 0.95, |stack| {
+    assert_share("shell loop, named", &brief, 0.97, |stack| {
         stack.has_chain(&["_start", "main", "outer", "inner", "leaf"])
     });
 }

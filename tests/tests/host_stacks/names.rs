@@ -67,13 +67,13 @@ fn stripped_code_gets_an_offset_and_never_a_neighbours_name() {
         stack.has_chain(&["_start", "outer", &leaf])
             && stack.frames.iter().filter(|frame| *frame == "outer").count() == 1
     };
-    assert_share("stripped", &profile(&format!("{program} plain 150")), 0.95, right);
+    assert_share("stripped", &profile(&format!("{program} plain 400")), 0.95, right);
 }
 
 #[test]
 fn a_debug_file_is_found_by_debuglink_and_gives_inlined_frames() {
     let (_directory, program) = prepared("objcopy --add-gnu-debuglink=full.debug program");
-    let profile = profile(&format!("{program} plain 150"));
+    let profile = profile(&format!("{program} plain 400"));
     assert_named("debuglink", &profile);
     assert_share("inlined", &profile, 0.8, |stack| stack.has_chain(&["leaf", "burn", "inlined_spin"]));
 }
@@ -86,7 +86,7 @@ fn a_debug_file_is_found_by_build_id() {
     let debug_dir = directory.path().join("debug");
     assert_named(
         "build ID",
-        &profile_with(&format!("{program} plain 150"), &["--debug-dir", debug_dir.to_str().unwrap()]),
+        &profile_with(&format!("{program} plain 400"), &["--debug-dir", debug_dir.to_str().unwrap()]),
     );
 }
 
@@ -95,7 +95,7 @@ fn a_debug_file_of_another_build_is_passed_over() {
     let other = path_of("chain_fixed");
     let (_directory, program) =
         prepared(&format!("objcopy --add-gnu-debuglink=full.debug program; cp {other} full.debug"));
-    assert_share("other build", &profile(&format!("{program} plain 150")), 1.0, |stack| {
+    assert_share("other build", &profile(&format!("{program} plain 400")), 1.0, |stack| {
         !stack.has("outer") && !stack.has("main")
     });
 }
@@ -105,7 +105,7 @@ fn mini_debug_info_gives_names() {
     let (_directory, program) = prepared(
         "strip -g full.debug; xz full.debug; objcopy --add-section .gnu_debugdata=full.debug.xz program",
     );
-    assert_named("MiniDebugInfo", &profile(&format!("{program} plain 150")));
+    assert_named("MiniDebugInfo", &profile(&format!("{program} plain 400")));
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_program_that_was_replaced_on_disk_keeps_its_own_names() {
 
 #[test]
 fn exec_gives_the_new_programs_names() {
-    let profile = profile(&format!("{} exec 150 {}", path_of("chain_fixed"), path_of("chain_static")));
+    let profile = profile(&format!("{} exec 400 {}", path_of("chain_fixed"), path_of("chain_static")));
     assert_named("before exec", &profile.filter(|stack| stack.comm == "chain_fixed"));
     let after = profile.filter(|stack| stack.comm == "chain_static");
     assert_share("after exec", &after, 0.95, |stack| stack.has_chain(&["_start", "main", "split"]));
@@ -163,7 +163,7 @@ fn a_damaged_file_costs_only_its_own_names() {
     };
     for damage in [format!("head -c {offset} full >program"), noise(offset), noise(symbols)] {
         let (_directory, program) = prepared(&damage);
-        let profile = profile(&format!("{program} plain 100; {} plain 100", path_of("chain")));
+        let profile = profile(&format!("{program} plain 100; {} plain 400", path_of("chain")));
         assert_share("damaged", &profile.filter(|stack| stack.comm == "program"), 0.95, reaches_root);
         assert_named("beside it", &profile.filter(|stack| stack.comm == "chain"));
     }
