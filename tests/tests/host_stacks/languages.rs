@@ -4,7 +4,9 @@ use std::process::Command;
 
 use pilotlight_tests::{Folded, FoldedStack, Process, Signal, Undo, start_one_shot};
 
-use crate::{FREQUENCY, assert_share, path_of, profile, profile_with, reaches_root};
+use crate::{
+    FREQUENCY, assert_share, path_of, profile, profile_with, reaches_root, roots::starts_or_ends_a_task,
+};
 
 #[track_caller]
 fn assert_whole(what: &str, profile: &Folded, least_with_chain: f64, chain: &[&str]) {
@@ -192,14 +194,12 @@ fn musl_is_unwound_without_unwind_data() {
 #[test]
 fn processes_that_live_50_ms_are_whole_and_named() {
     let profile = profile(&format!("for i in $(seq 12); do {} plain 48; done", path_of("chain")));
-    // These cannot run longer, so the samples that are named as exec, loading or exit are set aside.
-    let outside = ["do_execveat_common", "_dl_start", "do_exit"];
-    let brief =
-        profile.filter(|stack| stack.comm == "chain" && !outside.iter().any(|name| has_part(stack, name)));
+    let brief = profile.filter(|stack| stack.comm == "chain");
+    let named = |stack: &FoldedStack| stack.has_chain(&["_start", "main", "outer", "inner", "leaf"]);
     assert_share("shell loop, whole", &profile, 0.99, reaches_root);
-    assert_share("shell loop, named", &brief, 0.97, |stack| {
-        stack.has_chain(&["_start", "main", "outer", "inner", "leaf"])
-    });
+    assert_share("shell loop, named", &brief, 0.95, named);
+    let running = brief.filter(|stack| !starts_or_ends_a_task(stack) && !stack.has("_dl_start"));
+    assert_share("shell loop, named between loading and exit", &running, 0.97, named);
 }
 
 #[test]

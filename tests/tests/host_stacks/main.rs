@@ -1,7 +1,7 @@
 //! CPU stacks of workloads with known call chains.
 //!
 //! A workload runs for an amount of CPU time, and so gives as many samples on a busy machine.
-//! Its exec, loading and exit lie outside the known chain. They take about 4 ms for C and up to 65 ms
+//! Its exec, loading and exit lie outside the known chain. They take about 4 ms for C and 30 ms
 //! for CPython, so it runs long enough for a test's allowance to hold several times that.
 
 mod command;

@@ -34,10 +34,14 @@ static UNNAMED: LazyLock<Vec<String>> = LazyLock::new(|| {
     starts.lines().map(|start| format!("libc.so.6+0x{start}")).collect()
 });
 
+pub fn starts_or_ends_a_task(stack: &FoldedStack) -> bool {
+    WITHOUT_USER_SIDE.iter().any(|frame| stack.has(frame))
+}
+
 pub fn reaches_root(stack: &FoldedStack) -> bool {
     let root = &stack.frames[0];
     if root.ends_with("_[k]") {
-        return WITHOUT_USER_SIDE.iter().any(|frame| stack.has(frame));
+        return starts_or_ends_a_task(stack);
     }
     NAMED.contains(&root.as_str()) || UNNAMED.contains(root)
 }
