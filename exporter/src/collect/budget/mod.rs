@@ -71,7 +71,7 @@ impl<H: Hook> Budgeted<H> {
     /// Gives the hook, and the scale for what it has counted since it was last settled. It waits
     /// while the budget attaches or detaches the hook.
     pub fn with<T>(&self, read: impl FnOnce(&mut H, f64) -> T) -> T {
-        self.0.meter.lock().lend(read)
+        self.0.lend(&mut self.0.meter.lock(), read)
     }
 
     /// Like [`Self::with`], but gives up on a hook that is slow to attach or detach: at once, if it had to last time.
@@ -83,7 +83,7 @@ impl<H: Hook> Budgeted<H> {
     pub fn try_with_for<T>(&self, patience: Duration, read: impl FnOnce(&mut H, f64) -> T) -> Option<T> {
         let meter = self.0.meter.try_lock_for(patience);
         self.0.is_overdue.store(meter.is_none(), Relaxed);
-        Some(meter?.lend(read))
+        Some(self.0.lend(&mut *meter?, read))
     }
 
     /// The share of calls that the hook observes now: 1 while its counts are exact.

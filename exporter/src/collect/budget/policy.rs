@@ -99,12 +99,18 @@ fn shares(hooks: &[Demand], allowance: Allowance) -> Vec<f64> {
     for cpu in 0..hooks.iter().map(|hook| hook.by_cpu.len()).max().unwrap_or(0) {
         let costs: Vec<f64> = hooks.iter().map(|hook| hook.by_cpu.get(cpu).copied().unwrap_or(0.0)).collect();
         let level = even_part(&costs, allowance.per_core);
-        shares.iter_mut().zip(costs).for_each(|(share, cost)| *share = share.min(level / cost));
+        shares.iter_mut().zip(costs).for_each(|(share, cost)| *share = share.min(part_below(level, cost)));
     }
     let costs: Vec<f64> = hooks.iter().zip(&shares).map(|(hook, share)| hook.total() * share).collect();
     let level = even_part(&costs, allowance.total);
-    shares.iter_mut().zip(costs).for_each(|(share, cost)| *share *= (level / cost).min(1.0));
+    shares.iter_mut().zip(costs).for_each(|(share, cost)| *share *= part_below(level, cost));
     shares
+}
+
+/// The share of `cost` that fits under `level`. A hook that is yet to be measured costs -0.0, the sum of
+/// nothing, which must not be divided by.
+fn part_below(level: f64, cost: f64) -> f64 {
+    if cost > level { level / cost } else { 1.0 }
 }
 
 /// The level at which `costs`, each cut off there, add up to `limit`; infinite if they all fit.

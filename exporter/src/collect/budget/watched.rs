@@ -1,11 +1,14 @@
 //! One hook under the budget, as its collector, the governor and its cycle share it.
 
 use std::{
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     Hook,
@@ -15,7 +18,7 @@ use super::{
 };
 use crate::model::{Clock, Labels, Metrics};
 
-/// The governor leaves a hook as it was rather than wait longer for its collector to let go of it.
+/// The governor waits no longer for a collector to let go of a hook, and leaves its work to that collector.
 const PATIENCE: Duration = Duration::from_millis(20);
 
 pub(super) struct Watched<H: ?Sized> {
@@ -29,6 +32,8 @@ pub(super) struct Watched<H: ?Sized> {
     pub changed: Condvar,
     /// Whether the collector's last wait for `meter` was in vain.
     pub is_overdue: AtomicBool,
+    /// Whether the governor's was.
+    is_review_owed: AtomicBool,
     /// Held while attaching and detaching, which can take as long as any task stays in the kernel.
     pub meter: Mutex<Meter<H>>,
 }
@@ -116,8 +121,21 @@ impl<H: Hook> Watched<H> {
             control: Mutex::new(control),
             changed: Condvar::new(),
             is_overdue: AtomicBool::new(false),
+            is_review_owed: AtomicBool::new(false),
             meter: Mutex::new(meter),
         }
+    }
+
+    /// Lends the hook to its collector, which then makes up for any review that it kept out. Both wake on
+    /// whole seconds, so a slow reading could keep out every one.
+    pub fn lend<T>(&self, meter: &mut Meter<H>, read: impl FnOnce(&mut H, f64) -> T) -> T {
+        let result = meter.lend(read);
+        if self.is_review_owed.swap(false, Relaxed) && !self.control.lock().is_cycling {
+            self.measure(meter);
+            let sample_period = self.control.lock().demand.setting.sample_period;
+            meter.sample_one_in(sample_period);
+        }
+        result
     }
 
     /// Detaches for good.
@@ -131,14 +149,26 @@ impl<H: Hook> Watched<H> {
     }
 }
 
+impl<H: Hook + ?Sized> Watched<H> {
+    fn measure(&self, meter: &mut Meter<H>) {
+        let by_cpu = meter.take_demand();
+        let mut control = self.control.lock();
+        (control.demand.by_cpu, control.spent) = (by_cpu, meter.spent);
+    }
+}
+
 impl Watched<dyn Hook> {
+    fn meter_for_review(&self) -> Option<MutexGuard<'_, Meter<dyn Hook>>> {
+        let meter = self.meter.try_lock_for(PATIENCE);
+        self.is_review_owed.fetch_or(meter.is_none(), Relaxed);
+        meter
+    }
+
     /// What the hook asks for now; `None` if it does not run. While it cycles, the cycle takes the rate.
     pub fn demand(&self) -> Option<Demand> {
         let is_cycling = self.control.lock().is_cycling;
-        if !is_cycling && let Some(mut meter) = self.meter.try_lock_for(PATIENCE) {
-            let by_cpu = meter.take_demand();
-            let mut control = self.control.lock();
-            (control.demand.by_cpu, control.spent) = (by_cpu, meter.spent);
+        if !is_cycling && let Some(mut meter) = self.meter_for_review() {
+            self.measure(&mut meter);
         }
         let control = self.control.lock();
         (control.failure.is_none() && !control.is_closed).then(|| control.demand.clone())
@@ -159,7 +189,7 @@ impl Watched<dyn Hook> {
             self.changed.notify_all();
         } else if setting.duty < 1.0 {
             return Some(Cycle::of(self.clone()));
-        } else if let Some(mut meter) = self.meter.try_lock_for(PATIENCE) {
+        } else if let Some(mut meter) = self.meter_for_review() {
             meter.sample_one_in(setting.sample_period);
         }
         None

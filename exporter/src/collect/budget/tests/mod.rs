@@ -229,3 +229,27 @@ fn a_scrape_and_a_review_go_on_while_a_hook_is_held_as_in_a_slow_detach() {
         });
     });
 }
+
+#[test]
+fn a_hook_that_was_being_read_at_its_first_review_is_held_all_the_same() {
+    for mut machine in machines() {
+        let hot = machine.probe(costing(0.5));
+        hot.hook.with(|_, _| machine.run(1.5, []));
+        machine.run(4.0, [&hot]);
+        assert_held_to(PER_CORE, machine.run(30.0, [&hot])[0]);
+    }
+}
+
+/// Collectors wake on whole seconds, as the governor does.
+#[test]
+fn a_hook_that_is_being_read_at_every_review_is_held_all_the_same() {
+    let mut machine = machines().next().unwrap();
+    let warm = machine.probe(Function { can_sample: true, ..costing(0.054) });
+    machine.run(0.9, []);
+    for _ in 0..15 {
+        warm.hook.with(|_, _| machine.run(0.2, []));
+        machine.run(0.8, []);
+    }
+    let [outcome] = machine.run(0.05, [&warm]);
+    assert!(outcome.cost <= PER_CORE && warm.hook.coverage() < 1.0, "{outcome:?}");
+}
