@@ -2,6 +2,8 @@
 //!
 //! The layout is that of Go 1.18 and later (`runtime/symtab.go`).
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 
 use super::{Elf, Function, Source, relocations::pointer_at, source::number};
@@ -35,6 +37,7 @@ pub struct GoTable {
 #[derive(Debug)]
 pub struct GoFunction {
     pub address: u64,
+    size: u32,
     /// Nothing lies above it on the stack, as with `runtime.goexit`.
     pub is_root: bool,
     /// It moves to another stack, so its frame size does not lead to its caller.
@@ -88,13 +91,24 @@ impl GoTable {
         }))
     }
 
+    /// The start and size of the function that holds `address`, if it is Go's. This reads nothing.
+    pub fn extent(&self, address: u64) -> Option<(u64, u32)> {
+        self.find(address).map(|(start, size, _)| (start, size))
+    }
+
     /// The function that holds `address`, if it is Go's.
     pub fn function(&self, source: &Source, address: u64) -> Result<Option<GoFunction>> {
-        let Some(offset) = address.checked_sub(self.text) else { return Ok(None) };
-        match self.functions.partition_point(|function| u64::from(function[0]) <= offset) {
-            after if after == 0 || after == self.functions.len() => Ok(None),
-            after => self.record(source, self.functions[after - 1]).map(Some),
-        }
+        let Some((address, size, record)) = self.find(address) else { return Ok(None) };
+        let record = source.read(self.records.saturating_add(record.into()), self.flags_at as u64 + 1)?;
+        let field = |at| number::<4>(&record, at).context("a Go function's record is cut short");
+        Ok(Some(GoFunction {
+            address,
+            size,
+            is_root: record[self.flags_at] & 1 != 0,
+            switches_stack: record[self.flags_at] & 2 != 0,
+            name: field(4)?,
+            frame_sizes: field(16)?,
+        }))
     }
 
     /// A function's name.
@@ -102,16 +116,27 @@ impl GoTable {
         source.read_name(self.names.saturating_add(function.name))
     }
 
-    /// How far the function has moved the stack pointer since its entry, at `address`.
-    pub fn frame_size(&self, source: &Source, function: &GoFunction, address: u64) -> Result<Option<u32>> {
+    /// How far the function has moved the stack pointer since its entry, at `address`, and for which
+    /// addresses that holds.
+    pub fn frame_size(
+        &self,
+        source: &Source,
+        function: &GoFunction,
+        address: u64,
+    ) -> Result<Option<(u32, Range<u64>)>> {
         if function.frame_sizes == 0 {
             return Ok(None);
         }
+        let step = u64::from(INSTRUCTION_ALIGNMENT);
+        let address_of = |steps: u64| {
+            function.address.saturating_add(steps.saturating_mul(step).min(function.size.into()))
+        };
         for length in [256, MAX_PC_TABLE_BYTES] {
             let table = source.read_up_to(self.pc_tables.saturating_add(function.frame_sizes), length)?;
-            let steps = address.wrapping_sub(function.address) / u64::from(INSTRUCTION_ALIGNMENT);
-            if let Some(size) = value_at(&table, steps) {
-                return Ok(u32::try_from(size).ok());
+            if let Some((size, steps)) = value_at(&table, address.wrapping_sub(function.address) / step) {
+                return Ok(u32::try_from(size)
+                    .ok()
+                    .map(|size| (size, address_of(steps.start)..address_of(steps.end))));
             }
         }
         Ok(None)
@@ -144,16 +169,13 @@ impl GoTable {
         })
     }
 
-    fn record(&self, source: &Source, [start, record]: [u32; 2]) -> Result<GoFunction> {
-        let record = source.read(self.records.saturating_add(record.into()), self.flags_at as u64 + 1)?;
-        let field = |at| number::<4>(&record, at).context("a Go function's record is cut short");
-        Ok(GoFunction {
-            address: self.text.wrapping_add(start.into()),
-            is_root: record[self.flags_at] & 1 != 0,
-            switches_stack: record[self.flags_at] & 2 != 0,
-            name: field(4)?,
-            frame_sizes: field(16)?,
-        })
+    /// A function's start, its size and its record's offset.
+    fn find(&self, address: u64) -> Option<(u64, u32, u32)> {
+        let offset = address.checked_sub(self.text)?;
+        let after = self.functions.partition_point(|function| u64::from(function[0]) <= offset);
+        let ([start, record], [end, _]) =
+            (self.functions[after.checked_sub(1)?], *self.functions.get(after)?);
+        Some((self.text + u64::from(start), end - start, record))
     }
 }
 
@@ -184,15 +206,16 @@ fn search(elf: &Elf) -> Option<(u64, u64)> {
 
 /// A PC-value table is pairs of varints: a zigzag change of the value, and for how many steps of
 /// the instructions' alignment it holds.
-fn value_at(mut table: &[u8], offset: u64) -> Option<i64> {
+fn value_at(mut table: &[u8], offset: u64) -> Option<(i64, Range<u64>)> {
     let mut varint = || gimli::leb128::read::unsigned(&mut table_reader(&mut table)?).ok();
     let (mut value, mut end) = (-1i64, 0u64);
     loop {
         let change = varint().filter(|&change| change != 0 || end == 0)?;
         value = value.wrapping_add((change >> 1) as i64 ^ -((change & 1) as i64));
+        let start = end;
         end = end.checked_add(varint()?)?;
         if offset < end {
-            return Some(value);
+            return Some((value, start..end));
         }
     }
 }
@@ -214,7 +237,18 @@ mod tests {
         // 0 for 7 bytes, 8 for 7 more, 40 for 130, then 0 again for 1.
         let table = [2, 7, 16, 7, 64, 0x82, 1, 79, 1, 0];
         let sizes = [0, 6, 7, 14, 143, 144, 145].map(|offset| value_at(&table, offset));
-        assert_eq!(sizes, [Some(0), Some(0), Some(8), Some(40), Some(40), Some(0), None]);
+        assert_eq!(
+            sizes,
+            [
+                Some((0, 0..7)),
+                Some((0, 0..7)),
+                Some((8, 7..14)),
+                Some((40, 14..144)),
+                Some((40, 14..144)),
+                Some((0, 144..145)),
+                None
+            ]
+        );
     }
 
     proptest! {
@@ -234,7 +268,11 @@ mod tests {
                 let _ = table.functions(&elf, &mut |_| {});
                 if let Ok(Some(function)) = table.function(&source, address) {
                     prop_assert!(function.address <= address);
-                    let _ = (table.name(&source, &function), table.frame_size(&source, &function, address));
+                    let _ = table.name(&source, &function);
+                    if let Ok(Some((_, addresses))) = table.frame_size(&source, &function, address) {
+                        let end = function.address + u64::from(function.size);
+                        prop_assert!(addresses.contains(&address) && addresses.end <= end);
+                    }
                 }
             }
         }

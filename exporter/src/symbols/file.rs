@@ -119,10 +119,15 @@ impl Symbols {
     fn symbol(&mut self, binary: &Arc<Binary>, address: u64) -> Result<Option<Arc<str>>> {
         let own = || binary.open().map(|elf| elf.source).context("the file is gone");
         if let Some(go) = &self.go
-            && let source = own()?
-            && let Some(function) = go.function(&source, address)?
+            && let Some(extent) = go.extent(address)
         {
-            return Ok(Some(printable(&go.name(&source, &function)?).into()));
+            if let Some(name) = self.read.get(&extent) {
+                return Ok(name.clone());
+            }
+            let source = own()?;
+            let name =
+                go.function(&source, address)?.map(|function| go.name(&source, &function)).transpose()?;
+            return Ok(self.keep_name(extent, name.map(|name| printable(&name).into())));
         }
         let mut tables = self.tables.iter_mut();
         let Some((extent, index, names)) =
@@ -145,12 +150,16 @@ impl Symbols {
             }
         };
         let name = index.name(&source, address)?.map(|name| Arc::from(demangle(&name)));
+        Ok(self.keep_name(extent, name))
+    }
+
+    fn keep_name(&mut self, extent: (u64, u32), name: Option<Arc<str>>) -> Option<Arc<str>> {
         if self.read.len() >= MAX_READ_NAMES {
             self.read.clear();
             self.read_bytes = 0;
         }
         self.read_bytes += name.as_deref().map_or(0, str::len);
-        Ok(self.read.entry(extent).or_insert(name).clone())
+        self.read.entry(extent).or_insert(name).clone()
     }
 
     /// Closes the debug file.

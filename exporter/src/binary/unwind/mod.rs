@@ -110,7 +110,7 @@ impl UnwindTable {
             self.sources.get_or_insert_with(|| (EhFrame::read(elf), GoTable::read(elf).ok().flatten()));
         if let Some(go) = go
             && let Some(function) = go.function(&elf.source, address)?
-            && let Some(size) = go.frame_size(&elf.source, &function, address)?
+            && let Some((size, addresses)) = go.frame_size(&elf.source, &function, address)?
         {
             let leaves_goroutine = || {
                 let name = go.name(&elf.source, &function).unwrap_or_default();
@@ -122,7 +122,7 @@ impl UnwindTable {
                 (false, true) => Rule::FramePointer,
                 (false, false) => Rule::Exact { layout: arch::go_frame(size), is_signal: false },
             };
-            return Ok(Found::at(address, rule, function.address));
+            return Ok(Found { rule, function: function.address, addresses });
         }
         if let Some(eh_frame) = eh_frame
             && let Some(found) = eh_frame.rule(elf, address)?
