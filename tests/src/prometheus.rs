@@ -37,6 +37,12 @@ impl PrometheusBuilder {
         self
     }
 
+    /// Scrapes at this interval, and lets a scrape take as long. In a busy guest, a second is not enough.
+    pub fn interval(self, seconds: u32) -> Self {
+        let span = json!(format!("{seconds}s"));
+        self.job_setting("scrape_interval", span.clone()).job_setting("scrape_timeout", span)
+    }
+
     /// Starts the server and waits for its first successful scrape.
     #[track_caller]
     pub fn start(self) -> Prometheus {

@@ -58,7 +58,7 @@ fn alerting(exporter: &Exporter) -> (Prometheus, NamedTempFile) {
     let rules = NamedTempFile::new().unwrap();
     let shipped = fs::read_to_string(checkout().join("config/alerts.yml")).unwrap();
     fs::write(&rules, shipped.replace("for: 5m", "for: 5s")).unwrap();
-    (Prometheus::scraping(exporter.address).rules(&rules).start(), rules)
+    (Prometheus::scraping(exporter.address).interval(3).rules(&rules).start(), rules)
 }
 
 fn alerts(prometheus: &Prometheus) -> Vec<Value> {

@@ -65,7 +65,7 @@ fn prometheus_of_the_operator(address: SocketAddr) -> (Prometheus, NamedTempFile
     let groups = get(&format!("{MONITORING}/prometheusrules/pilotlight"))["spec"].to_string();
     fs::write(&rules, groups.replace(r#""for":"5m""#, r#""for":"5s""#)).unwrap();
     let prometheus = Prometheus::scraping(address)
-        .job_setting("scrape_interval", "5s".into())
+        .interval(5)
         .job_setting("static_configs", json!([{"targets": [address], "labels": discovered}]))
         .job_setting("relabel_configs", serde_json::from_str(&relabelings).unwrap())
         .job_setting("honor_labels", endpoint["honorLabels"].clone())
