@@ -39,9 +39,11 @@ await_background() {
 
 all_stages_passed() { ! grep -q 'FAILED$' "$stage_records/summary"; }
 
-# Prints each stage's time and verdict, and fails if any stage did.
+# Prints each stage's time and verdict, and fails if any stage did. A failed test's message is repeated,
+# since the logs of its processes may have pushed it far up.
 summarize() {
     echo
+    all_stages_passed || grep -hs --after-context=3 "^thread '.*panicked at" "$stage_records"/*.log | cut -c -600 || true
     cat "$stage_records/summary"
     printf '%-24s %5d s\n' 'from start to end' "$SECONDS"
     all_stages_passed
