@@ -1,5 +1,5 @@
 // Fills maps under a known call chain, and writes its perf map: java Chain MILLISECONDS.
-// It then prints "done", and waits for its input to end.
+// It runs for at least as long after that as before. It then prints "done", and waits for its input to end.
 // build chain_java: javac -Xlint:all -Werror -d $OUT $SRC
 import java.lang.management.ManagementFactory;
 import java.util.TreeMap;
@@ -29,7 +29,11 @@ public class Chain {
         // What `jcmd PID Compiler.perfmap` does.
         ObjectName commands = new ObjectName("com.sun.management:type=DiagnosticCommand");
         ManagementFactory.getPlatformMBeanServer().invoke(commands, "compilerPerfmap", null, null);
-        outer(half);
+        // A late map is noticed within a quarter of the time that it was missing, and a start can be slow.
+        long missing = ManagementFactory.getRuntimeMXBean().getUptime();
+        do {
+            outer(half);
+        } while (ManagementFactory.getRuntimeMXBean().getUptime() < 2 * missing);
         System.out.println("done");
         System.in.read();
     }
