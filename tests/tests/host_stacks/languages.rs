@@ -191,15 +191,23 @@ fn musl_is_unwound_without_unwind_data() {
     });
 }
 
-#[test]
-fn processes_that_live_50_ms_are_whole_and_named() {
+fn is_in_chain(stack: &FoldedStack) -> bool {
+    stack.has_chain(&["_start", "main", "outer", "inner", "leaf"])
+}
+
+/// Checks a loop of processes that live 50 ms, and returns their samples.
+fn check_brief_processes() -> Folded {
     let profile = profile(&format!("for i in $(seq 12); do {} plain 48; done", path_of("chain")));
     let brief = profile.filter(|stack| stack.comm == "chain");
-    let named = |stack: &FoldedStack| stack.has_chain(&["_start", "main", "outer", "inner", "leaf"]);
     assert_share("shell loop, whole", &profile, 0.99, reaches_root);
-    assert_share("shell loop, named", &brief, 0.95, named);
     let running = brief.filter(|stack| !starts_or_ends_a_task(stack) && !stack.has("_dl_start"));
-    assert_share("shell loop, named between loading and exit", &running, 0.97, named);
+    assert_share("shell loop, named between loading and exit", &running, 0.97, is_in_chain);
+    brief
+}
+
+#[test]
+fn processes_that_live_50_ms_are_whole_and_named() {
+    check_brief_processes();
 }
 
 #[test]
@@ -211,4 +219,14 @@ fn a_parallel_compile_is_whole() {
     assert_share("parallel compile, named", &compiler, 0.85, |stack| {
         stack.has_chain(&["_start", "main", "toplev::main"])
     });
+}
+
+mod alone {
+    use super::*;
+
+    /// Exec, loading and exit take about 3% of such a process's CPU time, and up to twice that on a busy machine.
+    #[test]
+    fn processes_that_live_50_ms_have_nearly_all_their_samples_in_the_known_chain() {
+        assert_share("shell loop, named", &check_brief_processes(), 0.95, is_in_chain);
+    }
 }
