@@ -14,6 +14,7 @@ macro_rules! skeleton {
 pub mod allocator;
 pub mod arch;
 pub mod drops;
+pub mod ethtool;
 pub mod events;
 mod instance;
 pub mod kernel;

@@ -1,6 +1,7 @@
 //! The drop ledger on the guest kernels, where a backlog may be made to overflow, and its alerts.
 
 mod drops_anywhere;
+mod drops_in_guest;
 
 use std::fs;
 

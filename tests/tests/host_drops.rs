@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, net::UdpSocket, process::Command, thread};
 use drops_anywhere::traffic::*;
 use pilotlight_tests::{
     Exporter, NetNamespace, PATIENCE, Process, Signal, checkout, eventually_within, http, pilotlight_binary,
-    sh, wait_until,
+    sh, wait_until, workload,
 };
 
 #[test]
@@ -35,17 +35,13 @@ fn counts_go_on_through_reloads_that_replace_the_programs() {
     assert!(busy() > busy_at_first);
 }
 
-/// The first second's eight stacks stand for a few dozen packets, and a later one for all since.
 #[test]
-fn drops_whose_stacks_the_quota_held_back_are_weighed_in_a_later_second() {
+fn drops_whose_stacks_the_quota_held_back_are_in_the_profile_all_the_same() {
     let config = exact("").replace("stacks_per_second: 0", "stacks_per_second: 8");
     let exporter = Exporter::start(&format!("window: 1s\n{config}"));
     let pod = NetNamespace::create();
     send(pod.inner_address, CLOSED_PORT, 3000);
-    wait_until("the stacks to catch up", || {
-        send(pod.inner_address, CLOSED_PORT, 10);
-        exporter.folded("/debug/pprof/drops?since=10m&reason=NO_SOCKET").total() >= 3000
-    });
+    await_stacks(&exporter, &format!("netns={}", pod.name), 3000.0);
 }
 
 #[test]
@@ -95,6 +91,60 @@ mod alone {
             agree.then_some(()).ok_or(format!("{counted} counted and {lost} lost of {truth}"))
         });
         exporter.get("/-/healthy").ok();
+    }
+
+    /// The budget detaches the program for most of each burst.
+    #[test]
+    fn in_bursts_the_totals_the_owners_and_the_stacks_are_as_the_kernel_counts() {
+        let exporter = by_default();
+        let [pod, shaped] = [(); 2].map(|()| NetNamespace::create());
+        let _readers = [("dnsmasq", 53), ("statsd", 8125)].map(|(name, port)| deaf(&pod, name, "udp", port));
+        sh(&format!("tc qdisc add dev {} root tbf rate 8kbit burst 2kb limit 2kb", shaped.outer_interface));
+        let estimated =
+            || exporter.metrics().value("pilotlight_estimated_seconds_total", &[("name", "kfree_skb")]);
+        let mut bursts = 0;
+        while bursts < 6 || estimated() == 0.0 {
+            flood("udp", pod.inner_address, 53, 300_000);
+            flood("udp", pod.inner_address, 8125, 40);
+            flood("udp", pod.inner_address, CLOSED_PORT, 100_000);
+            flood("udp", shaped.inner_address, CLOSED_PORT, 100_000);
+            bursts += 1;
+            assert!(bursts < 30, "the budget never stepped in");
+        }
+
+        let qdisc = qdisc_drops(&sh(&format!("tc -s -j qdisc show dev {}", shaped.outer_interface)));
+        for (netns, reason, truth) in [
+            (&pod.name, "SOCKET_RCVBUFF", kernel_counter(&pod, "UdpRcvbufErrors")),
+            (&pod.name, "NO_SOCKET", kernel_counter(&pod, "UdpNoPorts")),
+            (&shaped.name, "QDISC_DROP", qdisc),
+        ] {
+            assert!(truth > 500_000.0, "{reason}: {truth}");
+            await_sum(&exporter, DROPS, &[("netns", netns), ("reason", reason)], || truth);
+            let stacks = await_stacks(&exporter, &format!("netns={netns}&reason={reason}"), truth);
+            assert!(stacks.share(|stack| stack.leaf().ends_with("_[k]")) > 0.99, "{stacks}");
+        }
+        for (comm, port) in [("dnsmasq", 53), ("statsd", 8125)] {
+            await_sum(&exporter, SOCKET_DROPS, &[("netns", &pod.name), ("comm", comm)], || {
+                socket_drops(&pod, port)
+            });
+        }
+    }
+
+    /// More sites than one batch of a look-up holds, in namespaces that end before any counter is read.
+    #[test]
+    fn every_drop_of_600_brief_namespaces_is_counted() {
+        let exporter = Exporter::start(&exact("max_series: 2000"));
+        let at_loopback = [("interface", "lo"), ("reason", "NO_SOCKET")];
+        let counted = || {
+            let metrics = exporter.metrics();
+            metrics.sum(DROPS, &at_loopback)
+                - metrics.sum(DROPS, &[at_loopback[0], at_loopback[1], ("netns", "host")])
+        };
+        let visit = format!("ip link set lo up; exec {} udp 127.0.0.1 9 25", workload("traffic").display());
+        for round in 1..=6 {
+            sh(&format!("for each in $(seq 100); do unshare --net sh -c '{visit}'; done"));
+            wait_until("the round's drops", || counted() == f64::from(round) * 2500.0);
+        }
     }
 
     /// Every pod has harmless drops and losses on both of its interfaces, more than there are series for.

@@ -1,10 +1,7 @@
 /* Counts dropped packets by reason, function and victim, and sends the stacks of a share of them. */
-#include "drops_net.h"
+#include "drops_headers.h"
 #include "stack.h"
 
-#define MAX_SITES 2048
-/* The last sites are kept for drops without their place, so that no reason goes uncounted. */
-#define RESERVED_SITES 256
 #define FUNCTION_BYTES 64
 #define CACHED_SITES 4
 #define BPF_MAP_TYPE_QUEUE 22
@@ -14,7 +11,29 @@
 #define QUIET_DROPS 16
 #define NANOSECONDS_PER_SECOND 1000000000ULL
 
-enum packet_path { PATH_UNKNOWN, PATH_RX, PATH_TX };
+enum site_flag {
+	/* What the packet's fields suggest. */
+	SITE_RECEIVED = 1,
+	SITE_SENT = 2,
+	/* The table was too full to tell victims apart. */
+	SITE_OVERFLOW = 4,
+	/* The packet has no conntrack entry. It is noted only for REASON_NETFILTER. */
+	SITE_UNTRACKED = 8,
+	/* These two only for REASON_BY_DEVICE. */
+	SITE_DEVICE_DOWN = 16,
+	SITE_NOT_UNICAST = 32,
+};
+
+/* What is worth noting of a drop, by its reason. */
+enum reason_flag {
+	/* A loss at a socket, whose port leads to its owner. */
+	REASON_AT_SOCKET = 1,
+	/* The packet was being received, whatever its fields suggest. */
+	REASON_RECEIVED = 2,
+	REASON_NETFILTER = 4,
+	/* It is a loss only at a device that is up, or only of a unicast packet. */
+	REASON_BY_DEVICE = 8,
+};
 
 /* Where and why packets are dropped. Addresses and ids are cut to 32 bits, for a faster hash. */
 struct site_key {
@@ -24,16 +43,24 @@ struct site_key {
 	u32 netns;
 	u32 ifindex;
 	u32 cgroup;
-	u16 path;
-	u16 overflow;
-} __attribute__((aligned(8)));
+	/* That to which the packet was sent. */
+	u16 port;
+	u8 protocol;
+	u8 flags;
+	/* A hash of the peer's address. */
+	u64 peer;
+};
 
 /* A site's names, taken at its first drop, while the device is sure to exist. */
 struct site_names {
 	/* The site's place in each CPU's part of `counts`. */
 	u64 slot;
 	u64 cgroup;
-	u64 netns_inode;
+	/* A struct net, which may have been freed since. */
+	u64 net;
+	u32 netns_inode;
+	u32 port_is_in_ephemeral_range;
+	u8 peer[ADDRESS_BYTES];
 	u8 interface[IFNAMSIZ];
 	u8 function[FUNCTION_BYTES];
 };
@@ -41,6 +68,8 @@ struct site_names {
 /* One CPU's. The kernel never nests this program on a CPU, so plain additions are safe. */
 struct site_count {
 	u64 packets;
+	/* The packets that shared a buffer with another, which the kernel's own counters leave out. */
+	u64 joined;
 	/* The low bits of `packets` when a stack was last sent, and when one is next due. */
 	u32 reported;
 	u32 due;
@@ -59,7 +88,7 @@ struct cpu_row {
 	u64 calls;
 	u64 uncounted;
 	u64 scratch;
-	u64 padding[13];
+	u64 padding[9];
 	struct cached_site cache[CACHED_SITES];
 };
 
@@ -72,8 +101,6 @@ struct control {
 	u64 second;
 	s64 quiet_quota;
 	s64 busy_quota;
-	/* In 256ths: makes up for the time that the program is detached. */
-	u64 weight_scale;
 	u64 sites_added;
 	u64 sites_removed;
 	/* Slots from this one on have never been used. */
@@ -81,14 +108,18 @@ struct control {
 };
 
 const volatile bool has_rx_socket;
+/* Whether every drop is split by its port, and by its peer. */
+const volatile bool by_port, by_peer;
+const volatile u32 max_sites;
+const volatile u8 reason_flags[256];
 /* 0 for no stacks. */
 const volatile u32 stack_source;
 
-/* MAX_SITES for each CPU. */
+/* `max_sites` for each CPU. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, MAX_SITES);
+	__uint(max_entries, 1);
 	__type(key, u32);
 	__type(value, struct site_count);
 } counts SEC(".maps");
@@ -96,13 +127,13 @@ struct {
 /* Slots that user space has emptied for new sites. */
 struct {
 	__uint(type, BPF_MAP_TYPE_QUEUE);
-	__uint(max_entries, MAX_SITES);
+	__uint(max_entries, 1);
 	__type(value, u64);
 } free_slots SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, MAX_SITES);
+	__uint(max_entries, 1);
 	__type(key, struct site_key);
 	__type(value, struct site_names);
 } sites SEC(".maps");
@@ -128,11 +159,17 @@ struct site_names site_names_type;
 struct site_count site_count_type;
 struct cpu_row cpu_row_type;
 struct control control_type;
+enum site_flag site_flag_type;
+enum reason_flag reason_flag_type;
 
 struct victim {
 	/* A struct net, for probed reads. */
 	u64 net;
 	u64 cgroup;
+	/* The socket's own; 0 if the drop names none. */
+	u64 port;
+	/* Whether the packet's device was found, and whether that is down. */
+	bool has_device, is_device_down;
 };
 
 static __always_inline struct control *get_control(void)
@@ -152,6 +189,7 @@ static __always_inline void set_socket(struct site_key *key, struct victim *vict
 {
 	set_namespace(key, victim, sk->__sk_common.skc_net.net);
 	key->cgroup = victim->cgroup = socket_cgroup(sk);
+	victim->port = sk->__sk_common.skc_num;
 }
 
 /*
@@ -166,7 +204,7 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	u32 arrived_by = skb->skb_iif;
 
 	key->ifindex = arrived_by;
-	key->path = arrived_by ? PATH_RX : PATH_UNKNOWN;
+	key->flags = arrived_by ? SITE_RECEIVED : 0;
 	if (has_rx_socket) {
 		struct sock *receiver = (void *)ctx[3];
 		/* Before commit 838a10bd2ebf the verifier removes a test of this pointer for NULL. */
@@ -181,8 +219,10 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	if (dev && is_device(dev)) {
 		set_namespace(key, victim, dev->nd_net.net);
 		key->ifindex = dev->ifindex;
+		victim->has_device = true;
+		victim->is_device_down = is_down(dev);
 		if (arrived_by ? arrived_by != key->ifindex : skb->sk != NULL)
-			key->path = PATH_TX;
+			key->flags = SITE_SENT;
 		return;
 	}
 	struct sock *owner = skb->sk;
@@ -190,7 +230,7 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	if (owner && is_inet(owner)) {
 		set_socket(key, victim, owner);
 		if (!arrived_by)
-			key->path = PATH_TX;
+			key->flags = SITE_SENT;
 		return;
 	}
 	struct net *routed = routed_namespace(skb);
@@ -203,7 +243,48 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 	}
 }
 
-static __noinline struct site_names *add_site(struct site_key *key, struct victim *victim, u64 location)
+/* Notes what the reason asks for. Before Linux 6.11 only the packet's headers can tell the socket. */
+static __always_inline void add_details(struct sk_buff *skb, struct site_key *key, struct victim *victim,
+					struct flow *flow)
+{
+	u32 wanted = key->reason < sizeof(reason_flags) ? reason_flags[key->reason] : 0;
+
+	if ((wanted & REASON_NETFILTER) && bpf_core_field_exists(skb->_nfct) && !skb->_nfct)
+		key->flags |= SITE_UNTRACKED;
+	if (wanted & REASON_AT_SOCKET)
+		key->port = victim->port;
+	bool by_device = (wanted & REASON_BY_DEVICE) && victim->has_device;
+
+	if (!by_port && !by_peer && !by_device && (key->port || !(wanted & REASON_AT_SOCKET)))
+		return;
+	read_flow(skb, flow, (key->flags & SITE_SENT) && !(wanted & REASON_RECEIVED));
+	if (by_device)
+		key->flags |= (victim->is_device_down ? SITE_DEVICE_DOWN : 0) | (flow->is_unicast ? 0 : SITE_NOT_UNICAST);
+	if (by_port)
+		key->protocol = flow->protocol;
+	if (!key->port && (by_port || (wanted & REASON_AT_SOCKET)))
+		key->port = flow->port;
+	if (by_peer)
+		key->peer = flow->peer[0] * 0x9e3779b97f4a7c15ULL + flow->peer[1];
+}
+
+/* As the table fills, new sites lose their peer, then their port, and at last their place. */
+static __always_inline void coarsen(struct site_key *key, u64 sites)
+{
+	u64 eighths = sites * 8 / max_sites;
+
+	if (eighths >= 5)
+		key->peer = 0;
+	if (eighths >= 6)
+		key->port = key->protocol = 0;
+	if (eighths >= 7) {
+		key->netns = key->ifindex = key->cgroup = 0;
+		key->flags |= SITE_OVERFLOW;
+	}
+}
+
+static __noinline struct site_names *add_site(struct site_key *key, struct victim *victim, struct flow *flow,
+					      u64 location)
 {
 	static const char symbol_format[] = "%ps";
 	struct control *control = get_control();
@@ -211,22 +292,26 @@ static __noinline struct site_names *add_site(struct site_key *key, struct victi
 
 	if (!control)
 		return NULL;
-	if (control->sites_added - control->sites_removed >= MAX_SITES - RESERVED_SITES) {
-		key->netns = key->ifindex = key->cgroup = 0;
-		key->overflow = true;
-		known = bpf_map_lookup_elem(&sites, key);
-		if (known)
-			return known;
-	} else if (victim->net) {
+	coarsen(key, control->sites_added - control->sites_removed);
+	known = bpf_map_lookup_elem(&sites, key);
+	if (known)
+		return known;
+	if (key->peer)
+		__builtin_memcpy(site.peer, flow->peer, sizeof(site.peer));
+	/* Without a namespace, nothing shows that the port is not ephemeral. */
+	site.port_is_in_ephemeral_range = true;
+	if (victim->net && !(key->flags & SITE_OVERFLOW)) {
 		struct net *net = (void *)victim->net;
 
+		site.net = victim->net;
 		site.cgroup = victim->cgroup;
 		site.netns_inode = BPF_CORE_READ(net, ns.inum);
+		site.port_is_in_ephemeral_range = is_in_ephemeral_range(net, key->port);
 		name_interface(site.interface, net, key->ifindex);
 	}
 	if (bpf_map_pop_elem(&free_slots, &site.slot))
 		site.slot = __sync_fetch_and_add(&control->fresh_slot, 1);
-	if (site.slot >= MAX_SITES)
+	if (site.slot >= max_sites)
 		return NULL;
 	/* The call may be a function's last instruction, and its return address the next one's first. */
 	location -= 1;
@@ -239,30 +324,29 @@ static __noinline struct site_names *add_site(struct site_key *key, struct victi
 	return bpf_map_lookup_elem(&sites, key);
 }
 
-/* This CPU's count for a site, which is added if it is new. NULL if there is no room. */
-static __always_inline struct site_count *find_count(u32 cpu, struct cpu_row *row, struct site_key *key,
-						     struct victim *victim, u64 location)
+/* The slot of a site, which is added if it is new. Negative if there is no room. */
+static __always_inline s64 find_slot(struct cpu_row *row, struct site_key *key, struct victim *victim,
+				     struct flow *flow, u64 location)
 {
-	struct cached_site *cached = &row->cache[(key->reason ^ key->netns) % CACHED_SITES];
-	u64 words[3];
+	struct cached_site *cached = &row->cache[(key->reason ^ key->netns ^ key->port) % CACHED_SITES];
+	u64 words[4];
 
 	__builtin_memcpy(words, key, sizeof(words));
-	if ((cached->key[0] ^ words[0]) | (cached->key[1] ^ words[1]) | (cached->key[2] ^ words[2])) {
-		struct site_names *site = bpf_map_lookup_elem(&sites, key) ?: add_site(key, victim, location);
+	if ((cached->key[0] ^ words[0]) | (cached->key[1] ^ words[1]) | (cached->key[2] ^ words[2]) |
+	    (by_peer ? cached->key[3] ^ words[3] : 0)) {
+		struct site_names *site = bpf_map_lookup_elem(&sites, key) ?: add_site(key, victim, flow, location);
 
 		if (!site)
-			return NULL;
-		/* A site that went to overflow has a changed key, and so is never found here. */
+			return -1;
+		/* A key that was coarsened is cached as that, so a drop with the full one looks again. */
 		__builtin_memcpy(cached->key, key, sizeof(*key));
 		cached->slot = site->slot;
 	}
-	u32 index = cpu * MAX_SITES + cached->slot;
-
-	return bpf_map_lookup_elem(&counts, &index);
+	return cached->slot;
 }
 
 /* A stack stands for all of the site's drops on this CPU since the last that was sent. */
-static __noinline void take_stack(void *ctx, const struct site_key *key, struct site_count *count)
+static __noinline void take_stack(void *ctx, u64 slot, struct site_count *count)
 {
 	struct control *control = get_control();
 	struct settings *settings = get_settings();
@@ -296,10 +380,10 @@ static __noinline void take_stack(void *ctx, const struct site_key *key, struct 
 	struct stack_cause cause = {
 		.source = stack_source,
 		.context = context_beneath(settings, 0),
-		.weight = ((packets - count->reported) * control->weight_scale + 128) >> 8,
+		.weight = packets - count->reported,
+		.detail = { slot },
 	};
 
-	__builtin_memcpy(cause.detail, key, sizeof(*key));
 	if (send_kernel_stack(ctx, &cause))
 		count->reported = packets;
 }
@@ -311,21 +395,42 @@ int count_drop(u64 *ctx)
 	struct cpu_row *row = bpf_map_lookup_elem(&cpus, &cpu);
 	struct site_key key = { .location = ctx[1], .reason = ctx[2] };
 	struct victim victim = {};
+	struct flow flow = {};
 
 	if (!row)
 		return 0;
 	row->calls++;
 	find_victim(ctx, row, &key, &victim);
+	add_details((void *)ctx[0], &key, &victim, &flow);
 
-	struct site_count *count = find_count(cpu, row, &key, &victim, ctx[1]);
-	u32 packets = packets_in((void *)ctx[0]);
+	s64 slot = find_slot(row, &key, &victim, &flow, ctx[1]);
+	u32 index = cpu * max_sites + slot, packets = packets_in((void *)ctx[0]);
+	struct site_count *count = slot < 0 ? NULL : bpf_map_lookup_elem(&counts, &index);
 
 	if (!count) {
 		row->uncounted += packets;
 		return 0;
 	}
 	count->packets += packets;
+	count->joined += packets - 1;
 	if (stack_source && (s32)((u32)count->packets - count->due) >= 0)
-		take_stack(ctx, &key, count);
+		take_stack(ctx, slot, count);
+	return 0;
+}
+
+static long rename_site(void *map, const struct site_key *key, struct site_names *site, void *context)
+{
+	struct net *net = (void *)site->net;
+
+	if (key->ifindex && (u32)BPF_CORE_READ(net, net_cookie) == key->netns)
+		name_interface(site->interface, net, key->ifindex);
+	return 0;
+}
+
+/* User space runs this before it reads the sites, since an interface may have been renamed. */
+SEC("raw_tp")
+int rename_sites(void *ctx)
+{
+	bpf_for_each_map_elem(&sites, rename_site, NULL, 0);
 	return 0;
 }

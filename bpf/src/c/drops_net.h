@@ -7,10 +7,15 @@
 #define NETDEV_HASHENTRIES 256
 #define MAX_DEVICES_IN_BUCKET 16
 #define SKB_DST_NOREF 1UL
+#define IFF_UP 1
+#define LINK_STATE_NOCARRIER 4
 #define AF_INET 2
 #define AF_INET6 10
 #define TCP_TIME_WAIT 6
+#define TCP_LISTEN 10
 #define TCP_NEW_SYN_RECV 12
+#define IPPROTO_TCP 6
+#define IPPROTO_UDP 17
 
 struct hlist_node {
 	struct hlist_node *next;
@@ -18,7 +23,17 @@ struct hlist_node {
 struct hlist_head {
 	struct hlist_node *first;
 } KERNEL_TYPE;
+struct local_ports {
+	u32 range;
+} KERNEL_TYPE;
+struct local_ports___before_6_8 {
+	int range[2];
+} KERNEL_TYPE;
+struct netns_ipv4 {
+	struct local_ports ip_local_ports;
+} KERNEL_TYPE;
 struct net {
+	struct netns_ipv4 ipv4;
 	struct ns_common ns;
 	u64 net_cookie;
 	struct net_device *loopback_dev;
@@ -30,10 +45,13 @@ typedef struct {
 struct net_device {
 	char name[IFNAMSIZ];
 	int ifindex;
+	unsigned int flags;
+	unsigned long state;
 	possible_net_t nd_net;
 	struct hlist_node index_hlist;
 } KERNEL_TYPE;
 struct sock_common {
+	u16 skc_num;
 	unsigned short skc_family;
 	volatile unsigned char skc_state;
 	possible_net_t skc_net;
@@ -55,7 +73,11 @@ struct sk_buff {
 	struct net_device *dev;
 	struct sock *sk;
 	unsigned long _skb_refdst;
+	unsigned long _nfct;
 	unsigned int data_len;
+	u16 protocol;
+	u16 network_header;
+	unsigned int tail;
 	int skb_iif;
 	unsigned int end;
 	unsigned char *head;
@@ -70,6 +92,11 @@ static __always_inline bool is_device(struct net_device *dev)
 	struct net *net = dev->nd_net.net;
 
 	return net && net->loopback_dev->nd_net.net == net;
+}
+
+static __always_inline bool is_down(struct net_device *dev)
+{
+	return !(dev->flags & IFF_UP) || (dev->state & LINK_STATE_NOCARRIER);
 }
 
 /* Unix and netlink sockets free their messages through the same tracepoint. */
@@ -108,6 +135,23 @@ static __always_inline u32 packets_in(struct sk_buff *skb)
 	struct skb_shared_info *shared = (void *)(BPF_CORE_READ(skb, head) + skb->end);
 
 	return BPF_CORE_READ(shared, gso_segs) ?: 1;
+}
+
+/* Whether the namespace gives this port to sockets that ask for none. */
+static __always_inline bool is_in_ephemeral_range(struct net *net, u32 port)
+{
+	struct local_ports *ports = &net->ipv4.ip_local_ports;
+	u32 range[2] = {};
+
+	if (bpf_core_field_exists(ports->range)) {
+		u32 both = BPF_CORE_READ(ports, range);
+
+		range[0] = both & 0xffff;
+		range[1] = both >> 16;
+	} else {
+		bpf_core_read(range, sizeof(range), &((struct local_ports___before_6_8 *)ports)->range);
+	}
+	return range[0] <= port && port <= range[1];
 }
 
 /* As dev_get_by_index_rcu() finds it. Leaves `name` alone if there is no such device. */

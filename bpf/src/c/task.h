@@ -202,9 +202,9 @@ static __always_inline bool comm_is_listed(struct task_struct *task)
 }
 
 /* Global, so that the verifier walks it once. */
-__noinline int cgroup_is_listed(u32 kind, s32 controller)
+__noinline int cgroup_is_listed(u32 kind, u64 address, s32 controller)
 {
-	struct cgroup *cgroup = task_cgroup(bpf_get_current_task_btf(), controller);
+	struct cgroup *cgroup = (void *)address;
 
 	for (int depth = 0; depth < MAX_CGROUP_DEPTH && cgroup; depth++) {
 		if (is_listed(kind, BPF_CORE_READ(cgroup, kn, id), controller >= 0))
@@ -214,9 +214,13 @@ __noinline int cgroup_is_listed(u32 kind, s32 controller)
 	return false;
 }
 
-__noinline int current_matches_targets(void)
+static __always_inline bool is_in_listed_cgroup(struct task_struct *task, u32 kind, s32 controller)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
+	return cgroup_is_listed(kind, (u64)task_cgroup(task, controller), controller);
+}
+
+static __always_inline bool matches_targets(struct task_struct *task)
+{
 	struct settings *settings = get_settings();
 
 	if (!settings)
@@ -228,10 +232,15 @@ __noinline int current_matches_targets(void)
 		return false;
 	if ((kinds & TARGET_COMM) && !comm_is_listed(task) && !comm_is_listed(task->group_leader))
 		return false;
-	if ((kinds & TARGET_WORKLOAD) && !cgroup_is_listed(TARGET_WORKLOAD, controller))
+	if ((kinds & TARGET_WORKLOAD) && !is_in_listed_cgroup(task, TARGET_WORKLOAD, controller))
 		return false;
-	return !(kinds & TARGET_CGROUP) || cgroup_is_listed(TARGET_CGROUP, -1) ||
-	       (controller >= 0 && cgroup_is_listed(TARGET_CGROUP, controller));
+	return !(kinds & TARGET_CGROUP) || is_in_listed_cgroup(task, TARGET_CGROUP, -1) ||
+	       (controller >= 0 && is_in_listed_cgroup(task, TARGET_CGROUP, controller));
+}
+
+__noinline int current_matches_targets(void)
+{
+	return matches_targets(bpf_get_current_task_btf());
 }
 
 /* Whether the running task passes the target filters. */

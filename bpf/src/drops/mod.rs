@@ -1,9 +1,11 @@
 //! The program on the `kfree_skb` tracepoint, which counts drops by site.
 
+mod owners;
 mod reasons;
 
 use std::{
     mem::{offset_of, size_of},
+    net::{IpAddr, Ipv6Addr},
     os::fd::{AsFd, AsRawFd},
     sync::atomic::{
         AtomicU64,
@@ -13,16 +15,47 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
-use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys, skel::Skel};
+use libbpf_rs::{Link, MapCore, MapFlags, ProgramInput, libbpf_sys, skel::Skel};
 
-pub use self::reasons::{Tracepoint, module_reasons};
+pub use self::{
+    owners::{OwnerSearch, SocketRecord},
+    reasons::{Tracepoint, module_reasons},
+};
 use crate::{Instance, Shared, kernel, map_bytes, mapped::Mapped};
 
 skeleton!("drops");
-use skel::types::{cached_site, control, cpu_row, site_count, site_key, site_names};
+use skel::types::{cached_site, control, cpu_row, reason_flag, site_count, site_flag, site_key, site_names};
 
-/// Sites read by one system call.
-const BATCH: u32 = 256;
+/// What the program is to do besides counting.
+pub struct Options<'a> {
+    /// How many sites there is room for.
+    pub sites: u32,
+    /// The number that its stacks carry; with 0 it sends none.
+    pub stack_source: u32,
+    /// Whether every drop is split by its destination port, and not only a loss at a socket.
+    pub by_port: bool,
+    pub by_peer: bool,
+    /// What is known of a reason, by its name.
+    pub describe: &'a dyn Fn(&str) -> ReasonFacts,
+}
+
+/// What decides which of a packet's fields are worth noting.
+pub struct ReasonFacts {
+    pub is_socket_loss: bool,
+    pub is_received: bool,
+    pub is_netfilters: bool,
+    pub depends_on_device: bool,
+}
+
+impl ReasonFacts {
+    fn flags(&self) -> u8 {
+        let flag = |is_set, flag: reason_flag| if is_set { flag.0 as u8 } else { 0 };
+        flag(self.is_socket_loss, reason_flag::REASON_AT_SOCKET)
+            | flag(self.is_received, reason_flag::REASON_RECEIVED)
+            | flag(self.is_netfilters, reason_flag::REASON_NETFILTER)
+            | flag(self.depends_on_device, reason_flag::REASON_BY_DEVICE)
+    }
+}
 
 /// One reason, at one place in the kernel's code, for one victim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -33,28 +66,47 @@ pub struct SiteKey {
     pub reason: u32,
     /// The network namespace's cookie, which is never used again; 0 if there is none.
     pub netns: u32,
-    ifindex: u32,
+    pub ifindex: u32,
     cgroup: u32,
-    path: u16,
-    overflow: u16,
+    /// The socket's port, or that to which the packet was sent; 0 if it was not noted.
+    pub port: u16,
+    /// The IP protocol; 0 unless drops are split by port.
+    pub protocol: u8,
+    flags: u8,
+    peer: u64,
 }
 
 const _: () = assert!(size_of::<SiteKey>() == size_of::<site_key>());
 
 impl SiteKey {
-    /// The site of a stack, from its `detail`.
-    pub fn of_stack(detail: [u64; 3]) -> Self {
-        bytemuck::cast(detail)
-    }
-
     /// Whether the packet looked received (`true`) or sent; `None` if its fields did not tell.
     pub fn looked_received(&self) -> Option<bool> {
-        (self.path != 0).then_some(self.path == 1)
+        let is_received = self.has(site_flag::SITE_RECEIVED);
+        (is_received || self.has(site_flag::SITE_SENT)).then_some(is_received)
     }
 
     /// Whether the victim was left out because the table was nearly full.
     pub fn is_overflow(&self) -> bool {
-        self.overflow != 0
+        self.has(site_flag::SITE_OVERFLOW)
+    }
+
+    /// Whether netfilter dropped a packet that had no conntrack entry.
+    pub fn is_untracked(&self) -> bool {
+        self.has(site_flag::SITE_UNTRACKED)
+    }
+
+    /// Whether the packet's interface was down or had no carrier.
+    pub fn is_device_down(&self) -> bool {
+        self.has(site_flag::SITE_DEVICE_DOWN)
+    }
+
+    /// Whether the packet was multicast, or not IP.
+    pub fn is_not_unicast(&self) -> bool {
+        self.has(site_flag::SITE_NOT_UNICAST)
+    }
+
+    fn has(&self, flag: site_flag) -> bool {
+        u32::from(self.flags) & flag.0 != 0
     }
 }
 
@@ -62,10 +114,15 @@ impl SiteKey {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SiteNames {
-    slot: u64,
+    /// Its stacks carry this as their first `detail`. A later site may have it again.
+    pub slot: u64,
     /// The socket's cgroup in the unified hierarchy; 0 if the drop names no socket.
     pub cgroup: u64,
-    pub netns_inode: u64,
+    net: u64,
+    pub netns_inode: u32,
+    port_is_in_ephemeral_range: u32,
+    peer: [u8; 16],
+    /// Its latest name.
     pub interface: [u8; 16],
     /// The function that dropped the packet, followed by ` [module]` if it is in one.
     pub function: [u8; 64],
@@ -73,15 +130,25 @@ pub struct SiteNames {
 
 const _: () = assert!(size_of::<SiteNames>() == size_of::<site_names>());
 
-/// Reads the names of sites, from any thread.
-pub struct SiteDirectory(MapHandle);
-
-impl SiteDirectory {
-    /// A site's names; all empty if it has been removed.
-    pub fn names(&self, key: &SiteKey) -> SiteNames {
-        let value = self.0.lookup(bytemuck::bytes_of(key), MapFlags::ANY).ok().flatten();
-        value.map_or_else(SiteNames::zeroed, |bytes| pod_read_unaligned(&bytes))
+impl SiteNames {
+    /// False if the namespace gives the site's port only to a socket that asks for it.
+    pub fn port_may_be_ephemeral(&self) -> bool {
+        self.port_is_in_ephemeral_range != 0
     }
+
+    /// The address of the other end, if drops are split by it.
+    pub fn peer(&self) -> Option<IpAddr> {
+        (self.peer != [0; 16]).then(|| Ipv6Addr::from(self.peer).to_canonical())
+    }
+}
+
+/// A site, and what has been dropped there since it was added.
+pub struct SiteTotals {
+    pub key: SiteKey,
+    pub names: SiteNames,
+    pub packets: u64,
+    /// Fewer than the packets, where GRO or GSO had joined some.
+    pub buffers: u64,
 }
 
 /// The loaded program and its counts.
@@ -99,18 +166,25 @@ pub struct DropProgram {
 }
 
 impl DropProgram {
-    /// Loads the program. Its stacks carry `stack_source`; with 0 it sends none.
-    pub fn load(shared: &Shared, tracepoint: &Tracepoint, stack_source: u32) -> Result<Self> {
+    /// Loads the program.
+    pub fn load(shared: &Shared, tracepoint: &Tracepoint, options: &Options) -> Result<Self> {
         let cpus = kernel::possible_cpus();
         let instance = Instance::load(skel::DropsSkelBuilder::default(), shared, |open| {
             let constants = open.maps.rodata_data.as_mut().context("the program has no constants")?;
-            constants.has_rx_socket = tracepoint.names_socket;
-            constants.stack_source = stack_source;
-            open.maps.counts.set_max_entries(open.maps.sites.max_entries() * cpus as u32)?;
+            (constants.has_rx_socket, constants.stack_source) =
+                (tracepoint.names_socket, options.stack_source);
+            (constants.by_port, constants.by_peer) = (options.by_port, options.by_peer);
+            constants.max_sites = options.sites;
+            for (number, flags) in (0..).zip(&mut constants.reason_flags) {
+                *flags = tracepoint.reasons.get(&number).map_or(0, |name| (options.describe)(name).flags());
+            }
+            open.maps.sites.set_max_entries(options.sites)?;
+            open.maps.free_slots.set_max_entries(options.sites)?;
+            open.maps.counts.set_max_entries(options.sites * cpus as u32)?;
             Ok(open.maps.cpus.set_max_entries(cpus as u32)?)
         })?;
         let slots = instance.maps.sites.max_entries() as usize;
-        let program = Self {
+        Ok(Self {
             link: None,
             counts: Mapped::array(instance.maps.counts.as_fd(), cpus * slots * size_of::<site_count>())?,
             slots,
@@ -119,9 +193,7 @@ impl DropProgram {
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_row>())?,
             control: Mapped::array(instance.maps.controls.as_fd(), size_of::<control>())?,
             instance,
-        };
-        program.set_stack_weight(1.0);
-        Ok(program)
+        })
     }
 
     /// Starts counting.
@@ -137,31 +209,41 @@ impl DropProgram {
         self.link = None;
     }
 
-    /// A reader of the sites' names.
-    pub fn directory(&self) -> Result<SiteDirectory> {
-        Ok(SiteDirectory(MapHandle::try_from(&self.instance.maps.sites)?))
+    /// Every site.
+    pub fn sites(&self) -> Result<Vec<SiteTotals>> {
+        self.instance.progs.rename_sites.test_run(ProgramInput::default())?;
+        // In one batch, since libbpf-rs takes a short one for the last, and the kernel ends one at a bucket.
+        let sites = self.instance.maps.sites.lookup_batch(self.slots as u32, MapFlags::ANY, MapFlags::ANY)?;
+        let totals = |(key, names): (Vec<u8>, Vec<u8>)| {
+            let names: SiteNames = pod_read_unaligned(&names);
+            let joined = self.sum(names.slot, offset_of!(site_count, joined));
+            let packets = self.sum(names.slot, offset_of!(site_count, packets));
+            SiteTotals {
+                key: pod_read_unaligned(&key),
+                names,
+                packets,
+                buffers: packets.saturating_sub(joined),
+            }
+        };
+        Ok(sites.map(totals).collect())
     }
 
-    /// Each site, with the packets dropped there since it was added.
-    pub fn sites(&self) -> Result<Vec<(SiteKey, SiteNames, u64)>> {
-        let sites = self.instance.maps.sites.lookup_batch(BATCH, MapFlags::ANY, MapFlags::ANY)?;
-        let sites =
-            sites.map(|(key, names)| (pod_read_unaligned(&key), pod_read_unaligned::<SiteNames>(&names)));
-        Ok(sites.map(|(key, names)| (key, names, self.count(names.slot))).collect())
-    }
-
-    fn count(&self, slot: u64) -> u64 {
-        self.on_each_cpu(slot).map(|count| count[offset_of!(site_count, packets) / 8].load(Relaxed)).sum()
+    fn sum(&self, slot: u64, offset: usize) -> u64 {
+        self.on_each_cpu(slot).map(|count| count[offset / 8].load(Relaxed)).sum()
     }
 
     fn on_each_cpu(&self, slot: u64) -> impl Iterator<Item = &[AtomicU64]> {
         self.counts.words().chunks(size_of::<site_count>() / 8).skip(slot as usize).step_by(self.slots)
     }
 
-    /// Removes a site whose count was last read as `count`. A later drop adds it anew.
-    pub fn remove(&mut self, key: &SiteKey, names: &SiteNames, count: u64) -> Result<()> {
-        self.instance.maps.sites.delete(bytemuck::bytes_of(key)).context("cannot remove an idle site")?;
-        self.retired.push((names.slot, count));
+    /// Removes a site, as it was last read. A later drop adds it anew.
+    pub fn remove(&mut self, site: &SiteTotals) -> Result<()> {
+        self.instance
+            .maps
+            .sites
+            .delete(bytemuck::bytes_of(&site.key))
+            .context("cannot remove an idle site")?;
+        self.retired.push((site.names.slot, site.packets));
         self.clear_caches();
         Ok(())
     }
@@ -172,7 +254,7 @@ impl DropProgram {
             self.clear_caches();
         }
         while let Some((slot, count)) = self.retired.pop() {
-            self.uncounted += self.count(slot).saturating_sub(count);
+            self.uncounted += self.sum(slot, offset_of!(site_count, packets)).saturating_sub(count);
             self.on_each_cpu(slot).flatten().for_each(|word| word.store(0, Relaxed));
             let freed = self.instance.maps.free_slots.update(&[], &slot.to_ne_bytes(), MapFlags::ANY);
             freed.context("cannot free an idle site's slot")?;
@@ -199,11 +281,6 @@ impl DropProgram {
         self.control(offset_of!(control, quiet_per_second)).store(quiet, Relaxed);
         self.control(offset_of!(control, busy_per_second)).store((u64::from(stacks) - quiet).max(1), Relaxed);
         self.control(offset_of!(control, second)).store(0, Release);
-    }
-
-    /// Multiplies the weights of stacks, to make up for the time that the program is detached.
-    pub fn set_stack_weight(&self, scale: f64) {
-        self.control(offset_of!(control, weight_scale)).store((scale * 256.0) as u64, Relaxed);
     }
 
     /// The program's runs on each CPU.

@@ -3,7 +3,7 @@
 pub mod breakpoints;
 pub mod budget;
 pub mod cpu;
-mod drops;
+pub mod drops;
 pub mod events;
 pub mod hazards;
 pub mod lines;

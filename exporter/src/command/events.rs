@@ -1,12 +1,12 @@
 //! `pilotlight events`.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{
-    Usage, log,
+    Usage,
+    counts::{self, Format, Summary},
+    log,
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
@@ -15,8 +15,7 @@ use crate::{
         events::{Event, Pattern, Patterns, filter::Filter},
         value::Count,
     },
-    export::{folded, lines::aligned},
-    model::Labels,
+    export::folded,
 };
 
 #[derive(clap::Args)]
@@ -44,12 +43,6 @@ pub struct Args {
     output: Format,
     #[command(flatten)]
     run: RunArgs,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -110,42 +103,20 @@ fn count(args: Args) -> Result<()> {
     if let skipped @ 1.. = watch.skipped {
         log::notice(format_args!("the kernel withheld {skipped} events that came while a BPF program ran"));
     }
-    print(match args.output {
-        Format::Text => {
-            text(&entry, &counts, taken) + &stacks.map(|stacks| format!("\n{stacks}")).unwrap_or_default()
-        }
-        Format::Json => format!("{}\n", to_json(&counts, stacks.as_deref(), taken, watch.was_limited())),
-    })
-}
-
-fn text(entry: &Event, counts: &[(Labels, u64)], taken: Duration) -> String {
-    let mut names = vec!["event".to_owned()];
-    names.extend(entry.by.iter().flat_map(|key| label_names(key)));
-    let titles = names.iter().map(|name| name.trim_start_matches("field_").to_uppercase());
-    let mut rows = vec![["COUNT".into(), "PER SECOND".into()].into_iter().chain(titles).collect()];
-    for (labels, count) in counts {
-        let absent = if labels.get("overflow").is_empty() { "-" } else { "(overflow)" };
-        let values = names.iter().map(|name| Some(labels.get(name)).filter(|value| !value.is_empty()));
-        let figures = [count.to_string(), format!("{:.1}", *count as f64 / taken.as_secs_f64())];
-        rows.push(
-            figures.into_iter().chain(values.map(|value| value.unwrap_or(absent).to_owned())).collect(),
-        );
-    }
-    aligned(&rows, 2)
-}
-
-fn to_json(counts: &[(Labels, u64)], stacks: Option<&str>, taken: Duration, estimated: bool) -> Value {
-    let row = |(labels, count): &(Labels, u64)| {
-        let mut row: Map<_, _> = labels.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
-        row.insert("count".into(), (*count).into());
-        row
+    let (names, seconds): (Vec<_>, _) =
+        (entry.by.iter().flat_map(|key| label_names(key)).collect(), taken.as_secs_f64());
+    let counts = counts.iter().map(|&(ref labels, count)| counts::Count {
+        labels,
+        count,
+        per_second: count as f64 / seconds,
+    });
+    let summary = Summary {
+        counted: "events",
+        seconds,
+        estimated: watch.was_limited(),
+        columns: &["event"].into_iter().chain(names.iter().map(String::as_str)).collect::<Vec<_>>(),
+        counts: counts.collect(),
+        stacks,
     };
-    let events: Vec<_> = counts.iter().map(row).collect();
-    let mut result = json!({"seconds": taken.as_secs_f64(), "estimated": estimated, "events": events});
-    if let Some(stacks) = stacks {
-        let stack =
-            |(frames, count): (&str, &str)| json!({"stack": frames, "count": count.parse::<u64>().ok()});
-        result["stacks"] = stacks.lines().filter_map(|line| line.rsplit_once(' ')).map(stack).collect();
-    }
-    result
+    print(summary.encode(args.output))
 }

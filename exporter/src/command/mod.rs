@@ -2,6 +2,8 @@
 
 mod check;
 mod child;
+mod counts;
+mod drops;
 mod engine;
 mod events;
 mod latency;
@@ -41,6 +43,8 @@ enum Command {
     Serve(serve::Args),
     /// Validate a config, and say what this kernel and these privileges allow
     Check(check::Args),
+    /// Count dropped packets, by reason, place and owner
+    Drops(drops::Args),
     /// Take one profile
     #[command(subcommand)]
     Profile(profile::Kind),
@@ -81,6 +85,7 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
+        Command::Drops(args) => drops::run(args),
         Command::Profile(profile::Kind::Cpu(args)) => profile::run(args),
         Command::Latency(args) => latency::run(args),
         Command::Lines(args) => lines::run(args),

@@ -114,15 +114,24 @@ impl Run {
     /// Call once attached. Says `pilotlight: running: {doing}`, starts the `-c` command, and shows
     /// progress until that ends, the timeout passes or Ctrl-C is pressed. Returns the time taken.
     pub fn wait(&mut self, doing: &str) -> Result<Duration> {
+        let (context, samples) = (self.context.clone(), self.settings.config.cpu.enabled);
+        self.wait_showing(doing, || match context.stacks.samples() {
+            (complete, truncated) if samples => format!("{} samples", complete + truncated),
+            _ => String::new(),
+        })
+    }
+
+    /// Like [`Self::wait`], with the text that a terminal shows meanwhile.
+    pub fn wait_showing(&mut self, doing: &str, text: impl Fn() -> String) -> Result<Duration> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let taken = runtime.block_on(self.wait_for_end(doing))?;
+        let taken = runtime.block_on(self.wait_for_end(doing, text))?;
         if self.engine.status().get("targets").is_some_and(|targets| targets["matched"] == false) {
             tracing::warn!("nothing on this node matched {}", self.flags);
         }
         Ok(taken)
     }
 
-    async fn wait_for_end(&mut self, doing: &str) -> Result<Duration> {
+    async fn wait_for_end(&mut self, doing: &str, text: impl Fn() -> String) -> Result<Duration> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let mut child_ended = signal(SignalKind::child())?;
@@ -154,8 +163,7 @@ impl Run {
                     break;
                 },
                 () = tokio::time::sleep(PROGRESS_INTERVAL), if !progress.is_hidden() => {
-                    let (complete, truncated) = self.context.stacks.samples();
-                    progress.set_message(if self.settings.config.cpu.enabled { format!("{} samples", complete + truncated) } else { String::new() });
+                    progress.set_message(text());
                     progress.tick();
                 }
             }

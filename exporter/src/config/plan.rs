@@ -37,6 +37,8 @@ pub struct Plan {
     pub event_series: usize,
     /// The series of dropped packets, which have a limit of their own.
     pub drop_series: usize,
+    /// The series of sockets that lose packets.
+    pub socket_series: usize,
     /// The interfaces, uplinks aside, whose offered packets have a series.
     pub interface_series: usize,
     /// The distinct sets of labels on stacks.
@@ -81,6 +83,7 @@ impl Plan {
             probe_series: series * 3 / 4,
             event_series: series / 5 / config.events.len().max(1),
             drop_series,
+            socket_series: drop_series / 2,
             interface_series: 1000,
             label_sets: series,
             series_of_a_metric: series + drop_series,

@@ -50,7 +50,7 @@ fn path(sample: &Sample, skipped: usize) -> impl Iterator<Item = (&str, bool)> {
     let frames = sample.stack.frames().iter().rev().skip(skipped);
     let functions =
         frames.flat_map(|frame| frame.lines.iter().rev().map(|line| (&*line.function, frame.is_kernel())));
-    std::iter::once((sample.labels.get("comm"), false)).chain(functions)
+    sample.process().map(|name| (name, false)).into_iter().chain(functions)
 }
 
 /// Appends a name without what readers take for syntax: a separator, a line's end, or a trailing

@@ -62,7 +62,7 @@ struct Branch<'a> {
 /// The tree grows from the root, heaviest first, so what is pruned is never built.
 pub fn call_tree(profile: &Profile, most: usize, by_process: bool) -> Vec<Node<'_>> {
     let samples = profile.samples.iter().filter(|sample| sample.value > 0).map(|sample| Descent {
-        comm: by_process.then(|| sample.labels.get("comm")),
+        comm: sample.process().filter(|_| by_process),
         frames: sample.stack.frames(),
         passed: 0,
         value: sample.value,

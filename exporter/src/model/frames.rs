@@ -42,6 +42,11 @@ impl Frames {
         self.named(&Module::without_file("[pilotlight]", ModuleKind::Marker), 0, vec![Line::of(text)])
     }
 
+    /// A remark that stands at a stack's root, where others have the name of their process.
+    pub fn heading(&self, text: &str) -> Arc<Frame> {
+        self.named(&Module::without_file(Frame::HEADING, ModuleKind::Marker), 0, vec![Line::of(text)])
+    }
+
     /// About the memory of all frames.
     pub fn bytes(&self) -> usize {
         self.0.lock().bytes

@@ -36,6 +36,13 @@ impl Labels {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
+    /// What stands for a stack's labels past their limit: those that have few values.
+    pub fn folded(&self) -> Self {
+        let kept = ["node", "context", "probe", "event", "reason", "class", "direction", "stage"];
+        let kept = self.iter().filter(|(name, _)| kept.contains(name));
+        kept.chain([("comm", "other"), ("service_name", "other"), ("overflow", "true")]).collect()
+    }
+
     /// Whether no label is set.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

@@ -17,7 +17,17 @@ pub struct Family {
     pub kind: MetricKind,
     pub series: Series,
     /// See [`Metrics::start_at_zero`].
-    pub zero_for: BTreeMap<Labels, Duration>,
+    pub starts: BTreeMap<Labels, Start>,
+}
+
+/// When a series came to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Start {
+    /// By the monotonic clock.
+    pub time: u64,
+    pub age: Duration,
+    /// For how long it stays 0 to a scraper that has seen it so.
+    pub zero_for: Duration,
 }
 
 /// Values by their labels.
@@ -68,17 +78,17 @@ impl Metrics {
         self.counter("pilotlight_lost_total", help, labels, count as f64);
     }
 
-    /// Asks that a scraper see a series of a counter as 0 when it first appears and for `zero_for`
-    /// longer, which lets `rate()` see the first increase. Its value here stays the true one.
-    pub fn start_at_zero(&mut self, name: &str, labels: Labels, zero_for: Duration) {
+    /// Asks that each scraper see a series of a counter as 0 at first, which lets `rate()` see the first
+    /// increase. Its value here stays the true one.
+    pub fn start_at_zero(&mut self, name: &str, labels: Labels, start: Start) {
         if let Some(family) = self.families.get_mut(name) {
-            family.zero_for.insert(labels, zero_for);
+            family.starts.insert(labels, start);
         }
     }
 
     /// Adds all of another set's series.
     pub fn absorb(&mut self, other: &Self) {
-        for &Family { name, help, kind, ref series, ref zero_for } in other.families() {
+        for &Family { name, help, kind, ref series, ref starts } in other.families() {
             for (labels, value) in series {
                 match (kind, value.clone()) {
                     (_, Value::Histogram(value)) => self.histogram(name, help, labels.clone(), value),
@@ -88,7 +98,7 @@ impl Metrics {
                     (_, Value::Number(value)) => self.counter(name, help, labels.clone(), value),
                 }
             }
-            zero_for.iter().for_each(|(labels, &time)| self.start_at_zero(name, labels.clone(), time));
+            starts.iter().for_each(|(labels, &start)| self.start_at_zero(name, labels.clone(), start));
         }
     }
 
@@ -108,7 +118,7 @@ impl Metrics {
     }
 
     fn series(&mut self, name: &'static str, help: &'static str, kind: MetricKind) -> &mut Series {
-        let empty = Family { name, help, kind, series: Series::new(), zero_for: BTreeMap::new() };
+        let empty = Family { name, help, kind, series: Series::new(), starts: BTreeMap::new() };
         &mut self.families.entry(name).or_insert(empty).series
     }
 }

@@ -1,6 +1,7 @@
 //! Plain data that the collectors make and the encoders read. No I/O.
 
 mod clock;
+mod counted;
 mod frames;
 mod health;
 mod histogram;
@@ -18,13 +19,14 @@ mod window;
 mod workload;
 
 pub use clock::{Clock, SECOND};
+pub use counted::{Counted, CountedTable, Pooled, StackPool, apportion};
 pub use frames::Frames;
 pub use health::{Health, Verdict};
 pub use histogram::{Exemplar, Histogram};
 pub use labels::Labels;
 #[cfg(test)]
 pub use manual_clock::ManualClock;
-pub use metric::{Family, MetricKind, Metrics, Value};
+pub use metric::{Family, MetricKind, Metrics, Start, Value};
 pub use profile::{Measure, Profile, ProfileBuilder, ProfileKind, Sample};
 pub use series::SeriesTable;
 pub use stack::{Frame, Line, Module, ModuleKind, Stack};

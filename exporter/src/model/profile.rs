@@ -5,7 +5,7 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{Labels, Stack};
+use super::{Frame, Labels, Stack};
 
 /// What a profile's stacks stand for. The collector that takes them declares it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -39,6 +39,14 @@ pub struct Sample {
     pub count: u64,
     /// See [`Measure`].
     pub value: u64,
+}
+
+impl Sample {
+    /// The name that a flame graph puts at its root; `None` if its stack has a heading instead.
+    pub fn process(&self) -> Option<&str> {
+        let has_heading = self.stack.frames().last().is_some_and(|root| root.module.path == Frame::HEADING);
+        (!has_heading).then(|| self.labels.get("comm"))
+    }
 }
 
 /// The stacks of one kind over a stretch of time.

@@ -56,6 +56,11 @@ impl<K: Ord, V> SeriesTable<K, V> {
         self.rows.iter().chain(&self.overflow)
     }
 
+    /// Every row's value.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.rows.values_mut().chain(self.overflow.values_mut())
+    }
+
     /// The number of series, without the overflow rows.
     pub fn len(&self) -> usize {
         self.rows.len()

@@ -67,6 +67,9 @@ impl Frame {
     /// The root of a stack that could not be followed to its thread's start.
     pub const TRUNCATED: &str = "[truncated]";
 
+    /// The module of the remarks that head a stack which belongs to no process.
+    pub const HEADING: &str = "[heading]";
+
     /// Whether this is code of the kernel, a module or a BPF program.
     pub fn is_kernel(&self) -> bool {
         self.module.kind == ModuleKind::Kernel

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Histogram, Labels, Profile, ProfileKind};
+use super::{CountedTable, Histogram, Labels, Profile, ProfileKind};
 
 /// Everything aggregated over one stretch of time.
 #[derive(Clone, Debug)]
@@ -55,6 +55,8 @@ pub struct Increase {
 pub struct WindowPart {
     latencies: Vec<Latency>,
     increases: BTreeMap<(&'static str, Arc<Labels>), f64>,
+    /// They become samples once the window's stacks are in.
+    pub counted: CountedTable,
 }
 
 impl WindowPart {
@@ -76,6 +78,7 @@ impl WindowPart {
 
     /// Adds all of another part.
     pub fn absorb(&mut self, other: Self) {
+        other.counted.iter().for_each(|counted| self.counted.add(counted.clone()));
         let (latencies, increases) = other.into_sums();
         self.add_all(&latencies, &increases);
     }

@@ -2,7 +2,6 @@
 
 mod client;
 mod download;
-mod new_series;
 mod process;
 mod push;
 mod report;

@@ -1,10 +1,10 @@
 //! The collectors and the sinks together: all that `/metrics` and `/status` show.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Node, new_series::NewSeries, process, push::Sink};
+use super::{Node, process, push::Sink};
 use crate::model::{Labels, Metrics};
 
 pub struct Report {
@@ -12,12 +12,11 @@ pub struct Report {
     /// The value of the `node` label.
     node_name: Mutex<String>,
     sinks: Mutex<Vec<Arc<Sink>>>,
-    new_series: Mutex<NewSeries>,
 }
 
 impl Report {
     pub fn new(node: Arc<dyn Node>) -> Self {
-        Self { node, node_name: Mutex::default(), sinks: Mutex::default(), new_series: Mutex::default() }
+        Self { node, node_name: Mutex::default(), sinks: Mutex::default() }
     }
 
     /// Follows a reload.
@@ -30,12 +29,9 @@ impl Report {
         self.node_name.lock().clone()
     }
 
-    /// All metrics, as a time series database should see them. It may block for some milliseconds.
+    /// All metrics. It may block for some milliseconds.
     pub fn metrics(&self) -> Metrics {
-        // Locked first, so that it sees the readings in the order in which they were taken.
-        let mut new_series = self.new_series.lock();
         let mut metrics = self.node.metrics();
-        new_series.hold_at_zero(&mut metrics, Instant::now());
         process::metrics(&mut metrics);
         let help = "Always 1; nodename is the node label of this exporter's profiles.";
         metrics.gauge("pilotlight_node_info", help, Labels::from([("nodename", self.node_name())]), 1.0);

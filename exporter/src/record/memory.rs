@@ -5,12 +5,13 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::History;
-use crate::model::{Frames, Labels, Metrics, SeriesTable, Stack};
+use crate::model::{Counted, Frames, Labels, Metrics, Pooled, ProfileBuilder, Sample, SeriesTable, Stack};
 
 /// What the allocator, a reference count and a place in a table add to a stack.
 const STACK_OVERHEAD_BYTES: usize = 64;
 /// About what a set of labels takes.
-const LABEL_SET_BYTES: usize = 900;
+pub(super) const LABEL_SET_BYTES: usize = 900;
+const NO_STACK: &str = "[no stack]";
 
 pub(super) struct Memory {
     history: Arc<History>,
@@ -52,11 +53,7 @@ impl Memory {
     pub fn share_stack_labels(&mut self, labels: Labels) -> Arc<Labels> {
         let fold = |labels: Arc<Labels>| {
             self.over_label_sets += 1;
-            let has_few_values = |name| matches!(name, "node" | "context" | "probe" | "reason" | "event");
-            let kept = labels.iter().filter(|(name, _)| has_few_values(name));
-            Arc::new(
-                kept.chain([("comm", "other"), ("service_name", "other"), ("overflow", "true")]).collect(),
-            )
+            Arc::new(labels.folded())
         };
         self.stack_labels.row(Arc::new(labels), fold, Arc::clone).clone()
     }
@@ -96,6 +93,31 @@ impl Memory {
             self.stacks.insert(stack.clone());
             stack
         })
+    }
+
+    /// Shares each count among the stacks of its pool. Its labels never fold, so that they stay those of its metric.
+    pub fn samples_of<'a>(
+        &mut self,
+        all: impl Iterator<Item = &'a Counted>,
+        open_bytes: usize,
+    ) -> Vec<Sample> {
+        let mut samples = ProfileBuilder::default();
+        for Counted { labels, count, headings, function, stacks, .. } in all {
+            let mut drawn = stacks.as_ref().map(|pool| pool.draw(*count)).unwrap_or_default();
+            if drawn.is_empty() {
+                let names = [function, NO_STACK].into_iter().filter(|name| !name.is_empty());
+                let stack = names.map(|name| self.frames.marker(name)).collect();
+                drawn.push(Pooled { stack, context: String::new(), weight: *count });
+            }
+            for Pooled { stack, context, weight } in drawn {
+                let headings = headings.iter().map(|text| self.frames.heading(text));
+                let stack = stack.frames().iter().cloned().chain(headings).collect();
+                let stack = self.share_stack(stack, || open_bytes, || {});
+                let labels = self.share_series_labels(&Arc::new(labels.clone().with("context", context)));
+                samples.add(Sample { stack, labels, count: weight, value: weight });
+            }
+        }
+        samples.into_samples()
     }
 
     /// Frees what the history has let go of, and evicts if it is still too large.

@@ -1,16 +1,16 @@
 //! Puts windows together: stacks as they come, and each collector's part as a window ends.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::{History, capture::Capture, memory::Memory, schedule::Schedule, tally::Entry};
-use crate::model::{Clock, Frames, Labels, Metrics, Profile, ProfileKind, Stack, WindowPart};
+use crate::model::{Clock, Counted, Frames, Labels, Metrics, Profile, ProfileKind, Stack, WindowPart};
 
 /// What has something to add to each window.
 pub trait Contributor: Send + Sync {
-    /// Says that a window has just ended. It does not wait.
+    /// Says that a window has just ended, or that a capture needs a reading. It does not wait.
     fn announce_end(&self);
 
     /// What was measured up to `end` and has not been given yet. It waits only briefly: what comes
@@ -41,6 +41,8 @@ pub struct Recorder {
     /// Taken before `schedule` and `captures`, where both are.
     memory: Mutex<Memory>,
     captures: Mutex<Vec<Capture>>,
+    /// The kinds that are counted apart from their stacks.
+    counted_kinds: Mutex<BTreeSet<ProfileKind>>,
     contributors: Mutex<Vec<Arc<dyn Contributor>>>,
 }
 
@@ -58,6 +60,7 @@ impl Recorder {
             schedule: Mutex::new(Schedule::new(settings.window, &*clock)),
             rescheduled: Condvar::new(),
             captures: Mutex::default(),
+            counted_kinds: Mutex::default(),
             contributors: Mutex::default(),
             history,
             frames,
@@ -108,6 +111,12 @@ impl Recorder {
         self.captures.lock().iter_mut().for_each(|capture| capture.offer(entry));
     }
 
+    /// Gives the captures what was counted between two readings. Windows get the same in their parts.
+    pub fn offer_counted(&self, kind: ProfileKind, between: &Range<u64>, counted: &[Counted]) {
+        self.counted_kinds.lock().insert(kind);
+        self.captures.lock().iter_mut().for_each(|capture| capture.offer_counted(kind, between, counted));
+    }
+
     /// Says that every stack up to `time` has been added.
     pub fn stacks_complete(&self, time: u64) {
         let mut schedule = self.schedule.lock();
@@ -118,14 +127,24 @@ impl Recorder {
         }
         drop(schedule);
         let over: Vec<_> = self.captures.lock().extract_if(.., |capture| capture.is_over(time)).collect();
-        over.into_iter().for_each(|capture| capture.finish(time, &*self.clock));
+        over.into_iter().for_each(|capture| self.finish_capture(capture, time));
+        if self.captures.lock().iter_mut().any(|capture| capture.asks_for_reading(time)) {
+            self.ask_for_readings();
+        }
     }
 
     /// The stacks of exactly the next `duration`. Dropping the receiver cancels it.
     pub fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile> {
+        let is_counted = self.counted_kinds.lock().contains(&kind);
         let mut captures = self.captures.lock();
-        let (capture, receiver) = Capture::new(kind, self.clock.now(), duration);
+        let now = self.clock.now();
+        let (capture, receiver) =
+            Capture::new(kind, now..now.saturating_add(duration.as_nanos() as u64), is_counted);
         captures.push(capture);
+        drop(captures);
+        if is_counted {
+            self.ask_for_readings();
+        }
         receiver
     }
 
@@ -134,7 +153,7 @@ impl Recorder {
         let awaiting = self.schedule.lock().awaiting_part(time);
         if let Some(end) = awaiting {
             let (contributors, mut part) = (self.contributors.lock().clone(), WindowPart::default());
-            contributors.iter().for_each(|contributor| contributor.announce_end());
+            self.ask_for_readings();
             contributors.iter().for_each(|contributor| part.absorb(contributor.contribute(end)));
             self.schedule.lock().set_part(end, self.clock.now(), part);
         }
@@ -147,13 +166,23 @@ impl Recorder {
         self.schedule.lock().stacks_until = u64::MAX;
         self.advance(time);
         self.contributors.lock().clear();
-        self.captures.lock().drain(..).for_each(|capture| capture.finish(time, &*self.clock));
+        let captures = std::mem::take(&mut *self.captures.lock());
+        captures.into_iter().for_each(|capture| self.finish_capture(capture, time));
     }
 
     /// Reports the history's reach, and what the limits have cost.
     pub fn metrics(&self, out: &mut Metrics) {
         self.history.metrics(out);
         self.memory.lock().metrics(out);
+    }
+
+    fn ask_for_readings(&self) {
+        self.contributors.lock().iter().for_each(|contributor| contributor.announce_end());
+    }
+
+    fn finish_capture(&self, capture: Capture, time: u64) {
+        let counted = self.memory.lock().samples_of(capture.counted(), self.open_bytes());
+        capture.finish(counted, time, &*self.clock);
     }
 
     fn restart(&self, at: u64, length: Option<Duration>) {
@@ -165,7 +194,11 @@ impl Recorder {
 
     fn close_oldest(&self) -> Option<()> {
         let mut memory = self.memory.lock();
-        let mut window = self.schedule.lock().close(&*self.clock)?;
+        let (mut window, counted) = self.schedule.lock().close(&*self.clock)?;
+        for kind in counted.iter().map(|one| one.kind).collect::<BTreeSet<_>>() {
+            let samples = memory.samples_of(counted.iter().filter(|one| one.kind == kind), self.open_bytes());
+            window.profiles.push(Profile { kind, start: window.start, end: window.end, period: 1, samples });
+        }
         for increase in &mut window.increases {
             increase.labels = memory.share_series_labels(&increase.labels);
         }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::tally::{Entry, Tally};
-use crate::model::{Clock, SECOND, Window, WindowPart};
+use crate::model::{Clock, CountedTable, SECOND, Window, WindowPart};
 
 /// A wall clock that moves more than this against the monotonic one has been stepped.
 const CLOCK_STEP: Duration = Duration::from_secs(1);
@@ -91,11 +91,13 @@ impl Schedule {
         }
     }
 
-    /// Takes the oldest window, if it has its part and its stacks are in or overdue.
-    pub fn close(&mut self, clock: &dyn Clock) -> Option<Window> {
+    /// Takes the oldest window, if it has its part and its stacks are in or overdue. What was counted apart
+    /// from its stacks is not in it yet.
+    pub fn close(&mut self, clock: &dyn Clock) -> Option<(Window, CountedTable)> {
         self.closes_at().filter(|&due| due <= clock.now())?;
         let OpenWindow { end: at, tallies, ended } = self.open.pop_front()?;
-        let (latencies, increases) = ended?.1.into_sums();
+        let (_, mut part) = ended?;
+        let (counted, (latencies, increases)) = (std::mem::take(&mut part.counted), part.into_sums());
         let length = Duration::from_nanos(at - self.start.0);
         let (mut start, end) = (self.start.1, clock.wall_at(at));
         let drift = end.duration_since(start + length).unwrap_or_else(|early| early.duration());
@@ -104,7 +106,7 @@ impl Schedule {
         }
         self.start = (at, end);
         let profiles = tallies.into_iter().map(|tally| tally.finish(start, end)).collect();
-        Some(Window { start, end, profiles, latencies, increases })
+        Some((Window { start, end, profiles, latencies, increases }, counted))
     }
 
     /// About the memory of the open windows' samples.

@@ -1,5 +1,8 @@
 //! Tests of the drop ledger that stay inside their own namespaces, and so run on every kernel.
 
+mod classes;
+mod command;
+mod owners;
 pub mod traffic;
 
 use std::{
@@ -9,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use pilotlight_tests::{Exporter, NetNamespace, Process, run, sh, wait_until, workload};
+use pilotlight_tests::{Exporter, Metrics, NetNamespace, Process, eventually, run, sh, wait_until, workload};
 use traffic::*;
 
 fn at<'a>(namespace: &'a NetNamespace, more: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
@@ -18,6 +21,12 @@ fn at<'a>(namespace: &'a NetNamespace, more: &[(&'a str, &'a str)]) -> Vec<(&'a 
 
 fn kind<'a>(reason: &'a str, stage: &'a str, class: &'a str) -> [(&'a str, &'a str); 4] {
     [("reason", reason), ("direction", "rx"), ("stage", stage), ("class", class)]
+}
+
+fn rename_to_eth0(pod: &NetNamespace) {
+    let name = &pod.inner_interface;
+    pod.sh(&format!("ip link set {name} down; ip link set {name} name eth0; ip link set eth0 up"));
+    wait_until("the link", || sh(&format!("ip link show {}", pod.outer_interface)).contains("state UP"));
 }
 
 #[test]
@@ -48,16 +57,36 @@ fn a_closed_port_a_full_socket_and_a_rule_each_have_their_reason_and_the_kernels
 }
 
 #[test]
-fn a_series_of_losses_is_first_scraped_as_zero() {
-    let exporter = Exporter::start(&exact(""));
+fn a_new_loss_is_true_at_the_first_read_and_zero_once_to_each_scraper() {
+    let exporter = by_default();
     let pod = NetNamespace::create();
     let _socket = clogged_socket(&pod);
-    let labels = at(&pod, &[("reason", "SOCKET_RCVBUFF")]);
-    let first = pilotlight_tests::eventually("the series", || {
-        exporter.metrics().matching(DROPS, &labels).first().map(|series| series.value)
+    let labels = [("netns", pod.name.as_str()), ("reason", "SOCKET_RCVBUFF")];
+    let read = |agent| Metrics::parse(&exporter.get_with("/metrics", &[("user-agent", agent)]).ok().text());
+    let first = eventually("the series", || {
+        Some(read("curl/8.5.0")).filter(|metrics| !metrics.matching(DROPS, &labels).is_empty())
     });
-    assert_eq!(first, 0.0);
-    await_sum(&exporter, DROPS, &labels, || kernel_counter(&pod, "UdpRcvbufErrors"));
+    assert!(first.sum(DROPS, &labels) > 0.0);
+    let truth = kernel_counter(&pod, "UdpRcvbufErrors");
+    await_sum(&exporter, DROPS, &labels, || truth);
+    for agent in ["Prometheus/2.42.0", "Prometheus/3.5.0"] {
+        let shown = [read(agent), read(agent)]
+            .map(|own| [own.sum(DROPS, &labels), own.sum(SOCKET_DROPS, &labels[..1])]);
+        assert_eq!(shown, [[0.0; 2], [truth; 2]]);
+    }
+}
+
+#[test]
+fn a_renamed_interfaces_drops_have_its_new_name_at_once() {
+    let exporter = Exporter::start(&exact(""));
+    let pod = NetNamespace::create();
+    let (_socket, port) = clogged_socket(&pod);
+    let before = kernel_counter(&pod, "UdpRcvbufErrors");
+    await_sum(&exporter, DROPS, &at(&pod, &[]), || before);
+    rename_to_eth0(&pod);
+    send(pod.inner_address, port, 100);
+    await_sum(&exporter, DROPS, &[("netns", &pod.name), ("interface", "eth0")], || 100.0);
+    assert_eq!(exporter.metrics().sum(DROPS, &at(&pod, &[])), before);
 }
 
 #[test]
@@ -115,9 +144,7 @@ fn each_eth0_has_its_own_series_until_its_namespace_ends() {
     let mut process = Process::spawn(inhabited.command("sh").args(["-c", "echo inside; exec sleep 600"]));
     process.wait_for_stdout("inside");
     for (pod, packets) in [(&bare, 30), (&inhabited, 50)] {
-        let name = &pod.inner_interface;
-        pod.sh(&format!("ip link set {name} down; ip link set {name} name eth0; ip link set eth0 up"));
-        wait_until("the link", || sh(&format!("ip link show {}", pod.outer_interface)).contains("state UP"));
+        rename_to_eth0(pod);
         send(pod.inner_address, CLOSED_PORT, packets);
     }
     for (pod, packets) in [(&bare, 30.0), (&inhabited, 50.0)] {

@@ -1,10 +1,14 @@
 //! Ways to lose packets on purpose, and the kernel's own word on them.
 
-use std::net::{Ipv4Addr, UdpSocket};
+use std::{
+    net::{Ipv4Addr, UdpSocket},
+    process::Command,
+};
 
-use pilotlight_tests::{Exporter, NetNamespace, PATIENCE, eventually_within};
+use pilotlight_tests::{Exporter, NetNamespace, PATIENCE, Process, eventually_within, run, workload};
 
 pub const DROPS: &str = "pilotlight_packet_drops_total";
+pub const SOCKET_DROPS: &str = "pilotlight_socket_drops_total";
 pub const OFFERED: &str = "pilotlight_rx_offered_packets_total";
 pub const CLOSED_PORT: u16 = 9;
 pub const FILTERED_PORT: u16 = 7;
@@ -15,6 +19,58 @@ pub fn exact(drops: &str) -> String {
         "cpu: {{enabled: false}}\ndefault_probes: false\nlimits: {{cpu: off, cpu_per_core: off}}\n\
          drops: {{stacks_per_second: 0, {drops}}}"
     )
+}
+
+/// The default config, but for short windows and for whose stacks are sampled.
+pub fn by_default() -> Exporter {
+    Exporter::start_with("window: 1s", &["--comm", "no-such-program"])
+}
+
+/// A process of that name which holds a small `udp`, `tcp` or `mptcp` socket and never reads it. With port
+/// 0 the kernel picks one. Returns the port too.
+pub fn deaf(namespace: &NetNamespace, name: &str, protocol: &str, port: u16) -> (Process, u16) {
+    let mut process = Process::spawn(namespace.command(workload("traffic")).args([
+        "deaf",
+        name,
+        protocol,
+        &port.to_string(),
+    ]));
+    let port = process.wait_for_stdout("port ").trim_start_matches("port ").trim().parse().unwrap();
+    (process, port)
+}
+
+/// Sends `udp` datagrams or `syn` segments from this thread's namespace, as fast as it can.
+pub fn flood(kind: &str, address: impl ToString, port: u16, packets: u32) {
+    run(Command::new(workload("traffic")).args([
+        kind,
+        &address.to_string(),
+        &port.to_string(),
+        &packets.to_string(),
+    ]))
+    .success();
+}
+
+/// The kernel's count of the drops of the UDP socket on a port.
+pub fn socket_drops(namespace: &NetNamespace, port: u16) -> f64 {
+    let table = namespace.sh("cat /proc/net/udp /proc/net/udp6");
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[1].ends_with(&format!(":{port:04X}")))
+        .map(|row| row[12].parse::<f64>().unwrap())
+        .sum()
+}
+
+/// The drops in what `tc -s -j qdisc show` prints for one device.
+pub fn qdisc_drops(json: &str) -> f64 {
+    serde_json::from_str::<serde_json::Value>(json).unwrap()[0]["drops"].as_f64().unwrap()
+}
+
+/// Waits until the stacks that a query selects add up to `truth`.
+#[track_caller]
+pub fn await_stacks(exporter: &Exporter, query: &str, truth: f64) -> pilotlight_tests::Folded {
+    eventually_within(PATIENCE, query, || {
+        let stacks = exporter.folded(&format!("/debug/pprof/drops?since=10m&{query}"));
+        if stacks.total() as f64 == truth { Ok(stacks) } else { Err(format!("not {truth}:\n{stacks}")) }
+    })
 }
 
 /// Sends small UDP packets from this thread's namespace.

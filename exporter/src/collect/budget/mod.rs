@@ -91,6 +91,11 @@ impl<H: Hook> Budgeted<H> {
         self.0.control.lock().coverage()
     }
 
+    /// For how long, in all, the coverage has been below 1.
+    pub fn estimated(&self) -> Duration {
+        self.0.published.estimated()
+    }
+
     /// The hook's estimated cost now, in CPUs.
     pub fn cost(&self) -> f64 {
         self.0.control.lock().cost()

@@ -56,6 +56,7 @@ pub(super) struct Control {
 /// What scrapes see of a hook.
 pub(super) struct Published {
     labels: Labels,
+    clock: Arc<dyn Clock>,
     /// `None` once the hook is closed.
     figures: Mutex<Option<Figures>>,
 }
@@ -64,15 +65,31 @@ pub(super) struct Published {
 struct Figures {
     coverage: f64,
     spent: f64,
+    /// The nanoseconds for which the coverage had been below 1 by `time`.
+    estimated: u64,
+    time: u64,
+}
+
+impl Figures {
+    fn estimated_by(self, now: u64) -> u64 {
+        self.estimated + if self.coverage < 1.0 { now.saturating_sub(self.time) } else { 0 }
+    }
 }
 
 impl Published {
+    /// For how long the hook's counts have been estimates.
+    pub fn estimated(&self) -> Duration {
+        Duration::from_nanos(self.figures.lock().map_or(0, |figures| figures.estimated_by(self.clock.now())))
+    }
+
     pub fn metrics(&self, out: &mut Metrics) {
-        let Some(Figures { coverage, spent }) = *self.figures.lock() else { return };
+        let Some(Figures { coverage, spent, .. }) = *self.figures.lock() else { return };
         let help = "The share of calls observed: 1 while counts are exact, lower while they are estimates.";
         out.gauge("pilotlight_coverage_ratio", help, self.labels.clone(), coverage);
         let help = "The estimated CPU time that a hook has added to the code it observes.";
         out.counter("pilotlight_hook_cpu_seconds_total", help, self.labels.clone(), spent);
+        let (help, time) = ("The time for which a hook's counts were estimates.", self.estimated());
+        out.counter("pilotlight_estimated_seconds_total", help, self.labels.clone(), time.as_secs_f64());
     }
 
     pub fn is_withdrawn(&self) -> bool {
@@ -80,8 +97,11 @@ impl Published {
     }
 
     pub fn update(&self, control: &Control) {
-        let figures = Figures { coverage: control.coverage(), spent: control.spent };
-        *self.figures.lock() = (!control.is_closed).then_some(figures);
+        let mut figures = self.figures.lock();
+        let time = self.clock.now();
+        let estimated = figures.map_or(0, |before| before.estimated_by(time));
+        let now = Figures { coverage: control.coverage(), spent: control.spent, estimated, time };
+        *figures = (!control.is_closed).then_some(now);
     }
 }
 
@@ -112,7 +132,7 @@ impl<H: Hook> Watched<H> {
             is_closed: false,
         };
         let labels = Labels::from([("source", source), ("name", name)]);
-        let published = Arc::new(Published { labels, figures: Mutex::default() });
+        let published = Arc::new(Published { labels, clock: clock.clone(), figures: Mutex::default() });
         published.update(&control);
         Self {
             title: format!("{source} {name}"),

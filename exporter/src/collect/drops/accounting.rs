@@ -6,61 +6,71 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{
+    PROFILE,
+    dropped::Dropped,
     ledger::Ledger,
     read::{
-        Begun, NetworkReader, Purpose,
-        links::RouteSocket,
+        NetworkReader, Purpose,
+        kernel::Kernel,
         namespace::Namespace,
         namespaces::Namespaces,
-        tracer::{LoadedTracer, Tracer},
+        tracer::{Detail, LoadedTracer, Tracer},
     },
+    stacks,
 };
 use crate::{
     collect::{Context, Settings},
-    model::SECOND,
+    model::{SECOND, WindowPart},
 };
 
-/// Readers that come closer together than this share a reading.
+/// Requests that come closer together than this share a reading.
 const FRESH: u64 = SECOND / 10;
 /// The longest time between readings when nobody asks, as with long windows.
 const UNASKED: Duration = Duration::from_secs(30);
+/// A new site is named within this time.
+const NAMING: Duration = Duration::from_secs(2);
 
 /// Counts drops, from its opening to its end, whatever is reloaded in between.
 pub struct Accounting {
     context: Arc<Context>,
-    socket: RouteSocket,
-    pub reader: NetworkReader,
+    pub reader: NetworkReader<Kernel>,
     pub tracer: Option<Tracer>,
     pub ledger: Ledger,
+    /// The `node` label of the profile; `None` while there is no profile.
+    node: Option<String>,
+    /// What the profile has gained since a window last closed.
+    profile: WindowPart,
     uplink_patterns: Vec<String>,
-    /// When the last reading was taken, and what for.
-    last_reading: Option<(u64, Purpose)>,
+    /// When the last reading began and ended, and what it was for.
+    last_reading: Option<(u64, u64, Purpose)>,
 }
 
 impl Accounting {
     /// An empty ledger, with no tracepoint yet.
     pub fn open(context: &Arc<Context>) -> Result<Self> {
         let (node, socket) = Namespace::of_node(&context.host)?;
+        let kernel = Kernel::new(context, &node, socket);
         let namespaces = Namespaces::new(context.host.clone(), context.workloads.clone(), node);
         Ok(Self {
             context: context.clone(),
-            socket,
-            reader: NetworkReader::new(context.host.clone(), Arc::new(namespaces)),
+            reader: NetworkReader::new(context.host.clone(), kernel, Arc::new(namespaces)),
             tracer: None,
             ledger: Ledger::default(),
+            node: None,
+            profile: WindowPart::default(),
             uplink_patterns: Vec::new(),
             last_reading: None,
         })
     }
 
     /// Applies the settings. An error says why drops are not traced; the counters then stand in.
-    pub fn configure(&mut self, settings: &Settings) -> Result<()> {
+    pub fn configure(&mut self, settings: &Settings, detail: Detail) -> Result<()> {
         let drops = &settings.config.drops;
-        let wanted = drops.reasons.then_some(drops.stacks_per_second.0 > 0);
-        let is_kept = self.tracer.as_ref().map(Tracer::has_stacks) == wanted;
+        let wanted = drops.reasons.then_some(detail);
+        let is_kept = self.tracer.as_ref().map(|tracer| tracer.detail) == wanted;
         // Loading is slow, so the old program goes on counting meanwhile.
         let loaded = match wanted.filter(|_| !is_kept) {
-            Some(with_stacks) => LoadedTracer::load(&self.context, &self.reader.namespaces, with_stacks),
+            Some(detail) => LoadedTracer::load(&self.context, &self.reader.namespaces, detail),
             None => Ok(None),
         };
         // What has been dropped so far belongs to the old program and the old classes.
@@ -71,30 +81,50 @@ impl Accounting {
             self.tracer = None;
         }
         let started = loaded.and_then(|loaded| {
-            if let Some(loaded) = loaded {
-                self.tracer = Some(loaded.attach(&self.context)?);
+            match (loaded, &self.tracer) {
+                (Some(loaded), _) => {
+                    self.tracer = Some(loaded.attach(&self.context, drops.stacks_per_second.0)?)
+                }
+                (None, kept) => {
+                    kept.iter().for_each(|kept| kept.set_stacks_per_second(drops.stacks_per_second.0))
+                }
             }
             Ok(())
         });
-        if let Some(tracer) = &self.tracer {
-            tracer.configure_stacks(drops.stacks_per_second.0, &drops.classes);
-        }
         self.ledger.configure(drops, &settings.plan);
         self.uplink_patterns.clone_from(&drops.uplinks);
+        self.node = (detail.stacks && !settings.one_shot).then(|| settings.node.clone());
         self.read(Purpose::Request);
         started
     }
 
     /// Does what cannot wait for a reader, and says how often that is.
     pub fn tick(&mut self) -> Duration {
-        self.read_if_older(UNASKED.as_nanos() as u64 - SECOND, Purpose::Routine);
         let now = self.context.host.clock.now();
-        self.tracer.as_mut().map_or(UNASKED, |tracer| tracer.tick(now, &mut self.reader.failures))
+        let is_due = self.tracer.as_mut().is_some_and(|tracer| tracer.tick(now, &mut self.reader.failures));
+        if is_due
+            || self.last_reading.is_none_or(|(_, ended, _)| now - ended + SECOND > UNASKED.as_nanos() as u64)
+        {
+            self.read(Purpose::Routine);
+        }
+        if self.tracer.is_some() { NAMING } else { UNASKED }
     }
 
     /// Brings the ledger up to date.
     pub fn refresh(&mut self, purpose: Purpose) {
-        self.read_if_older(FRESH, purpose);
+        let now = self.context.host.clock.now();
+        let is_fresh = |(_, ended, taken_for)| {
+            (purpose, taken_for) == (Purpose::Request, Purpose::Request) && now - ended <= FRESH
+        };
+        if !self.last_reading.is_some_and(is_fresh) {
+            self.read(purpose);
+        }
+    }
+
+    /// Hands over the increases since the last call, and the same packets for the profile.
+    pub fn close_window(&mut self, part: &mut WindowPart) {
+        self.ledger.close_window(part);
+        part.absorb(std::mem::take(&mut self.profile));
     }
 
     /// Its part of `/status`.
@@ -105,19 +135,22 @@ impl Accounting {
         status
     }
 
-    fn read_if_older(&mut self, age: u64, purpose: Purpose) {
-        let now = self.context.host.clock.now();
-        if self.last_reading.is_none_or(|(time, taken_for)| now - time > age || taken_for < purpose) {
-            self.read(purpose);
-        }
-    }
-
-    fn read(&mut self, purpose: Purpose) {
+    /// Takes a reading, and returns the drops since the last.
+    pub fn read(&mut self, purpose: Purpose) -> Vec<Dropped> {
         let clock = &self.context.host.clock;
-        let (host_links, time) = (self.socket.links(), clock.now());
-        let traced = self.tracer.as_mut().map(|tracer| tracer.read(time, &mut self.reader.failures));
-        let reading = self.reader.read(Begun { time, host_links, traced }, &self.uplink_patterns, purpose);
-        self.ledger.record(&reading);
-        self.last_reading = Some((clock.now(), purpose));
+        let began = clock.now();
+        self.reader.read_links();
+        let traced = self.tracer.as_mut().map(|tracer| tracer.read(began, &mut self.reader.failures));
+        let drops = self
+            .ledger
+            .record(traced.as_ref(), |needs| self.reader.read(needs, &self.uplink_patterns, purpose));
+        if let Some(node) = &self.node {
+            let counted: Vec<_> = drops.iter().map(|dropped| stacks::counted(dropped, node)).collect();
+            let since = self.last_reading.map_or(0, |(began, ..)| began);
+            self.context.recorder.offer_counted(PROFILE, &(since..began), &counted);
+            counted.into_iter().for_each(|counted| self.profile.counted.add(counted));
+        }
+        self.last_reading = Some((began, clock.now(), purpose));
+        drops
     }
 }

@@ -8,16 +8,19 @@ use crate::{
 };
 
 /// The reason of a drop for which the kernel gives none.
-const UNSPECIFIED: &str = "NOT_SPECIFIED";
+pub const UNSPECIFIED: &str = "NOT_SPECIFIED";
+/// The kernel gives this for a rule's verdict, and for conntrack's failures too.
+pub const NETFILTER: &str = "NETFILTER_DROP";
 
 const RX: Option<Direction> = Some(Direction::Rx);
 const TX: Option<Direction> = Some(Direction::Tx);
 
 /// Which way a packet was going.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
     Rx,
     Tx,
+    #[default]
     Unknown,
 }
 
@@ -39,47 +42,64 @@ pub type Classes = BTreeMap<String, Class>;
 type Group = (Class, &'static str, Option<Direction>, &'static str);
 
 /// The first group that names a reason holds. docs/drops.md lists the same classes.
-const GROUPS: [Group; 14] = [
+const GROUPS: [Group; 16] = [
+    (Loss, "nic", TX, "NIC_ALLOWANCE_BW_OUT NIC_ALLOWANCE_LINKLOCAL"),
     (Loss, "nic", RX, "NIC_*"),
-    (Loss, "backlog", RX, "CPU_BACKLOG MACVLAN_BROADCAST_BACKLOG IPVLAN_MULTICAST_BACKLOG"),
+    (
+        Loss,
+        "backlog",
+        RX,
+        "CPU_BACKLOG MACVLAN_BROADCAST_BACKLOG IPVLAN_MULTICAST_BACKLOG VETH_RING_FULL TUNNEL_BACKLOG",
+    ),
     (
         Loss,
         "socket",
         RX,
-        "SOCKET_RCVBUFF SOCKET_BACKLOG PROTO_MEM PFMEMALLOC PACKET_SOCK_ERROR TCP_LISTEN_OVERFLOW \
-         TCP_ZEROWINDOW TCP_OFO_DROP TCP_OFO_QUEUE_PRUNE",
+        "SOCKET_RCVBUFF SOCKET_BACKLOG PROTO_MEM PFMEMALLOC TCP_LISTEN_OVERFLOW TCP_SYN_QUEUE_FULL TCP_ZEROWINDOW \
+         TCP_OVERWINDOW TCP_INVALID_END_SEQUENCE TCP_OFO_QUEUE_PRUNE",
     ),
-    (Loss, "stack", RX, "TCP_CSUM UDP_CSUM IP_CSUM ICMP_CSUM IP_INHDR PKT_TOO_SMALL FRAG_* IP_INNOROUTES"),
-    (Loss, "stack", TX, "QDISC_* NEIGH_* IP_OUTNOROUTES FULL_RING NO_TX_TARGET"),
-    (Policy, "socket", RX, "SOCKET_FILTER TCP_MD5* TCP_AO* TCP_AUTH_HDR TCP_MINTTL"),
-    (Policy, "stack", RX, "TC_INGRESS XDP IP_RPFILTER BRIDGE_INGRESS_STP_STATE"),
-    (Policy, "stack", TX, "TC_EGRESS BPF_CGROUP_EGRESS TAP_FILTER TAP_TXFILTER"),
+    (
+        Loss,
+        "stack",
+        RX,
+        "TCP_CSUM UDP_CSUM IP_CSUM ICMP_CSUM IP_INHDR PKT_TOO_SMALL FRAG_* IP_INNOROUTES IP_TUNNEL_ECN \
+         TUNNEL_RX_FAILED XFRM_INPUT XDP_REDIRECT_FAILED SKB_RX_HEADROOM",
+    ),
+    (
+        Loss,
+        "stack",
+        TX,
+        "QDISC_* FQ_* NEIGH_* MTU_MISMATCH FRAGMENTING_FAILED IP_OUTNOROUTES NO_TX_TARGET TUNNEL_TXINFO \
+         TUNNEL_TX_FAILED XFRM_OUTPUT PSP_OUTPUT SKB_BAD_GSO",
+    ),
+    (
+        Loss,
+        "stack",
+        None,
+        "CONNTRACK_* PKT_TOO_BIG FULL_RING NFQUEUE_FULL IPVS_FORWARD_FAILED BPF_REDIRECT_FAILED",
+    ),
+    (Policy, "socket", RX, "SOCKET_FILTER TCP_MD5* TCP_AO* TCP_AUTH_HDR TCP_MINTTL PSP_INPUT"),
+    (Policy, "stack", RX, "TC_INGRESS XDP IP_RPFILTER BRIDGE_INGRESS_STP_STATE IPV6_TOO_MANY_EXTHDRS"),
+    (Policy, "stack", TX, "TC_EGRESS BPF_CGROUP_EGRESS TAP_FILTER TAP_TXFILTER NETKIT_DROP"),
     (
         Policy,
         "stack",
         None,
-        "NETFILTER_DROP XFRM_POLICY SECURITY_HOOK ARP_PVLAN_DISABLE OVS_DROP_LAST_ACTION OVS_DROP_EXPLICIT* \
-         OVS_DROP_METER",
+        "NETFILTER_DROP XFRM_POLICY SECURITY_HOOK ARP_PVLAN_DISABLE BLACKHOLE_ROUTE OVS_DROP_LAST_ACTION \
+         OVS_DROP_EXPLICIT* OVS_DROP_METER",
     ),
     (Benign, "socket", RX, "TCP_*"),
-    (Benign, "socket", None, "SOCKET_CLOSE UNIX_*"),
+    (Benign, "socket", None, "SOCKET_CLOSE UNIX_* PACKET_SOCK_ERROR RAW_SOCKET_COPY"),
     (
         Benign,
         "stack",
         RX,
         "NO_SOCKET OTHERHOST UNHANDLED_PROTO IP_NOPROTO INVALID_PROTO UNICAST_IN_L2_MULTICAST DUP_FRAG \
-         IP_INADDRERRORS IP_LOCAL_SOURCE IP_INVALID_* IP_LOCALNET IPV6_NDISC_* MAC_* LOCAL_MAC \
-         VXLAN_ENTRY_EXISTS RX_DROP_*",
+         IP_INADDRERRORS IP_LOCAL_SOURCE IP_INVALID_* IP_LOCALNET IPV6_NDISC_* IPV6_BAD_EXTHDR MAC_* LOCAL_MAC \
+         VXLAN_ENTRY_EXISTS VXLAN_INVALID_HDR RX_DROP_* CAN*",
     ),
-    (Benign, "stack", None, "IPV6DISABLED PKT_TOO_BIG QUEUE_PURGE DEV_READY"),
+    (Benign, "stack", None, "IPV6DISABLED QUEUE_PURGE DEV_READY NO_FLOOD_TARGET"),
     (Benign, "stack", None, "NOT_SPECIFIED SKB_CONSUMED SKB_NOT_DROPPED_YET"),
-];
-
-/// Functions that give no reason on some kernels, and whose drops are not ordinary frees.
-const FUNCTIONS: [Group; 3] = [
-    (Loss, "socket", RX, "raw_rcv_skb rawv6_rcv_skb"),
-    (Loss, "stack", RX, "gro_cells_receive"),
-    (Policy, "stack", None, "nf_hook_slow nf_queue nfqnl_*"),
 ];
 
 /// A kind of drop, as the metric's labels tell it.
@@ -98,8 +118,9 @@ pub fn matches(pattern: &str, name: &str) -> bool {
     pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
 }
 
-fn find(groups: &[Group], name: &str) -> Option<Group> {
-    groups.iter().copied().find(|(.., names)| names.split(' ').any(|pattern| matches(pattern, name)))
+/// Whether `name` matches any of the patterns that spaces divide.
+pub fn is_among(patterns: &str, name: &str) -> bool {
+    patterns.split(' ').any(|pattern| matches(pattern, name))
 }
 
 impl Cause {
@@ -107,7 +128,7 @@ impl Cause {
     /// here counts as a loss.
     pub fn new(reason: &str, function: &str, seen: Direction, overrides: &Classes) -> Self {
         let function = if reason == UNSPECIFIED { function } else { "" };
-        let group = find(&FUNCTIONS, function).or_else(|| find(&GROUPS, reason));
+        let group = GROUPS.into_iter().find(|(.., reasons)| is_among(reasons, reason));
         let (class, stage, direction, _) = group.unwrap_or((Loss, "stack", None, ""));
         Self {
             reason: reason.to_owned(),
@@ -116,6 +137,10 @@ impl Cause {
             stage,
             class: overrides.get(reason).copied().unwrap_or(class),
         }
+    }
+
+    pub fn is_socket_loss(&self) -> bool {
+        (self.class, self.stage) == (Loss, "socket")
     }
 
     /// The labels of a series, but for its location.
@@ -147,16 +172,19 @@ mod tests {
     }
 
     #[test]
-    fn a_drop_without_a_reason_goes_by_its_function() {
-        let of = |function| Cause::new(UNSPECIFIED, function, Direction::Rx, &BTreeMap::new());
-        assert_eq!(of("unix_stream_connect").labels().get("function"), "unix_stream_connect");
-        assert_eq!((of("unix_stream_connect").class, of("gro_cells_receive").class), (Benign, Loss));
+    fn only_a_drop_without_a_reason_is_labelled_with_its_function() {
+        let of = |reason| Cause::new(reason, "unix_stream_connect", Direction::Rx, &BTreeMap::new());
+        assert_eq!(
+            [UNSPECIFIED, "SOCKET_CLOSE"].map(|reason| of(reason).function),
+            ["unix_stream_connect", ""]
+        );
+        assert_eq!(of(UNSPECIFIED).class, Benign);
     }
 
     #[test]
     fn the_manual_gives_each_reason_its_class() {
         let manual = include_str!("../../../../docs/drops.md");
-        for (class, .., names) in GROUPS.iter().chain(&FUNCTIONS) {
+        for (class, .., names) in GROUPS {
             let start = format!("| `{}` |", class.name());
             let row = manual.lines().find(|line| line.starts_with(&start)).expect("a row for the class");
             for name in names.split(' ') {

@@ -1,55 +1,110 @@
-//! The kernel's own counters of drops, which stand in for the reasons that it does not trace.
+//! The kernel's own counters of drops, which carry the count where the tracepoint does not.
 //!
 //! They are parsed here because `procfs` has no `netstat` or `softnet_stat`, and its `snmp` lacks
 //! `MemErrors` and is refused whole for one missing column.
 
-use super::reading::{LISTEN_OVERFLOW, SoftnetCounts};
+use super::{
+    classify::is_among,
+    reading::{Protocol, Site, SoftnetCounts},
+};
 
-/// A drop reason, and the counters in `/proc/net` that add up to it.
+/// Counters of the kernel's, and the traced drops that they count too.
+#[derive(Debug)]
 pub struct Counted {
-    pub reason: &'static str,
-    /// The files that hold its counters.
+    /// The first is the reason of a drop that only the counters have seen.
+    reasons: &'static str,
+    /// Without their leading underscores.
+    functions: &'static str,
+    /// The files in `/proc/net` that hold the counters.
     pub files: &'static [&'static str],
     /// By the names that `nstat` gives them.
     counters: &'static [&'static str],
+    /// The protocol, if they are losses at sockets.
+    pub socket: Option<Protocol>,
+    /// False if the tracepoint misses most of them, as it does a SYN that a full queue turns away.
+    pub is_traced: bool,
 }
 
 const fn counted(
-    reason: &'static str,
+    reasons: &'static str,
+    functions: &'static str,
     files: &'static [&'static str],
     counters: &'static [&'static str],
 ) -> Counted {
-    Counted { reason, files, counters }
+    Counted { reasons, functions, files, counters, socket: None, is_traced: true }
+}
+
+const fn at_udp(reason: &'static str, counters: &'static [&'static str]) -> Counted {
+    Counted { socket: Some(Protocol::Udp), ..counted(reason, "udp*", SNMP, counters) }
+}
+
+const fn at_tcp(reason: &'static str, counters: &'static [&'static str]) -> Counted {
+    Counted { socket: Some(Protocol::Tcp), ..counted(reason, "tcp*", NETSTAT, counters) }
 }
 
 /// Missing from a kernel without IPv6.
 pub const SNMP6: &str = "snmp6";
 const SNMP: &[&str] = &["snmp", SNMP6];
-const NETSTAT: &[&str] = &["netstat"];
+pub const NETSTAT: &[&str] = &["netstat"];
+const EXTENDED: &[&str] = &["netstat", SNMP6];
 
 /// The counters that each namespace has. No two count the same packet.
-pub const COUNTED: [Counted; 11] = [
-    counted("SOCKET_RCVBUFF", SNMP, &["UdpRcvbufErrors", "Udp6RcvbufErrors"]),
-    counted("NO_SOCKET", SNMP, &["UdpNoPorts", "Udp6NoPorts"]),
-    counted("UDP_CSUM", SNMP, &["UdpInCsumErrors", "Udp6InCsumErrors"]),
-    counted("TCP_CSUM", SNMP, &["TcpInCsumErrors"]),
-    counted("IP_INHDR", SNMP, &["IpInHdrErrors", "Ip6InHdrErrors"]),
+pub static COUNTED: [Counted; 18] = [
+    at_udp("SOCKET_RCVBUFF", &["UdpRcvbufErrors", "Udp6RcvbufErrors"]),
+    counted("NO_SOCKET", "udp*", SNMP, &["UdpNoPorts", "Udp6NoPorts"]),
+    at_udp("PROTO_MEM", &["UdpMemErrors", "Udp6MemErrors"]),
+    counted("UDP_CSUM", "*", SNMP, &["UdpInCsumErrors", "Udp6InCsumErrors"]),
+    counted("TCP_CSUM", "*", SNMP, &["TcpInCsumErrors"]),
+    counted("ICMP_CSUM", "*", SNMP, &["IcmpInCsumErrors", "Icmp6InCsumErrors"]),
+    counted("IP_INHDR IP_CSUM", "ip_* ip6_* br_*", SNMP, &["IpInHdrErrors", "Ip6InHdrErrors"]),
+    counted("IP_INADDRERRORS", "ip_error", SNMP, &["IpInAddrErrors"]),
+    counted("IP_NOPROTO", "*", SNMP, &["IpInUnknownProtos", "Ip6InUnknownProtos"]),
     counted(
-        "PROTO_MEM",
-        &["snmp", SNMP6, "netstat"],
-        &["UdpMemErrors", "Udp6MemErrors", "TcpExtTCPRcvQDrop"],
+        "PKT_TOO_BIG FRAGMENTING_FAILED MTU_MISMATCH",
+        "ip_* ip6_* br_nf_*",
+        SNMP,
+        &["IpFragFails", "Ip6FragFails"],
     ),
-    counted("SOCKET_BACKLOG", NETSTAT, &["TcpExtTCPBacklogDrop"]),
-    counted("TCP_ZEROWINDOW", NETSTAT, &["TcpExtTCPZeroWindowDrop"]),
-    counted("TCP_OFO_DROP", NETSTAT, &["TcpExtTCPOFODrop"]),
-    counted("IP_RPFILTER", NETSTAT, &["TcpExtIPReversePathFilter"]),
-    counted(LISTEN_OVERFLOW, NETSTAT, &["TcpExtListenOverflows"]),
+    counted("IP_INNOROUTES", "*", EXTENDED, &["IpExtInNoRoutes", "Ip6InNoRoutes"]),
+    counted(
+        "PKT_TOO_SMALL",
+        "ip_rcv* ip6_rcv* br_*",
+        EXTENDED,
+        &["IpExtInTruncatedPkts", "Ip6InTruncatedPkts"],
+    ),
+    counted("IP_RPFILTER", "ip_rcv*", NETSTAT, &["TcpExtIPReversePathFilter"]),
+    at_tcp("PROTO_MEM", &["TcpExtTCPRcvQDrop", "TcpExtTCPOFODrop"]),
+    at_tcp("SOCKET_BACKLOG", &["TcpExtTCPBacklogDrop"]),
+    at_tcp("TCP_ZEROWINDOW", &["TcpExtTCPZeroWindowDrop"]),
+    Counted { is_traced: false, ..at_tcp("TCP_LISTEN_OVERFLOW", &["TcpExtListenOverflows"]) },
+    Counted { is_traced: false, ..at_tcp("TCP_SYN_QUEUE_FULL", &["TcpExtTCPReqQFullDrop"]) },
 ];
 
-/// A namespace's packets for each of [`COUNTED`].
-pub type Counters = [u64; COUNTED.len()];
+/// The drops of `softnet_stat`, which are the whole machine's.
+pub static BACKLOG: Counted = counted("CPU_BACKLOG", "*", &[], &[]);
+/// The drops of an interface's qdisc.
+pub static QDISC: Counted = counted("QDISC_DROP QDISC_DROP_* FQ_*", "*", &[], &[]);
+
+/// A namespace's buffers for each of [`COUNTED`] that was read.
+pub type Counters = [Option<u64>; COUNTED.len()];
 
 impl Counted {
+    /// That of a drop which only the counters have seen.
+    pub fn reason(&self) -> &'static str {
+        self.reasons.split(' ').next().unwrap_or_default()
+    }
+
+    /// Whether they count a site's drops.
+    pub fn covers(&self, site: &Site) -> bool {
+        is_among(self.reasons, &site.reason)
+            && is_among(self.functions, site.function.trim_start_matches('_'))
+    }
+
+    /// Whether the sockets' own counts can tell whose its drops were. A TCP connection's has duplicates in it.
+    pub fn is_in_socket_counts(&self) -> bool {
+        self.socket == Some(Protocol::Udp) || !self.is_traced
+    }
+
     /// What one of its files adds to it.
     pub fn total_in(&self, text: &str) -> u64 {
         self.counters.iter().filter_map(|name| counter(text, name)).sum()

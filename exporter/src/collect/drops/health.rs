@@ -1,6 +1,6 @@
 //! How the collector runs here: its lines of `pilotlight check`, and its problems at `/status`.
 
-use super::{Drops, accounting::Accounting, counters::COUNTED, ledger::nic};
+use super::{Drops, accounting::Accounting, ledger::own_reasons};
 use crate::{
     config,
     model::{Health, Verdict, text::did_you_mean},
@@ -15,7 +15,7 @@ pub fn of(drops: &Drops) -> Vec<Health> {
     let error = drops.ledger_error.as_deref();
     let mut health = match &drops.accounting {
         Some(accounting) => {
-            [vec![source(accounting, settings, error)], shortcomings(accounting, settings)].concat()
+            [of_counting(accounting, settings, error), of_settings(accounting, settings)].concat()
         }
         None => vec![Health::new(Verdict::Fails, SUBJECT, error.unwrap_or_default())],
     };
@@ -30,7 +30,7 @@ pub fn of(drops: &Drops) -> Vec<Health> {
 fn source(accounting: &Accounting, settings: &config::drops::Drops, error: Option<&str>) -> Health {
     let (verdict, detail) = match (&accounting.tracer, error) {
         (Some(tracer), _) => {
-            let reasons = tracer.resolver.reasons().len();
+            let reasons = tracer.reasons.len();
             (Verdict::Works, format!("by the kfree_skb tracepoint, with {reasons} reasons"))
         }
         (None, Some(error)) => (Verdict::Limited, format!("{COUNTERS}: cannot trace kfree_skb: {error}")),
@@ -42,8 +42,31 @@ fn source(accounting: &Accounting, settings: &config::drops::Drops, error: Optio
     Health::new(verdict, SUBJECT, detail)
 }
 
+/// Where the counts come from, and what they lack. `error` is why drops are not traced.
+pub fn of_counting(
+    accounting: &Accounting,
+    settings: &config::drops::Drops,
+    error: Option<&str>,
+) -> Vec<Health> {
+    let mut health = vec![source(accounting, settings, error)];
+    let mut limited = |subject: &str, detail| health.push(Health::new(Verdict::Limited, subject, detail));
+    if let count @ 1.. = accounting.reader.closed_namespaces {
+        let detail =
+            format!("{count} network namespaces without a process cannot be read; that takes CAP_SYS_ADMIN");
+        limited(SUBJECT, detail);
+    }
+    if accounting.reader.is_conntrack_closed {
+        let detail = "this kernel gives its statistics only to CAP_NET_ADMIN, so a full table looks like a firewall's rule";
+        limited("conntrack", detail.to_owned());
+    }
+    if let Err(error) = &accounting.reader.kernel.owners {
+        limited("socket owners", format!("losses at sockets will name no process: {error:#}"));
+    }
+    health
+}
+
 /// What would leave the alerts without a denominator, or a setting without effect.
-fn shortcomings(accounting: &Accounting, settings: &config::drops::Drops) -> Vec<Health> {
+fn of_settings(accounting: &Accounting, settings: &config::drops::Drops) -> Vec<Health> {
     let mut health = Vec::new();
     let mut limited = |subject: &str, detail| health.push(Health::new(Verdict::Limited, subject, detail));
     if accounting.ledger.uplinks().is_empty() {
@@ -55,15 +78,8 @@ fn shortcomings(accounting: &Accounting, settings: &config::drops::Drops) -> Vec
         let detail = format!("{cause}, so the node's drop ratio has no denominator; name one from `ip link`");
         limited("drops.uplinks", detail);
     }
-    if let count @ 1.. = accounting.reader.closed_namespaces {
-        let detail =
-            format!("{count} network namespaces without a process cannot be read; that takes CAP_SYS_ADMIN");
-        limited(SUBJECT, detail);
-    }
     if let Some(tracer) = &accounting.tracer {
-        let mut known = tracer.resolver.reasons();
-        known
-            .extend(nic::REASONS.into_iter().chain(COUNTED.map(|counted| counted.reason)).map(str::to_owned));
+        let known: Vec<_> = tracer.reasons.iter().cloned().chain(own_reasons().map(str::to_owned)).collect();
         for reason in settings.classes.keys().filter(|reason| !known.contains(reason)) {
             let near = did_you_mean(reason, &known);
             let detail = format!("this kernel has no reason {reason}, unless a module adds it{near}");

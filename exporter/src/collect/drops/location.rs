@@ -1,6 +1,8 @@
 //! Where a packet was dropped or received.
 
-use crate::model::Labels;
+use std::sync::Arc;
+
+use crate::model::{Labels, Workload};
 
 /// The `netns` label of the node's own namespace.
 pub const HOST: &str = "host";
@@ -39,4 +41,36 @@ impl DropLocation {
         let labels = labels.with("netns", &self.netns).with("interface", &self.interface);
         labels.with("namespace", &self.namespace).with("pod", &self.pod)
     }
+}
+
+/// Whose a packet was.
+#[derive(Clone, Debug, Default)]
+pub struct Victim {
+    /// Of the network namespace; 0 if that is not known. The kernel gives it to another once this one has ended.
+    pub inode: u64,
+    pub location: DropLocation,
+    pub workload: Arc<Workload>,
+}
+
+impl Victim {
+    pub fn at(&self, interface: &str) -> Self {
+        Self { location: self.location.at(interface), ..self.clone() }
+    }
+
+    /// The same, at a socket that `owner` holds.
+    pub fn owned_by(mut self, owner: Arc<Workload>) -> Self {
+        if self.location.is_on_host() && *owner != Workload::default() {
+            (self.location.namespace, self.location.pod) = (owner.namespace.clone(), owner.pod.clone());
+            self.workload = owner;
+        // The kernel, a mesh's agent or a CNI plugin may have sockets in a pod's namespace.
+        } else if owner.service_name().is_some() && may_replace(&self.workload, &owner) {
+            self.workload = owner;
+        }
+        self
+    }
+}
+
+/// A pod's namespace stays that pod's, whoever else enters it.
+pub fn may_replace(known: &Workload, other: &Workload) -> bool {
+    known.pod.is_empty() || (&known.namespace, &known.pod) == (&other.namespace, &other.pod)
 }

@@ -6,22 +6,31 @@
 mod accounting;
 mod classify;
 mod counters;
+mod drivers;
+mod dropped;
 mod health;
 mod ledger;
 mod location;
 mod net_rx;
 mod read;
 mod reading;
+mod renames;
 #[cfg(test)]
 mod replay;
 mod stacks;
+mod watch;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use serde_json::json;
 
-use self::{accounting::Accounting, net_rx::NetRx, read::Purpose};
+pub use self::watch::{KEYS, Row, Split, Watch};
+use self::{
+    accounting::Accounting,
+    net_rx::NetRx,
+    read::{Purpose, tracer::Detail},
+};
 use super::{Collector, Context, Settings, Status};
 use crate::{
     config,
@@ -29,7 +38,7 @@ use crate::{
 };
 
 /// The stacks of dropped packets.
-const PROFILE: ProfileKind = ProfileKind {
+pub const PROFILE: ProfileKind = ProfileKind {
     route: "drops",
     type_id: "drops:packets:count:drops:count",
     counted: "packets",
@@ -73,9 +82,10 @@ impl Drops {
     }
 
     fn configure_accounting(&mut self, settings: &Settings) -> Result<()> {
+        let detail = Detail { stacks: settings.config.drops.stacks_per_second.0 > 0, ..Detail::default() };
         match &mut self.accounting {
-            Some(accounting) => accounting.configure(settings),
-            closed => closed.insert(Accounting::open(&self.context)?).configure(settings),
+            Some(accounting) => accounting.configure(settings, detail),
+            closed => closed.insert(Accounting::open(&self.context)?).configure(settings, detail),
         }
     }
 
@@ -90,7 +100,8 @@ impl Drops {
 impl Collector for Drops {
     const NAME: &str = "drops";
     const PROFILES: &[ProfileKind] = &[PROFILE];
-    const COUNTERS: &[&str] = &[ledger::DROPS, ledger::OFFERED, ledger::SQUEEZES, net_rx::BUSY];
+    const COUNTERS: &[&str] =
+        &[ledger::DROPS, ledger::SOCKET_DROPS, ledger::OFFERED, ledger::SQUEEZES, net_rx::BUSY];
     /// Nothing here refuses a config: what cannot attach gives way to the counters, or is shown as down.
     type Change = Arc<Settings>;
 
@@ -165,7 +176,7 @@ impl Collector for Drops {
     fn close_window(&mut self, part: &mut WindowPart) {
         part.absorb(std::mem::take(&mut self.last_increases));
         if let Some(accounting) = &mut self.accounting {
-            accounting.ledger.close_window(part);
+            accounting.close_window(part);
         }
         self.net_rx.close_window(part);
     }

@@ -5,11 +5,15 @@ use std::{sync::Arc, time::Duration};
 use pilotlight_bpf::raw_sample::{Context, Origin};
 
 use super::{
-    Occurrence, Options, Parts, State, Trigger, counts::Loss, labels::Labeller, recent::RecentSamples,
-    sources::Registered, unwinding::UPKEEP,
+    Occurrence, Options, Parts, State, Trigger,
+    counts::Loss,
+    labels::Labeller,
+    recent::RecentSamples,
+    sources::{Registered, Route},
+    unwinding::UPKEEP,
 };
 use crate::{
-    model::{Clock, Frame, Labels, Line, Sample, Stack},
+    model::{Clock, Frame, Labels, Line, Pooled, Sample, Stack},
     record::{Entry, Recorder},
     symbols::{Failures, Sources, Symbolizer},
     unwind::{Batch, Truncation, Unwound},
@@ -153,20 +157,22 @@ impl Assembler {
             return;
         }
         self.state.counts.record(is_sample, truncation);
-        let sample = Sample { stack, labels, count: origin.weight, value };
-        self.recorder.add(&Entry {
-            kind: source.kind,
-            time: origin.time,
-            sample,
-            inside,
-            period: self.period,
-        });
+        match source.route {
+            Route::Profile(kind, _) => {
+                let sample = Sample { stack, labels, count: origin.weight, value };
+                self.recorder.add(&Entry { kind, time: origin.time, sample, inside, period: self.period });
+            }
+            Route::Pool(ref find) => {
+                let context = labels.get("context").to_owned();
+                find(origin.detail).add(Pooled { stack, context, weight: origin.weight });
+            }
+        }
     }
 
     /// The labels of the running task, and those that the stack's source adds.
     fn labels(&mut self, source: &Registered, origin: &Origin, is_kernel: bool) -> Arc<Labels> {
         let labels = self.labeller.of(origin, is_kernel);
-        let Some(describe) = &source.describe else { return labels };
+        let Route::Profile(_, Some(describe)) = &source.route else { return labels };
         let (time, duration) = (self.clock.wall_at(origin.time), Duration::from_nanos(origin.duration));
         let mut described = Labels::clone(&labels);
         describe(&Occurrence { time, duration, detail: origin.detail }, &mut described);

@@ -32,11 +32,11 @@ use self::{
     assemble::Assembler,
     counts::Counts,
     drain::{Drain, Request},
-    sources::Sources,
+    sources::{Route, Sources},
 };
 pub use self::{
     shortcomings::shortcomings,
-    sources::{Describe, Occurrence, Source, Trigger},
+    sources::{Describe, FindPool, Occurrence, Source, Trigger},
 };
 use super::Settings;
 use crate::{
@@ -190,7 +190,12 @@ impl Stacks {
 
     /// Routes the stacks of a BPF program into the profile of `kind`.
     pub fn register(&self, kind: ProfileKind, trigger: Trigger, describe: Option<Describe>) -> Source {
-        self.state.sources.register(kind, trigger, describe)
+        self.state.sources.register(trigger, Route::Profile(kind, describe))
+    }
+
+    /// Routes the stacks of a BPF program into pools, from which [`crate::model::Counted`] draws.
+    pub fn register_pooled(&self, find: FindPool) -> Source {
+        self.state.sources.register(Trigger::Event, Route::Pool(find))
     }
 
     /// Reads one more ring.

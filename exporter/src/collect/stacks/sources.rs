@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::model::{Labels, ProfileKind};
+use crate::model::{Labels, ProfileKind, StackPool};
 
 /// What makes a program take a stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +33,16 @@ pub struct Occurrence {
 }
 
 /// Adds a source's labels to those of the running task (`comm`, `context`, `service_name`, `pod`...).
-/// It may also replace them, as for a drop, which belongs to its victim.
 pub type Describe = Box<dyn Fn(&Occurrence, &mut Labels) + Send + Sync>;
+
+/// The pool for a stack, by its `detail`. The source counts its occurrences itself, and labels them.
+pub type FindPool = Box<dyn Fn([u64; 3]) -> Arc<StackPool> + Send + Sync>;
+
+/// Where a source's stacks go.
+pub(super) enum Route {
+    Profile(ProfileKind, Option<Describe>),
+    Pool(FindPool),
+}
 
 /// A registered source of stacks. Once it is dropped, only those that it has sent already are kept.
 pub struct Source {
@@ -50,9 +58,8 @@ impl Source {
 }
 
 pub(super) struct Registered {
-    pub kind: ProfileKind,
     pub trigger: Trigger,
-    pub describe: Option<Describe>,
+    pub route: Route,
     wanted: Weak<()>,
     /// When its [`Source`] was found to be dropped.
     dropped: OnceLock<u64>,
@@ -65,10 +72,10 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn register(&self, kind: ProfileKind, trigger: Trigger, describe: Option<Describe>) -> Source {
+    pub fn register(&self, trigger: Trigger, route: Route) -> Source {
         let (id, wanted) = (self.last_id.fetch_add(1, Relaxed) + 1, Arc::new(()));
         let registered =
-            Registered { kind, trigger, describe, wanted: Arc::downgrade(&wanted), dropped: OnceLock::new() };
+            Registered { trigger, route, wanted: Arc::downgrade(&wanted), dropped: OnceLock::new() };
         self.by_id.lock().insert(id, Arc::new(registered));
         Source { id, _wanted: wanted }
     }

@@ -17,6 +17,7 @@ use super::{
     Server,
     heft::{Heft, Weighed},
     listener::Listener,
+    scrapers::Client,
 };
 use crate::net::tls::Acceptor;
 
@@ -63,6 +64,7 @@ struct Link {
     origin: String,
     changes: watch::Receiver<Serving>,
     deadline: Deadline,
+    client: Arc<Client>,
 }
 
 /// Serves until the future is dropped.
@@ -115,7 +117,9 @@ fn begin(
     grown: &Arc<Notify>,
 ) -> Connection {
     let deadline = Deadline::new(Some(Instant::now() + serving.server.settings.timeout.0));
-    let link = Link { origin: serving.origin(), changes: changes.clone(), deadline: deadline.clone() };
+    let client = Arc::new(Client::at(stream.peer_addr().ok().map(|peer| peer.ip())));
+    let link =
+        Link { origin: serving.origin(), changes: changes.clone(), deadline: deadline.clone(), client };
     let tls = serving.tls.as_mut().map(Acceptor::current);
     let heft = Heft::new(grown.clone());
     Connection { task: tokio::spawn(attend(Weighed(stream, heft.clone()), tls, link)), deadline, heft }
@@ -155,7 +159,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, link: &Link) {
         has_asked.notify_one();
         link.deadline.send_replace(None);
         let server = link.changes.borrow().server.clone();
-        let response = server.respond(request).await;
+        let response = server.respond(request, &link.client).await;
         link.deadline.send_replace(Some(Instant::now() + server.settings.timeout.0));
         Ok::<_, Infallible>(response)
     });

@@ -12,18 +12,20 @@ mod querier;
 mod query;
 mod queue;
 mod reply;
+mod scrapers;
 mod series;
 mod unsent;
 mod view;
 mod windows;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use hyper::{
-    Method, Request, Response, StatusCode,
+    HeaderMap, Method, Request, Response, StatusCode,
     body::{Body, Incoming},
     header::{self, HeaderName},
 };
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use self::frontend::{Change, Frontend};
@@ -31,6 +33,7 @@ use self::{
     query::Query,
     queue::Queue,
     reply::{Outcome, Refusal, Reply, TEXT},
+    scrapers::{Client, Scrapers},
     unsent::Unsent,
     view::View,
 };
@@ -57,6 +60,7 @@ const HEADROOM_BYTES: usize = 5 << 20;
 struct Server {
     node: Arc<dyn Node>,
     report: Arc<Report>,
+    scrapers: Arc<Mutex<Scrapers>>,
     view: View,
     settings: config::server::Server,
     credentials: Vec<Credential>,
@@ -83,6 +87,7 @@ impl Server {
             view: View { history: node.history().clone(), common: config.labels.iter().collect() },
             node,
             report,
+            scrapers: before.map(|own| own.scrapers.clone()).unwrap_or_default(),
             credentials: settings.credentials(),
             requests: before.map_or_else(|| permits(Semaphore::MAX_PERMITS), |own| own.requests.clone()),
             captures: before.map_or_else(|| permits(MAX_CAPTURES), |own| own.captures.clone()),
@@ -101,13 +106,15 @@ impl Server {
         Self::new(self.node.clone(), self.report.clone(), config, Some(self))
     }
 
-    async fn respond(self: &Arc<Self>, request: Request<Incoming>) -> Response<Unsent> {
+    async fn respond(self: &Arc<Self>, request: Request<Incoming>, client: &Arc<Client>) -> Response<Unsent> {
         let connect = request.uri().path().starts_with(querier::PREFIX);
-        self.admit(request).await.map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
+        self.admit(request, client)
+            .await
+            .map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
     }
 
     /// The health checks need no credentials, and do not count as requests.
-    async fn admit(self: &Arc<Self>, request: Request<Incoming>) -> Outcome {
+    async fn admit(self: &Arc<Self>, request: Request<Incoming>, client: &Arc<Client>) -> Outcome {
         match request.uri().path() {
             "/-/healthy" => return self.health().map(|()| Reply::new(TEXT, "pilotlight is healthy.\n")),
             "/-/ready" if self.node.is_ready() => return Ok(Reply::new(TEXT, "pilotlight is ready.\n")),
@@ -121,10 +128,10 @@ impl Server {
         if ["/metrics", "/status"].contains(&request.uri().path()) {
             let busy = |_| Refusal::busy(format!("{MAX_SCRAPES} scrapes are in progress; try again"));
             let _permit = self.scraping.try_acquire().map_err(busy)?;
-            return self.route(request).await;
+            return self.route(request, client).await;
         }
         let _permits = (self.count_request()?, self.weigh_request(&request)?);
-        self.route(request).await
+        self.route(request, client).await
     }
 
     fn health(&self) -> Result<(), Refusal> {
@@ -172,7 +179,7 @@ impl Server {
         })
     }
 
-    async fn route(self: &Arc<Self>, request: Request<Incoming>) -> Outcome {
+    async fn route(self: &Arc<Self>, request: Request<Incoming>, client: &Arc<Client>) -> Outcome {
         let path = request.uri().path();
         let gzip = accepts_gzip(header_text(&request, header::ACCEPT_ENCODING));
         let own = self.clone();
@@ -197,7 +204,8 @@ impl Server {
         match path {
             "/metrics" => {
                 let format = Format::negotiate(header_text(&request, header::ACCEPT));
-                self.scrapes.run(move || Ok(own.scrape(format).compressed(gzip))).await
+                let (client, headers) = (client.clone(), request.into_parts().0.headers);
+                self.scrapes.run(move || Ok(own.scrape(format, &client, &headers).compressed(gzip))).await
             }
             "/status" => {
                 self.scrapes.run(move || Ok(Reply::json(&own.report.status()).compressed(gzip))).await
@@ -211,8 +219,10 @@ impl Server {
         }
     }
 
-    fn scrape(&self, format: Format) -> Reply {
-        Reply::new(format.content_type(), format.encode(&self.report.metrics()))
+    fn scrape(&self, format: Format, client: &Client, headers: &HeaderMap) -> Reply {
+        let mut metrics = self.report.metrics();
+        self.scrapers.lock().hold_at_zero(client, headers, &mut metrics, Instant::now());
+        Reply::new(format.content_type(), format.encode(&metrics))
     }
 
     async fn query(self: &Arc<Self>, method: String, request: Request<Incoming>, gzip: bool) -> Outcome {

@@ -13,7 +13,7 @@ use crate::{config::value::Span, export::selector::Selector, model::text::did_yo
 /// Those of every route.
 const PARAMETERS: [&str; 4] = ["since", "from", "until", "selector"];
 /// The labels that samples have without any config.
-const LABELS: [&str; 16] = [
+const LABELS: [&str; 20] = [
     "service_name",
     "node",
     "namespace",
@@ -30,6 +30,10 @@ const LABELS: [&str; 16] = [
     "stage",
     "interface",
     "netns",
+    "function",
+    "protocol",
+    "port",
+    "overflow",
 ];
 /// Far enough ahead to mean "no end", near enough to do sums with.
 const LAST_UNIX_SECOND: f64 = 1e11;

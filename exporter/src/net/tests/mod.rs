@@ -14,7 +14,10 @@ use tokio::{
 };
 
 use super::*;
-use crate::{export::tests::KIND, model::Labels};
+use crate::{
+    export::tests::KIND,
+    model::{Labels, Start},
+};
 
 /// An exporter without collectors.
 struct TestNode {
@@ -30,7 +33,8 @@ impl Node for TestNode {
     fn metrics(&self) -> Metrics {
         let (mut metrics, labels) = (Metrics::default(), Labels::from([("class", "loss")]));
         metrics.counter("pilotlight_packet_drops_total", "Drops.", labels.clone(), 5.0);
-        metrics.start_at_zero("pilotlight_packet_drops_total", labels, Duration::ZERO);
+        let start = Start { time: 1, age: Duration::ZERO, zero_for: Duration::ZERO };
+        metrics.start_at_zero("pilotlight_packet_drops_total", labels, start);
         metrics
     }
 

@@ -75,11 +75,11 @@ async fn windows_too_large_for_the_memory_limit_go_only_to_a_client_that_takes_g
 }
 
 #[tokio::test]
-async fn a_new_series_of_losses_is_zero_to_the_first_scrape_and_true_to_the_page() {
+async fn a_new_series_of_losses_is_zero_to_a_scraper_once_and_true_to_curl_and_the_page() {
     let node = TestNode::start(ANY_PORT);
     assert_eq!(node.json("/page/api/drops").await["rows"][0]["packets"], 5.0);
-    for shown in [0, 5] {
-        let (_, metrics) = node.get("/metrics").await;
+    for (agent, shown) in [("curl/8.5.0", 5), ("Prometheus/2.42.0", 0), ("Prometheus/2.42.0", 5)] {
+        let (_, metrics) = ask(node.address(), "GET /metrics", &format!("user-agent: {agent}\r\n")).await;
         assert!(
             metrics.contains(&format!("pilotlight_packet_drops_total{{class=\"loss\"}} {shown}\n")),
             "{metrics}"

@@ -20,8 +20,8 @@ pub const OFFERED: &str = "pilotlight_rx_offered_packets_total";
 pub struct Interface {
     pub link: Link,
     pub is_uplink: bool,
-    /// What the NIC lost between the last two readings, for each of [`super::nic::REASONS`].
-    pub lost: [u64; 4],
+    /// What the NIC lost between the last two readings, by reason.
+    pub lost: Vec<(&'static str, u64)>,
     /// The packets offered between the last two readings; 0 at first sight.
     newly_offered: u64,
     totals: LinkTotals,
@@ -50,26 +50,26 @@ impl Interfaces {
         self.all.iter()
     }
 
-    /// Follows a reading. `by_kernel` gives, by the name of a physical interface, the new drops in its
+    /// Follows a reading. `by_kernel` gives, by the name of a physical interface, the new buffers in its
     /// `dropped` that were the kernel's own.
     pub fn advance(&mut self, reading: &NetworkReading, by_kernel: impl Fn(&str) -> u64) {
         let mut before = std::mem::take(&mut self.all);
         for namespace in &reading.namespaces {
             for link in &namespace.links {
-                let location = namespace.location.at(&link.name);
+                let location = namespace.victim.location.at(&link.name);
                 let is_uplink = location.is_on_host() && reading.uplinks.contains(&link.name);
                 let (mut totals, labels) = match before.remove(&location) {
                     Some(known) if known.link.index == link.index => {
                         (known.totals, (known.is_uplink == is_uplink).then_some(known.labels))
                     }
-                    _ => (LinkTotals::new(link.kind, link.rx), None),
+                    _ => (LinkTotals::new(link), None),
                 };
                 let labels = labels.unwrap_or_else(|| {
                     Arc::new(location.label(Labels::from([("uplink", is_uplink.to_string())])))
                 });
                 let by_kernel = if link.kind == LinkKind::Physical { by_kernel(&link.name) } else { 0 };
                 let offered = totals.offered;
-                let lost = totals.advance(link.kind, link.rx, by_kernel);
+                let lost = totals.advance(link, by_kernel);
                 let (link, newly_offered) = (link.clone(), totals.offered - offered);
                 self.all.insert(location, Interface { link, is_uplink, lost, newly_offered, totals, labels });
             }
@@ -114,7 +114,7 @@ impl Interfaces {
 impl Interface {
     fn is_worth_a_series(&self, location: &DropLocation) -> bool {
         let link = &self.link;
-        let is_a_pods_peer = link.leads_elsewhere && link.kind == LinkKind::Direct;
+        let is_a_pods_peer = link.peer_id.is_some() && link.kind == LinkKind::Direct;
         link.is_up && !is_a_pods_peer && (location.is_on_host() || link.name != "lo")
     }
 }

@@ -1,66 +1,105 @@
 //! What the tracepoint's counts have gained between readings.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use serde_json::{Value, json};
 
 use crate::{
-    collect::drops::reading::{Site, TracedCounts},
+    collect::drops::{
+        counters::{BACKLOG, COUNTED},
+        reading::{Amount, Site, TracedCounts},
+    },
     model::{Metrics, SeriesTable},
 };
 
 /// The pairs of a reason and a function that `/status` lists.
 const MAX_FUNCTIONS: usize = 500;
 
+/// What one site has dropped since the last reading, which may be nothing.
+#[derive(Clone, Debug)]
+pub struct Growth {
+    pub site: Arc<Site>,
+    pub seen: Amount,
+    /// The packets, with those estimated for the time that the program was detached.
+    pub estimate: u64,
+    /// What has been seen since the site was added.
+    pub ever: Amount,
+}
+
 /// Follows one program after another.
 pub struct Sites {
     /// When the program of the last reading was loaded.
     program: Option<u64>,
-    /// The packets that have been passed on, by site.
-    counted: HashMap<u64, f64>,
+    /// What has been passed on, by site: as seen, and as estimated.
+    counted: HashMap<u64, (Amount, u64)>,
+    /// Its `estimated` then.
+    estimated: u64,
     /// `table_full` and `nested` of that program, and of those before it. `None` until one has run.
     missed: Option<[(u64, u64); 2]>,
+    /// Whether drops may have gone unseen between the last two readings.
+    pub has_gaps: bool,
     /// Packets by reason and by the function that dropped them.
-    functions: SeriesTable<(String, String), f64>,
+    functions: SeriesTable<(String, String), u64>,
 }
 
 impl Default for Sites {
     fn default() -> Self {
+        let functions = SeriesTable::new(MAX_FUNCTIONS);
         Self {
             program: None,
             counted: HashMap::new(),
+            estimated: 0,
             missed: None,
-            functions: SeriesTable::new(MAX_FUNCTIONS),
+            has_gaps: false,
+            functions,
         }
     }
 }
 
 impl Sites {
-    /// The sites that have dropped packets since the last reading, and how many.
-    pub fn advance<'a>(&mut self, traced: Option<&'a TracedCounts>) -> Vec<(&'a Site, f64)> {
+    /// Every site, with its gains since the last reading.
+    pub fn advance(&mut self, traced: Option<&TracedCounts>) -> Vec<Growth> {
         let mut before = std::mem::take(&mut self.counted);
         let program = traced.map(|traced| traced.loaded);
+        self.has_gaps = program.is_none();
         if std::mem::replace(&mut self.program, program) != program {
+            (self.has_gaps, self.estimated) = (true, 0);
             before.clear();
             self.missed = self.missed.map(|missed| missed.map(|(own, earlier)| (0, own + earlier)));
         }
         let Some(traced) = traced else { return Vec::new() };
         let [table_full, nested] = self.missed.get_or_insert_default();
-        (table_full.0, nested.0) = (traced.table_full, traced.nested);
+        let now = (traced.estimated, traced.table_full, traced.nested);
+        // Before Linux 6.0, some of the drops that have a counter have no reason.
+        let lacks_reasons = COUNTED
+            .iter()
+            .chain([&BACKLOG])
+            .any(|own| own.is_traced && !traced.reasons.contains(own.reason()));
+        self.has_gaps |=
+            lacks_reasons || traced.coverage < 1.0 || (self.estimated, table_full.0, nested.0) != now;
+        (self.estimated, table_full.0, nested.0) = now;
 
-        let mut new = Vec::new();
+        let mut all = Vec::new();
         for count in &traced.sites {
+            let (last, counted) = before.get(&count.id).copied().unwrap_or_default();
             // An estimate may fall, which a counter must not.
-            let counted = before.get(&count.id).copied().unwrap_or(0.0);
-            self.counted.insert(count.id, counted.max(count.packets));
-            if count.packets > counted {
-                let (site, packets) = (&*count.site, count.packets - counted);
-                let other = |_| ("other".to_owned(), "other".to_owned());
-                *self.functions.row((site.reason.clone(), site.function.clone()), other, |_| 0.0) += packets;
-                new.push((site, packets));
-            }
+            let estimate = (count.estimate.round() as u64).saturating_sub(counted);
+            self.counted.insert(count.id, (count.seen, counted + estimate));
+            let seen = Amount {
+                packets: count.seen.packets.saturating_sub(last.packets),
+                buffers: count.seen.buffers.saturating_sub(last.buffers),
+            };
+            all.push(Growth { site: count.site.clone(), seen, estimate, ever: count.seen });
         }
-        new
+        all
+    }
+
+    /// Notes packets that have been counted.
+    pub fn note(&mut self, site: &Site, packets: u64) {
+        if !site.function.is_empty() {
+            let other = |_| ("other".to_owned(), "other".to_owned());
+            *self.functions.row((site.reason.clone(), site.function.clone()), other, |_| 0) += packets;
+        }
     }
 
     /// Adds what the programs could not count.
@@ -75,9 +114,9 @@ impl Sites {
     /// The packets that each function has dropped, the most first.
     pub fn functions(&self) -> Value {
         let mut functions: Vec<_> = self.functions.iter().collect();
-        functions.sort_by(|left, right| right.1.total_cmp(left.1));
+        functions.sort_by_key(|&(_, packets)| std::cmp::Reverse(packets));
         let rows = functions.into_iter().map(|((reason, function), packets)| {
-            json!({"reason": reason, "function": function, "packets": packets.round() as u64})
+            json!({"reason": reason, "function": function, "packets": packets})
         });
         rows.collect()
     }

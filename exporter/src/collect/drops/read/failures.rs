@@ -14,6 +14,11 @@ pub enum Failure {
     Softnet,
     Counters,
     Sites,
+    Qdiscs,
+    Conntrack,
+    Sockets,
+    Drivers,
+    Peers,
 }
 
 impl Failure {
@@ -26,6 +31,11 @@ impl Failure {
             Self::Softnet => ("softnet", "the counts of backlog drops and squeezes"),
             Self::Counters => ("counters", "the counters of a network namespace"),
             Self::Sites => ("sites", "the tracepoint's counts"),
+            Self::Qdiscs => ("qdiscs", "the qdiscs of a network namespace"),
+            Self::Conntrack => ("conntrack", "the conntrack statistics of a network namespace"),
+            Self::Sockets => ("sockets", "the owners of sockets"),
+            Self::Drivers => ("drivers", "a NIC's ethtool statistics"),
+            Self::Peers => ("peers", "the namespace to which a veth leads"),
         }
     }
 }

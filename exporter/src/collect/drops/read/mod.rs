@@ -1,13 +1,20 @@
 //! Takes a [`NetworkReading`] from the kernel.
 
+pub mod conntrack;
 pub mod failures;
+pub mod kernel;
 pub mod links;
 pub mod namespace;
 pub mod namespaces;
+pub mod netlink;
+pub mod nics;
+mod pace;
+mod qdiscs;
 mod schedule;
 pub mod sites;
 pub mod tracer;
 mod uplinks;
+mod visit;
 
 use std::{collections::BTreeMap, io::ErrorKind, sync::Arc};
 
@@ -15,13 +22,15 @@ use anyhow::{Context, Result};
 
 use self::{
     failures::{Failure, Failures},
+    kernel::Queries,
     namespace::{Namespace, NetFiles, is_kind, read_text},
     namespaces::Namespaces,
-    schedule::CounterSchedule,
+    schedule::{Depth, Turn},
+    visit::{Known, Visit},
 };
 use super::{
-    counters::{COUNTED, Counted, Counters, SNMP6, parse_softnet},
-    reading::{Link, NamespaceCounts, NetworkReading, TracedCounts, is_traced},
+    counters::parse_softnet,
+    reading::{Link, NamespaceCounts, Needs, NetworkReading, SocketCounts},
 };
 use crate::host::Host;
 
@@ -34,147 +43,153 @@ pub enum Purpose {
     Request,
 }
 
-/// What has been read before the files are. The links come first, so that what they show of the
-/// kernel's own drops has been traced and counted by the time the rest is read.
-pub struct Begun {
-    pub time: u64,
-    pub host_links: Result<Vec<Link>>,
-    pub traced: Option<TracedCounts>,
-}
-
-/// Reads `/proc/net` in every namespace.
-pub struct NetworkReader {
+/// Reads every namespace.
+pub struct NetworkReader<K> {
     host: Host,
+    pub kernel: K,
     pub namespaces: Arc<Namespaces>,
     pub failures: Failures,
     /// The namespaces that we were not allowed to enter at the last reading.
     pub closed_namespaces: usize,
+    /// Whether conntrack's statistics were refused then.
+    pub is_conntrack_closed: bool,
     /// They stand in while the next cannot be read.
     host_links: Vec<Link>,
-    /// The places in [`COUNTED`] of the reasons that are not traced.
-    untraced: Vec<usize>,
     /// By inode.
-    schedules: BTreeMap<u64, CounterSchedule>,
+    known: BTreeMap<u64, Known>,
+    /// Whether a socket may have lost packets since they were last listed.
+    are_sockets_due: bool,
 }
 
-/// What one namespace's files gave.
-struct Visit {
-    links: Result<Vec<Link>>,
-    counters: Option<Result<Counters>>,
-    schedule: CounterSchedule,
-}
-
-impl NetworkReader {
-    pub fn new(host: Host, namespaces: Arc<Namespaces>) -> Self {
+impl<K: Queries> NetworkReader<K> {
+    pub fn new(host: Host, kernel: K, namespaces: Arc<Namespaces>) -> Self {
         Self {
             host,
+            kernel,
             namespaces,
             failures: Failures::default(),
             closed_namespaces: 0,
+            is_conntrack_closed: false,
             host_links: Vec::new(),
-            untraced: Vec::new(),
-            schedules: BTreeMap::new(),
+            known: BTreeMap::new(),
+            are_sockets_due: true,
         }
     }
 
-    /// Completes a reading.
-    pub fn read(&mut self, begun: Begun, uplink_patterns: &[String], purpose: Purpose) -> NetworkReading {
-        let Begun { time, host_links, traced } = begun;
-        let path = self.host.proc("net/softnet_stat");
+    /// Begins a reading. The host's links come before the tracepoint, so that what they show of the kernel's
+    /// own drops has been traced by the time that is read.
+    pub fn read_links(&mut self) {
+        let Some(links) = self.kernel.links(&mut self.failures) else { return };
+        // A pod's veth comes and goes with it.
+        let ends = |link: &Link| (link.index, link.peer_id);
+        if !links.iter().map(ends).eq(self.host_links.iter().map(ends)) {
+            self.namespaces.scanned_since(self.host.clock.now());
+            self.known.values_mut().for_each(|known| known.id = None);
+        }
+        self.host_links = links;
+    }
+
+    /// Completes a reading, after the tracepoint.
+    pub fn read(&mut self, needs: &Needs, uplink_patterns: &[String], purpose: Purpose) -> NetworkReading {
+        let (time, path) = (self.host.clock.now(), self.host.proc("net/softnet_stat"));
         let softnet = read_text(&path).and_then(|text| parse_softnet(&text).context("a line has no CPU"));
         let softnet = self.failures.check(Failure::Softnet, softnet).unwrap_or_default();
-
-        if let Some(links) = self.failures.check(Failure::HostLinks, host_links) {
-            // A pod's veth comes and goes with it.
-            if !links.iter().map(|link| link.index).eq(self.host_links.iter().map(|link| link.index)) {
-                self.namespaces.scanned_since(time);
-            }
-            self.host_links = links;
-        }
-        let untraced = (0..COUNTED.len()).filter(|&index| !is_traced(traced.as_ref(), COUNTED[index].reason));
-        let untraced: Vec<usize> = untraced.collect();
-        if untraced != self.untraced {
-            self.untraced = untraced;
-            self.schedules.clear();
-        }
-        let namespaces = self.read_namespaces(purpose == Purpose::Request || traced.is_none(), time);
-        NetworkReading { time, traced, softnet, namespaces, uplinks: self.uplinks(uplink_patterns) }
+        let conntrack_limit =
+            self.host.sysctl("net/netfilter/nf_conntrack_max").and_then(|text| text.parse().ok());
+        let turn = Turn {
+            time,
+            is_urgent: purpose == Purpose::Request,
+            is_untraced: needs.is_untraced,
+            namespaces: self.known.len(),
+        };
+        let namespaces = self.read_namespaces(needs, turn, conntrack_limit.is_some());
+        let (sockets, uplinks) = (self.read_sockets(needs), self.uplinks(uplink_patterns));
+        NetworkReading { time, softnet, namespaces, uplinks, conntrack_limit, sockets }
     }
 
-    fn read_namespaces(&mut self, urgent: bool, time: u64) -> Vec<NamespaceCounts> {
+    fn read_namespaces(&mut self, needs: &Needs, turn: Turn, has_conntrack: bool) -> Vec<NamespaceCounts> {
         let all = self.namespaces.clone();
-        let (mut scan, mut visits) = (all.current(), BTreeMap::new());
-        for namespace in scan.found.values() {
-            let visit = self.visit(namespace, urgent, time);
-            visits.extend(namespace.is_reachable().then_some((namespace.inode, visit)));
-        }
+        let visit = |namespace: &Namespace| {
+            let least = match needs.conntrack.contains(&namespace.inode) {
+                _ if needs.all_counters => Depth::All,
+                true => Depth::Untraced,
+                false => Depth::Links,
+            };
+            let known = self.known.get(&namespace.inode).cloned().unwrap_or_default();
+            let is_node = namespace.inode == all.node.inode;
+            let visit =
+                namespace.visit(&self.host, |files| Visit::of_files(&files, known, is_node, least, turn));
+            let visit = visit.map(|visit| visit.completed(namespace, &self.kernel, has_conntrack, is_node));
+            // The files were its own only if it is still there.
+            namespace.is_reachable().then_some(visit)
+        };
+        let mut scan = all.current();
+        let mut visits: BTreeMap<_, _> =
+            scan.found.values().filter_map(|namespace| Some((namespace.inode, visit(namespace)?))).collect();
         if visits.len() < scan.found.len() {
             // One has ended, or only the process by which we knew it.
             scan = all.scanned_since(self.host.clock.now());
         }
+        let visits: Vec<_> = (scan.found.values().chain([&all.node]))
+            .map(|namespace| (namespace, visits.remove(&namespace.inode).or_else(|| visit(namespace))))
+            .collect();
         self.closed_namespaces = 0;
-        let mut counts = Vec::new();
-        for namespace in scan.found.values().chain([&all.node]) {
-            let visit = visits
-                .remove(&namespace.inode)
-                .or_else(|| Some(self.visit(namespace, urgent, time)).filter(|_| namespace.is_reachable()));
-            counts.push(self.settle(namespace, visit));
-        }
-        self.schedules.retain(|inode, _| *inode == all.node.inode || scan.found.contains_key(inode));
-        counts
+        self.known.retain(|inode, _| *inode == all.node.inode || scan.found.contains_key(inode));
+        visits.into_iter().map(|(namespace, visit)| self.settle(namespace, visit, turn.time)).collect()
     }
 
-    fn visit(&self, namespace: &Namespace, urgent: bool, time: u64) -> Result<Visit> {
-        let mut schedule = self.schedules.get(&namespace.inode).copied().unwrap_or_default();
-        namespace.visit(&self.host, |files| {
-            let (links, traffic) = if namespace.inode == self.namespaces.node.inode {
-                (Ok(self.host_links.clone()), None)
-            } else {
-                match files.read("dev").and_then(|text| links::parse_net_dev(&text)) {
-                    Ok((links, traffic)) => (Ok(links), Some(traffic)),
-                    Err(error) => (Err(error), None),
-                }
-            };
-            let counters = schedule.is_due(traffic, urgent, time).then(|| self.counters(&files));
-            if let Some(Ok(counters)) = counters {
-                schedule.note(counters, time);
-            }
-            Visit { links, counters, schedule }
-        })
-    }
-
-    /// `visit` is `None` if the namespace went away meanwhile, which is no failure.
-    fn settle(&mut self, namespace: &Namespace, visit: Option<Result<Visit>>) -> NamespaceCounts {
-        let (inode, location) = (namespace.inode, namespace.location());
+    /// `visit` is `None` if the namespace went away meanwhile, which is no failure. The node's comes last.
+    fn settle(&mut self, namespace: &Namespace, visit: Option<Result<Visit>>, time: u64) -> NamespaceCounts {
+        let mut counts = NamespaceCounts { victim: namespace.victim(), ..NamespaceCounts::default() };
+        let is_refusal = |error: &anyhow::Error| is_kind(error, ErrorKind::PermissionDenied);
         let visit = match visit {
-            Some(Err(error)) if is_kind(&error, ErrorKind::PermissionDenied) => {
+            Some(Err(error)) if is_refusal(&error) => {
                 self.closed_namespaces += 1;
                 None
             }
             visit => visit.and_then(|visit| self.failures.check(Failure::NamespaceLinks, visit)),
         };
-        let Some(Visit { links, counters, schedule }) = visit else {
-            return NamespaceCounts { inode, location, links: Vec::new(), counters: None };
+        let Some(Visit { mut known, depth, links, counters, qdiscs, conntrack, id }) = visit else {
+            return counts;
         };
-        self.schedules.insert(inode, schedule);
-        let links = self.failures.check(Failure::NamespaceLinks, links).unwrap_or_default();
-        let counters = counters.and_then(|counters| self.failures.check(Failure::Counters, counters));
-        NamespaceCounts { inode, location, links, counters }
-    }
-
-    /// Reads only the files that hold a reason which is not traced.
-    fn counters(&self, files: &NetFiles) -> Result<Counters> {
-        let (mut counters, mut texts) = (Counters::default(), BTreeMap::new());
-        for &index in &self.untraced {
-            let counted: &Counted = &COUNTED[index];
-            for &name in counted.files {
-                if !texts.contains_key(name) {
-                    texts.insert(name, if name == SNMP6 { files.read_ipv6(name) } else { files.read(name) }?);
-                }
-                counters[index] += counted.total_in(&texts[name]);
+        let is_node = namespace.inode == self.namespaces.node.inode;
+        if let Some(conntrack) = conntrack.as_ref().filter(|_| is_node) {
+            self.is_conntrack_closed = conntrack.as_ref().is_err_and(is_refusal);
+        }
+        let failures = &mut self.failures;
+        counts.links = failures.check(Failure::NamespaceLinks, links).unwrap_or_default();
+        // Without the privilege for these, the tracepoint's estimates stand.
+        let [qdiscs_refused, conntrack_refused] = [
+            qdiscs.as_ref().and_then(|own| own.as_ref().err()),
+            conntrack.as_ref().and_then(|own| own.as_ref().err()),
+        ]
+        .map(|error| error.is_some_and(is_refusal));
+        counts.qdiscs =
+            qdiscs.filter(|_| !qdiscs_refused).and_then(|own| failures.check(Failure::Qdiscs, own));
+        counts.conntrack =
+            conntrack.filter(|_| !conntrack_refused).and_then(|own| failures.check(Failure::Conntrack, own));
+        known.id = id.and_then(|id| failures.check(Failure::Peers, id)).or(known.id);
+        if let Some(counters) = counters.and_then(|counters| failures.check(Failure::Counters, counters)) {
+            counts.counters = counters;
+            self.are_sockets_due |= known.note(&counts, depth, time);
+        }
+        self.known.insert(namespace.inode, known);
+        if is_node {
+            counts.links = self.host_links.clone();
+            for link in counts.links.iter_mut().filter(|link| link.peer_id.is_some_and(|id| id >= 0)) {
+                link.peer_inode =
+                    self.known.iter().find(|(_, known)| known.id == link.peer_id).map(|(&inode, _)| inode);
             }
         }
-        Ok(counters)
+        counts
+    }
+
+    fn read_sockets(&mut self, needs: &Needs) -> Option<Vec<SocketCounts>> {
+        self.are_sockets_due |= !needs.ports.is_empty();
+        let sockets = self.are_sockets_due.then(|| self.kernel.sockets(&needs.ports))?;
+        let sockets = self.failures.check(Failure::Sockets, sockets)??;
+        self.are_sockets_due = false;
+        Some(sockets)
     }
 
     fn uplinks(&mut self, patterns: &[String]) -> Vec<String> {
@@ -183,7 +198,7 @@ impl NetworkReader {
             return chosen;
         }
         let routed =
-            |files: NetFiles| uplinks::routed(&files.read("route")?, &files.read_ipv6("ipv6_route")?);
+            |files: NetFiles| uplinks::routed(&files.read("route")?, &files.read_optional("ipv6_route")?);
         let routed = self.namespaces.node.visit(&self.host, routed).and_then(|routed| routed);
         self.failures.check(Failure::Routes, routed).unwrap_or_default()
     }

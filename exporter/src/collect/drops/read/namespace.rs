@@ -12,9 +12,9 @@ use std::{
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 
-use super::links::RouteSocket;
+use super::netlink::Netlink;
 use crate::{
-    collect::drops::location::{DropLocation, HOST},
+    collect::drops::location::{DropLocation, HOST, Victim},
     host::Host,
     model::Workload,
 };
@@ -35,6 +35,8 @@ pub struct Namespace {
     pub handle: PathBuf,
     /// `/proc/PID/net`, if a process lives in it.
     files: Option<PathBuf>,
+    /// Whether pilotlight does.
+    is_own: bool,
 }
 
 /// A namespace's `/proc/net`.
@@ -46,8 +48,8 @@ impl NetFiles<'_> {
         read_text(&self.0.join(name))
     }
 
-    /// The text of a file that a kernel without IPv6 does not have.
-    pub fn read_ipv6(&self, name: &str) -> Result<String> {
+    /// The text of a file that not every kernel has, as for IPv6; empty if this one does not.
+    pub fn read_optional(&self, name: &str) -> Result<String> {
         match self.read(name) {
             Err(error) if is_kind(&error, io::ErrorKind::NotFound) => Ok(String::new()),
             text => text,
@@ -71,7 +73,7 @@ pub fn is_kind(error: &anyhow::Error, kind: io::ErrorKind) -> bool {
 impl Namespace {
     /// One that is mounted on `handle`.
     pub fn mounted(inode: u64, handle: PathBuf) -> Self {
-        Self { inode, name: inode.to_string(), workload: Arc::default(), handle, files: None }
+        Self { inode, name: inode.to_string(), workload: Arc::default(), handle, files: None, is_own: false }
     }
 
     /// That of a process, given by its folder in `/proc`.
@@ -83,28 +85,34 @@ impl Namespace {
     /// Our own, taken for the node's.
     pub fn own(host: &Host) -> Result<Self> {
         let own = Self::of_process(&host.proc("self")).context("cannot find our own network namespace")?;
-        Ok(Self { name: HOST.to_owned(), ..own })
+        Ok(Self { name: HOST.to_owned(), is_own: true, ..own })
     }
 
     /// The node's, with a route socket in it: that of process 1 if it can be entered, else our own.
-    pub fn of_node(host: &Host) -> Result<(Self, RouteSocket)> {
+    pub fn of_node(host: &Host) -> Result<(Self, Netlink)> {
         let own = Self::own(host)?;
         if let Ok(first) = Self::of_process(&host.proc(1))
             && first.inode != own.inode
         {
-            match first.enter(RouteSocket::open).and_then(|opened| opened) {
+            match first.inside(Netlink::route) {
                 Ok(socket) => return Ok((Self { name: own.name, ..first }, socket)),
                 Err(error) => tracing::info!(
                     "drops: cannot enter the network namespace of process 1, so `{HOST}` is our own: {error}"
                 ),
             }
         }
-        Ok((own, RouteSocket::open().context("cannot open a netlink socket for link statistics")?))
+        Ok((own, Netlink::route().context("cannot open a netlink socket for link statistics")?))
     }
 
-    pub fn location(&self) -> DropLocation {
+    /// The namespace as the victim of drops that name no interface or socket.
+    pub fn victim(&self) -> Victim {
         let Workload { namespace, pod, .. } = &*self.workload;
-        DropLocation { namespace: namespace.clone(), pod: pod.clone(), ..DropLocation::in_netns(&self.name) }
+        let location = DropLocation {
+            namespace: namespace.clone(),
+            pod: pod.clone(),
+            ..DropLocation::in_netns(&self.name)
+        };
+        Victim { inode: self.inode, location, workload: self.workload.clone() }
     }
 
     /// False once its process has ended or moved on, or its name has been removed.
@@ -121,6 +129,11 @@ impl Namespace {
                 self.enter(|| job(NetFiles(&folder))).with_context(|| self.handle.display().to_string())
             }
         }
+    }
+
+    /// Opens a socket in it.
+    pub fn inside(&self, open: fn() -> io::Result<Netlink>) -> io::Result<Netlink> {
+        if self.is_own { open() } else { self.enter(open)? }
     }
 
     /// Runs `job` on a thread that ends inside the namespace. It takes `CAP_SYS_ADMIN`.

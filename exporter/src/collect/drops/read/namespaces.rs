@@ -1,7 +1,4 @@
 //! The node's network namespaces, their names and their workloads.
-//!
-//! The collector and the thread that names stacks both ask here. Either may scan `/proc`, with no lock
-//! held, and leaves the result for the other.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -14,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::namespace::Namespace;
 use crate::{
-    collect::drops::location::{DropLocation, HOST},
+    collect::drops::location::{DropLocation, HOST, Victim, may_replace},
     host::{Host, workloads::Workloads},
     model::{SECOND, Workload, text::printable},
 };
@@ -104,24 +101,23 @@ impl Namespaces {
 
     /// Where a packet was dropped, and whose it was: the socket's workload, else the namespace's. A scan
     /// that began after `dropped_by` is not repeated, however many namespaces it failed to find.
-    pub fn victim(&self, ids: VictimIds, dropped_by: u64) -> (DropLocation, Arc<Workload>) {
+    pub fn victim(&self, ids: VictimIds, dropped_by: u64) -> Victim {
         let of_socket = match ids.socket_cgroup {
             0 => Arc::default(),
             cgroup => self.owners.of_socket(cgroup),
         };
-        if ids.netns_inode == 0 {
-            return (DropLocation::default(), of_socket);
-        }
-        if ids.netns_inode == self.node.inode {
-            let (namespace, pod) = (of_socket.namespace.clone(), of_socket.pod.clone());
-            return (DropLocation { namespace, pod, ..DropLocation::in_netns(HOST) }, of_socket);
-        }
-        let Some(namespace) = self.find(ids, dropped_by) else {
-            return (DropLocation::in_netns(ids.netns_inode.to_string()), of_socket);
+        let inode = ids.netns_inode;
+        let namespace = match inode {
+            0 => return Victim { workload: of_socket, ..Victim::default() },
+            _ if inode == self.node.inode => Some(self.node.victim()),
+            _ => self.find(ids, dropped_by).map(|namespace| namespace.victim()),
         };
-        // The kernel, a mesh's agent or a CNI plugin may have sockets in a pod's namespace.
-        let is_own = of_socket.service_name().is_some() && may_replace(&namespace.workload, &of_socket);
-        (namespace.location(), if is_own { of_socket } else { namespace.workload })
+        match namespace {
+            Some(namespace) => namespace.owned_by(of_socket),
+            None => {
+                Victim { inode, location: DropLocation::in_netns(inode.to_string()), workload: of_socket }
+            }
+        }
     }
 
     fn latest(&self) -> Arc<Scan> {
@@ -214,9 +210,4 @@ fn is_named(workload: &Workload) -> bool {
 
 fn detail(workload: &Workload) -> [bool; 3] {
     [!workload.pod.is_empty(), !workload.container.is_empty(), workload.service_name().is_some()]
-}
-
-/// A pod's namespace stays that pod's, whoever else enters it.
-fn may_replace(known: &Workload, other: &Workload) -> bool {
-    known.pod.is_empty() || (&known.namespace, &known.pod) == (&other.namespace, &other.pod)
 }

@@ -3,11 +3,10 @@
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::Result;
-use pilotlight_bpf::drops::{DropProgram, SiteKey, SiteNames, Tracepoint};
+use pilotlight_bpf::drops::{DropProgram, Options, ReasonFacts, SiteKey, SiteTotals, Tracepoint};
 
 use super::{
     failures::{Failure, Failures},
@@ -19,36 +18,46 @@ use crate::{
         Context,
         budget::{Budgeted, Hook, Tally, Trap},
         drops::{
-            classify::Classes,
-            location::DropLocation,
-            reading::{Site, SiteCount, TracedCounts},
-            stacks::DropStacks,
+            classify::{Cause, Classes, Direction, NETFILTER},
+            reading::{Amount, SiteCount, TracedCounts},
+            renames,
         },
+        stacks::Source,
     },
     model::SECOND,
 };
 
 /// A site that has dropped nothing for this long gives up its slot in the kernel's table.
 const IDLE: u64 = 60 * SECOND;
-/// A new site is named within this time, while its namespace is likely to exist.
-const NAMING: Duration = Duration::from_secs(2);
-/// How often the budget may change the coverage, which the weights of stacks have to follow.
-const REWEIGHING: Duration = Duration::from_secs(1);
+/// The size of that table, and its size if drops are split further.
+const SITES: [u32; 2] = [2048, 16384];
+
+/// How much the program notes of each drop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Detail {
+    pub stacks: bool,
+    /// For every drop. A loss at a socket always has its port.
+    pub ports: bool,
+    pub peers: bool,
+}
 
 /// The program, loaded and not yet attached.
 pub struct LoadedTracer {
     program: DropProgram,
-    resolver: Arc<SiteResolver>,
-    stacks: Option<DropStacks>,
+    resolver: SiteResolver,
+    detail: Detail,
+    source: Option<Source>,
 }
 
 /// The program, attached under the budget.
 pub struct Tracer {
     hook: Budgeted<Counting>,
-    pub resolver: Arc<SiteResolver>,
-    stacks: Option<DropStacks>,
+    resolver: SiteResolver,
+    pub detail: Detail,
+    _source: Option<Source>,
     loaded: u64,
-    reasons: Arc<BTreeSet<String>>,
+    /// Those of the kernel itself.
+    pub reasons: Arc<BTreeSet<String>>,
     sites: HashMap<SiteKey, Followed>,
     last_id: u64,
     /// How many sites the kernel had added when they were last read.
@@ -62,7 +71,10 @@ struct Counting {
 }
 
 struct Followed {
-    count: SiteCount,
+    /// `None` if it has no drops of its own.
+    count: Option<SiteCount>,
+    /// The packets that were seen, and that were estimated.
+    totals: (u64, f64),
     last_drop: u64,
 }
 
@@ -85,42 +97,54 @@ impl Hook for Counting {
 
     fn settle(&mut self, scale: f64) {
         // If the sites cannot be listed, the next reading reports that.
-        for (key, _, packets) in self.program.sites().into_iter().flatten() {
-            self.tallies.entry(key).or_default().settle(packets, scale);
+        for site in self.program.sites().into_iter().flatten() {
+            self.tallies.entry(site.key).or_default().settle(site.packets, scale);
         }
     }
 }
 
-impl Counting {
-    /// Each site's packets, scaled up for the time that the program was detached.
-    fn estimates(&self, scale: f64) -> Result<Vec<(SiteKey, SiteNames, u64, f64)>> {
-        let tally = |key: &SiteKey| self.tallies.get(key).copied().unwrap_or_default();
-        let sites = self.program.sites()?.into_iter();
-        Ok(sites.map(|(key, names, seen)| (key, names, seen, tally(&key).read(seen, scale))).collect())
+fn describe(reason: &str) -> ReasonFacts {
+    let cause = Cause::new(reason, "", Direction::Unknown, &Classes::new());
+    ReasonFacts {
+        is_socket_loss: cause.is_socket_loss(),
+        is_received: cause.direction == Direction::Rx,
+        is_netfilters: reason == NETFILTER,
+        depends_on_device: renames::depends_on_device(reason),
     }
 }
 
 impl LoadedTracer {
     /// `None` if this kernel has no drop reasons.
-    pub fn load(context: &Context, namespaces: &Arc<Namespaces>, with_stacks: bool) -> Result<Option<Self>> {
+    pub fn load(context: &Context, namespaces: &Arc<Namespaces>, detail: Detail) -> Result<Option<Self>> {
         let Some(tracepoint) = Tracepoint::discover()? else { return Ok(None) };
-        let resolver = Arc::new(SiteResolver::new(tracepoint.reasons.clone(), namespaces.clone()));
-        let stacks = with_stacks.then(|| DropStacks::register(context, resolver.clone()));
-        let program =
-            DropProgram::load(&context.bpf, &tracepoint, stacks.as_ref().map_or(0, DropStacks::id))?;
-        if let Some(stacks) = &stacks {
-            stacks.set_directory(program.directory()?);
-        }
-        Ok(Some(Self { program, resolver, stacks }))
+        let resolver = SiteResolver::new(tracepoint.reasons.clone(), namespaces.clone());
+        let pools = resolver.pools.clone();
+        let source =
+            detail.stacks.then(|| context.stacks.register_pooled(Box::new(move |[slot, ..]| pools.of(slot))));
+        let options = Options {
+            sites: SITES[usize::from(detail.ports || detail.peers)],
+            stack_source: source.as_ref().map_or(0, Source::id),
+            by_port: detail.ports,
+            by_peer: detail.peers,
+            describe: &describe,
+        };
+        Ok(Some(Self {
+            program: DropProgram::load(&context.bpf, &tracepoint, &options)?,
+            resolver,
+            detail,
+            source,
+        }))
     }
 
-    pub fn attach(self, context: &Context) -> Result<Tracer> {
-        let Self { program, resolver, stacks } = self;
+    pub fn attach(self, context: &Context, stacks_per_second: u32) -> Result<Tracer> {
+        let Self { program, resolver, detail, source } = self;
+        program.set_stacks_per_second(stacks_per_second);
         Ok(Tracer {
             hook: context.budget.add("drops", "kfree_skb", Counting { program, tallies: HashMap::new() })?,
-            reasons: Arc::new(resolver.reasons().into_iter().collect()),
+            reasons: Arc::new(resolver.reasons.values().cloned().collect()),
             resolver,
-            stacks,
+            detail,
+            _source: source,
             loaded: context.host.clock.now(),
             sites: HashMap::new(),
             last_id: 0,
@@ -130,29 +154,20 @@ impl LoadedTracer {
 }
 
 impl Tracer {
-    pub fn has_stacks(&self) -> bool {
-        self.stacks.is_some()
+    pub fn set_stacks_per_second(&self, stacks: u32) {
+        self.hook.with(|hook, _| hook.program.set_stacks_per_second(stacks));
     }
 
-    /// Sets how many stacks are taken, and the classes that label them.
-    pub fn configure_stacks(&self, per_second: u32, classes: &Classes) {
-        if let Some(stacks) = &self.stacks {
-            stacks.set_classes(classes);
-            self.hook.with(|hook, _| hook.program.set_stacks_per_second(per_second));
-        }
-    }
-
-    /// Names new sites and keeps the weights of stacks true. Says how soon to do so again.
-    pub fn tick(&mut self, now: u64, failures: &mut Failures) -> Duration {
-        let coverage = self.hook.coverage();
-        let sites_added = self.hook.with(|hook, _| {
-            hook.program.set_stack_weight(if coverage > 0.0 { 1.0 / coverage } else { 1.0 });
-            hook.program.sites_added()
-        });
-        if sites_added != self.sites_added {
+    /// Names new sites, while their namespaces are likely to exist. Says whether one of them is at a socket,
+    /// whose owner is to be found before it is closed.
+    pub fn tick(&mut self, now: u64, failures: &mut Failures) -> bool {
+        let last_id = self.last_id;
+        if self.hook.with(|hook, _| hook.program.sites_added()) != self.sites_added {
             self.follow(now, None, failures);
         }
-        if coverage < 1.0 && self.has_stacks() { REWEIGHING } else { NAMING }
+        let mut new =
+            self.sites.values().flat_map(|followed| &followed.count).filter(|count| count.id > last_id);
+        new.any(|count| count.site.port != 0)
     }
 
     /// The counts so far. A site is in at least one reading after its last drop.
@@ -161,7 +176,12 @@ impl Tracer {
         let (table_full, nested) =
             self.hook.with(|hook, _| (hook.program.uncounted(), hook.program.skipped()));
         let (loaded, reasons, coverage) = (self.loaded, self.reasons.clone(), self.hook.coverage());
-        TracedCounts { loaded, reasons, coverage, sites, table_full, nested }
+        let estimated = self.hook.estimated().as_nanos() as u64;
+        TracedCounts { loaded, reasons, coverage, estimated, sites, table_full, nested }
+    }
+
+    pub fn was_limited(&self) -> bool {
+        self.hook.was_limited()
     }
 
     /// The kernel memory of its maps.
@@ -171,18 +191,22 @@ impl Tracer {
 
     /// Brings the sites up to date and returns them, those that it removes after `idle` included.
     fn follow(&mut self, now: u64, idle: Option<u64>, failures: &mut Failures) -> Vec<SiteCount> {
-        let (mut grown, mut removed) = (Vec::new(), Vec::new());
+        let (mut grown, mut removed) = (Vec::<(SiteTotals, f64)>::new(), Vec::new());
         self.hook.with(|hook, scale| {
             failures.check(Failure::Sites, hook.program.recycle());
             self.sites_added = hook.program.sites_added();
-            let estimates = failures.check(Failure::Sites, hook.estimates(scale));
-            for (key, names, seen, packets) in estimates.unwrap_or_default() {
-                match self.sites.get(&key).filter(|known| packets <= known.count.packets) {
-                    None => grown.push((key, names, packets)),
+            for site in failures.check(Failure::Sites, hook.program.sites()).unwrap_or_default() {
+                let estimate =
+                    hook.tallies.get(&site.key).copied().unwrap_or_default().read(site.packets, scale);
+                let has_stood_still =
+                    |known: &&Followed| site.packets == known.totals.0 && estimate <= known.totals.1;
+                match self.sites.get(&site.key).filter(has_stood_still) {
+                    None => grown.push((site, estimate)),
                     Some(known) if idle.is_some_and(|idle| now - known.last_drop > idle) => {
-                        if failures.check(Failure::Sites, hook.program.remove(&key, &names, seen)).is_some() {
-                            hook.tallies.remove(&key);
-                            removed.extend(self.sites.remove(&key).map(|known| known.count));
+                        if failures.check(Failure::Sites, hook.program.remove(&site)).is_some() {
+                            hook.tallies.remove(&site.key);
+                            self.resolver.pools.forget(site.names.slot);
+                            removed.extend(self.sites.remove(&site.key).and_then(|known| known.count));
                         }
                     }
                     Some(_) => {}
@@ -190,30 +214,19 @@ impl Tracer {
             }
         });
         // Naming may scan /proc or load BTF, which the budget must not have to wait for.
-        for (key, names, packets) in grown {
-            let known = self.sites.remove(&key).map(|known| known.count);
+        for (totals, estimate) in grown {
+            let known = self.sites.remove(&totals.key).and_then(|known| known.count);
             self.last_id += u64::from(known.is_none());
             let id = known.as_ref().map_or(self.last_id, |known| known.id);
-            let location =
-                self.locate(&key, &names, known.and_then(|known| known.site.location.clone()), now);
-            let site = Arc::new(Site { location, ..self.resolver.site(&key, &names, now) });
-            self.sites.insert(key, Followed { count: SiteCount { id, site, packets }, last_drop: now });
+            let site = self.resolver.site(&totals, known.as_ref().map(|known| &*known.site), now);
+            let seen = Amount { packets: totals.packets, buffers: totals.buffers };
+            let count = site.map(|site| SiteCount { id, site: Arc::new(site), seen, estimate });
+            self.sites
+                .insert(totals.key, Followed { count, totals: (seen.packets, estimate), last_drop: now });
         }
-        self.sites.values().map(|followed| followed.count.clone()).chain(removed).collect()
-    }
-
-    /// A pod's name may be found late, but a victim that is gone keeps its names.
-    fn locate(
-        &self,
-        key: &SiteKey,
-        names: &SiteNames,
-        known: Option<DropLocation>,
-        now: u64,
-    ) -> Option<DropLocation> {
-        let find = || self.resolver.victim(key, names, now).map(|(location, _)| location);
-        match known {
-            Some(known) if known.pod.is_empty() => find().filter(|new| !new.pod.is_empty()).or(Some(known)),
-            known => known.or_else(find),
-        }
+        let mut sites: Vec<_> =
+            self.sites.values().filter_map(|followed| followed.count.clone()).chain(removed).collect();
+        sites.sort_unstable_by_key(|count| count.id);
+        sites
     }
 }

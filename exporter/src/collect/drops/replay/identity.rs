@@ -1,16 +1,19 @@
 //! Whose a dropped packet is.
 
 use super::*;
-use crate::collect::drops::{classify::Cause, read::namespaces::VictimIds, stacks::stack_labels};
+use crate::collect::drops::{classify::Cause, read::namespaces::VictimIds, stacks};
 
 /// The `pod` of the metric, and the `service_name` of the stack.
 fn victim(node: &Node, netns_inode: u64, socket_cgroup: u64) -> [String; 2] {
     let ids = VictimIds { netns_inode, netns_cookie: netns_inode as u32, socket_cgroup };
-    let (location, workload) = node.reader.namespaces.victim(ids, node.clock.now());
-    let cause = Cause::new("SOCKET_RCVBUFF", "", Direction::Rx, &BTreeMap::new());
-    let labels = stack_labels(&cause, &workload, &Labels::from([("service_name", "bystander")]));
-    assert_eq!(labels.get("pod"), location.pod);
-    [location.pod, labels.get("service_name").to_owned()]
+    let victim = node.reader.namespaces.victim(ids, node.clock.now());
+    let site = Arc::new(Site::counted("SOCKET_RCVBUFF", &victim));
+    let cause = Cause::new(&site.reason, "", site.direction, &BTreeMap::new());
+    let dropped =
+        Dropped { packets: 1, cause, victim: site.victim.clone(), socket: None, site, is_overflow: false };
+    let labels = stacks::counted(&dropped, "").labels;
+    assert_eq!(labels.get("pod"), victim.location.pod);
+    [victim.location.pod, labels.get("service_name").to_owned()]
 }
 
 fn unit(name: &str) -> Workload {

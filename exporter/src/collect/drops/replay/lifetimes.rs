@@ -50,7 +50,7 @@ fn a_series_outlives_its_interface_by_forget_after_and_its_last_drop_by_an_hour(
     node.configure(|config| config.drops.forget_after = Span::seconds(120));
     for (pid, name) in [(100, "stays"), (200, "goes")] {
         let pod = node.start_pod(pid, name, name);
-        node.set_site("NETFILTER_DROP", Some(&pod), 1.0);
+        node.set_site("NETFILTER_DROP", Some(&pod), 1);
     }
     node.read();
     node.end(200);
@@ -69,11 +69,12 @@ fn past_the_limit_noise_leaves_room_for_losses_and_no_packet_is_forgotten() {
         (config.drops.max_series, config.drops.uplinks) = (Count(20), vec!["none".into()])
     });
     for (reason, places) in [("NO_SOCKET", 100), ("SOCKET_RCVBUFF", 15)] {
-        (0..places)
-            .for_each(|netns| node.set_site(reason, Some(&DropLocation::in_netns(netns.to_string())), 1.0));
+        (0..places).for_each(|netns| {
+            node.set_site(reason, Some(&DropLocation::in_netns((netns + 1).to_string())), 1)
+        });
     }
     // The kernel's own table was full for these.
-    node.set_site("SOCKET_RCVBUFF", None, 1000.0);
+    node.set_site("SOCKET_RCVBUFF", None, 1000);
     let window = node.window();
 
     assert_eq!(node.series(DROPS, &[]).len(), 22);
@@ -108,16 +109,17 @@ fn a_new_loss_has_its_true_value_at_every_read_and_asks_to_start_at_zero() {
     let mut node = Node::traced();
     node.configure(|config| config.drops.zero_for = Span::seconds(15));
     let pod = node.start_pod(100, "a", "web");
-    node.set_site("SOCKET_RCVBUFF", Some(&pod), 355.0);
-    node.set_site("NO_SOCKET", Some(&pod), 9.0);
+    node.set_site("SOCKET_RCVBUFF", Some(&pod), 355);
+    node.set_site("NO_SOCKET", Some(&pod), 9);
     node.read();
     for _ in 0..2 {
         assert_eq!(node.drops(), ["NO_SOCKET 9", "SOCKET_RCVBUFF 355"]);
     }
     let metrics = node.metrics();
     let of_pod =
-        metrics.family(DROPS).unwrap().zero_for.iter().filter(|(labels, _)| labels.get("pod") == "web");
-    let marked: Vec<_> = of_pod.map(|(labels, time)| (labels.get("reason"), time.as_secs())).collect();
+        metrics.family(DROPS).unwrap().starts.iter().filter(|(labels, _)| labels.get("pod") == "web");
+    let marked: Vec<_> =
+        of_pod.map(|(labels, start)| (labels.get("reason"), start.zero_for.as_secs())).collect();
     assert_eq!(marked, [("SOCKET_RCVBUFF", 15)]);
 }
 
@@ -131,7 +133,7 @@ fn each_series_increases_over_all_windows_sum_to_that_of_its_counter() {
     let values = |node: &Node| -> BTreeMap<_, _> {
         let of =
             |name| node.series(name, &[]).into_iter().map(move |(labels, value)| ((name, labels), value));
-        [DROPS, OFFERED, SQUEEZES].into_iter().flat_map(of).collect()
+        [DROPS, SOCKET_DROPS, OFFERED, SQUEEZES].into_iter().flat_map(of).collect()
     };
     let mut expected = values(&node);
 
@@ -142,7 +144,8 @@ fn each_series_increases_over_all_windows_sum_to_that_of_its_counter() {
         (node.nic().packets, node.nic().missed) = (1_000_000 + totals[0], totals[1]);
         node.set_received(100, 50_000 + totals[2] + totals[3]);
         node.set_counters(100, [0, 0, totals[3]]);
-        node.set_site("SOCKET_RCVBUFF", Some(&pod), totals[4] as f64 / 0.7);
+        let seen = Amount { packets: totals[4], buffers: totals[4] };
+        node.set_count(node.site("NEIGH_FAILED", Some(&pod)), seen, totals[4] as f64 / 0.7);
         node.set_softnet(&[(0, 0, totals[5] as u32)]);
         if random.bool() {
             node.read();

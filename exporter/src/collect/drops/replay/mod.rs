@@ -1,12 +1,14 @@
 //! Readings go through the real parsers and the real ledger, with a folder for `/proc` and no kernel.
 
+mod floods;
 mod identity;
 mod lifetimes;
+mod nics;
 mod sources;
 mod traffic;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -17,21 +19,26 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::anyhow;
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::{
-    classify::Direction,
-    counters::COUNTED,
+    counters::{BACKLOG, COUNTED},
+    dropped::Dropped,
     ledger::Ledger,
-    location::{DropLocation, HOST},
+    location::{DropLocation, HOST, Victim},
     read::{
-        Begun, NetworkReader, Purpose,
+        NetworkReader, Purpose,
+        failures::{Failure, Failures},
+        kernel::Queries,
         namespace::Namespace,
         namespaces::{Namespaces, Owners},
     },
-    reading::{BACKLOG, Link, LinkKind, LinkStatistics, Site, SiteCount, TracedCounts},
+    reading::{
+        Amount, ConntrackCounts, Link, LinkKind, LinkStatistics, Protocol, QdiscCounts, Site, SiteCount,
+        SocketCounts, TracedCounts,
+    },
 };
 use crate::{
     config::{Config, plan::Plan},
@@ -40,6 +47,7 @@ use crate::{
 };
 
 const DROPS: &str = "pilotlight_packet_drops_total";
+const SOCKET_DROPS: &str = "pilotlight_socket_drops_total";
 const OFFERED: &str = "pilotlight_rx_offered_packets_total";
 const SQUEEZES: &str = "pilotlight_net_rx_squeezes_total";
 /// The process whose namespace is the host's.
@@ -73,16 +81,48 @@ impl Owners for Cgroups {
     }
 }
 
+/// What the kernel answers.
+#[derive(Default)]
+struct Answers {
+    /// The host's; `None` if the dump fails.
+    links: Option<Vec<Link>>,
+    /// These two by inode.
+    ids: BTreeMap<u64, i32>,
+    qdiscs: BTreeMap<u64, Vec<QdiscCounts>>,
+    /// `None` while they may not be listed.
+    sockets: Option<Vec<SocketCounts>>,
+}
+
+impl Queries for Answers {
+    fn links(&mut self, failures: &mut Failures) -> Option<Vec<Link>> {
+        failures.check(Failure::HostLinks, self.links.clone().context("the dump failed"))
+    }
+
+    fn id_of(&self, namespace: &Namespace) -> Result<i32> {
+        Ok(self.ids.get(&namespace.inode).copied().unwrap_or(-1))
+    }
+
+    fn qdiscs(&self, namespace: &Namespace) -> Result<Vec<QdiscCounts>> {
+        Ok(self.qdiscs.get(&namespace.inode).cloned().unwrap_or_default())
+    }
+
+    fn conntrack(&self, _: &Namespace) -> Result<ConntrackCounts> {
+        Err(std::io::Error::from(std::io::ErrorKind::PermissionDenied).into())
+    }
+
+    fn sockets(&mut self, _: &BTreeSet<u16>) -> Result<Option<Vec<SocketCounts>>> {
+        Ok(self.sockets.clone())
+    }
+}
+
 /// A machine made of files, and the ledger that watches it.
 struct Node {
     root: TempDir,
     clock: Arc<SteppedClock>,
     cgroups: Arc<Cgroups>,
-    reader: NetworkReader,
+    reader: NetworkReader<Answers>,
     ledger: Ledger,
     config: Config,
-    /// What a dump of the host's links gives; `None` if it fails.
-    links: Option<Vec<Link>>,
     traced: Option<TracedCounts>,
 }
 
@@ -97,14 +137,14 @@ impl Node {
         let namespaces = Namespaces::new(host.clone(), cgroups.clone(), Namespace::own(&host).unwrap());
         let nic =
             Link { name: "eth0".into(), index: 2, kind: LinkKind::Physical, is_up: true, ..Link::default() };
+        let answers = Answers { links: Some(vec![nic]), sockets: Some(Vec::new()), ..Answers::default() };
         let mut node = Self {
             root,
             clock,
             cgroups,
-            reader: NetworkReader::new(host, Arc::new(namespaces)),
+            reader: NetworkReader::new(host, answers, Arc::new(namespaces)),
             ledger: Ledger::default(),
             config: Config::default(),
-            links: Some(vec![nic]),
             traced: None,
         };
         node.configure(|_| {});
@@ -126,7 +166,7 @@ impl Node {
     }
 
     fn load_program(&mut self) {
-        let reasons = COUNTED.map(|counted| counted.reason).into_iter().chain([BACKLOG]).map(str::to_owned);
+        let reasons = COUNTED.iter().chain([&BACKLOG]).map(|counted| counted.reason().to_owned());
         let (loaded, reasons) = (self.clock.now(), Arc::new(reasons.collect()));
         self.traced = Some(TracedCounts { loaded, reasons, coverage: 1.0, ..TracedCounts::default() });
     }
@@ -154,11 +194,12 @@ impl Node {
         let veth = Link {
             name: format!("veth{pid}"),
             index: pid,
-            leads_elsewhere: true,
+            peer_id: Some(pid as i32),
             is_up: true,
             ..Link::default()
         };
-        self.links.as_mut().unwrap().push(veth);
+        self.reader.kernel.links.as_mut().unwrap().push(veth);
+        self.reader.kernel.ids.insert(inode, pid as i32);
         DropLocation {
             netns: inode.to_string(),
             interface: "eth0".into(),
@@ -170,7 +211,7 @@ impl Node {
     /// Ends a process, and its veth if it has one.
     fn end(&mut self, pid: u32) {
         fs::remove_dir_all(self.path(format!("proc/{pid}"))).unwrap();
-        self.links.as_mut().unwrap().retain(|link| link.index != pid);
+        self.reader.kernel.links.as_mut().unwrap().retain(|link| link.index != pid);
     }
 
     fn set_counters(&self, process: impl ToString, [closed_port, full_socket, full_queue]: [u64; 3]) {
@@ -192,20 +233,50 @@ impl Node {
     }
 
     fn nic(&mut self) -> &mut LinkStatistics {
-        &mut self.links.as_mut().unwrap()[0].rx
+        &mut self.reader.kernel.links.as_mut().unwrap()[0].rx
     }
 
-    /// Sets the tracepoint's count of a site.
-    fn set_site(&mut self, reason: &str, location: Option<&DropLocation>, packets: f64) {
-        let (sites, location) = (&mut self.traced.as_mut().unwrap().sites, location.cloned());
-        match sites.iter_mut().find(|count| count.site.reason == reason && count.site.location == location) {
-            Some(count) => count.packets = packets,
-            None => {
-                let site =
-                    Site { reason: reason.into(), function: "f".into(), direction: Direction::Rx, location };
-                sites.push(SiteCount { id: sites.len() as u64, site: Arc::new(site), packets });
-            }
+    /// A site as Linux 6.12 has it for a UDP packet.
+    fn site(&self, reason: &str, location: Option<&DropLocation>) -> Site {
+        let function = match reason {
+            "CPU_BACKLOG" => "enqueue_to_backlog",
+            "NETFILTER_DROP" => "nf_hook_slow",
+            "NO_SOCKET" => "__udp4_lib_rcv",
+            "QDISC_DROP" => "__dev_queue_xmit",
+            "TCP_LISTEN_OVERFLOW" => "tcp_v4_rcv",
+            _ => "udp_queue_rcv_one_skb",
+        };
+        let victim = location.map(|location| {
+            let inode = if location.is_on_host() {
+                self.reader.namespaces.node.inode
+            } else {
+                location.netns.parse().unwrap_or(0)
+            };
+            Victim { inode, location: location.clone(), ..Victim::default() }
+        });
+        Site {
+            victim,
+            function: function.into(),
+            protocol: Protocol::of_function(function),
+            ..Site::counted(reason, &Victim::default())
         }
+    }
+
+    /// Sets the tracepoint's count of a site, at which it has seen every drop.
+    fn set_site(&mut self, reason: &str, location: Option<&DropLocation>, packets: u64) {
+        self.set_count(self.site(reason, location), Amount { packets, buffers: packets }, packets as f64);
+    }
+
+    fn set_count(&mut self, site: Site, seen: Amount, estimate: f64) {
+        let sites = &mut self.traced.as_mut().unwrap().sites;
+        let id = sites
+            .iter()
+            .position(|count| format!("{:?}", count.site) == format!("{site:?}"))
+            .unwrap_or(sites.len());
+        sites.splice(
+            id..sites.len().min(id + 1),
+            [SiteCount { id: id as u64, site: Arc::new(site), seen, estimate }],
+        );
     }
 
     fn wait(&self, seconds: u64) {
@@ -213,15 +284,16 @@ impl Node {
     }
 
     /// Takes a reading, a second after the last.
-    fn read(&mut self) {
-        self.read_after(1, Purpose::Request);
+    fn read(&mut self) -> Vec<Dropped> {
+        self.read_after(1, Purpose::Request)
     }
 
-    fn read_after(&mut self, seconds: u64, purpose: Purpose) {
+    fn read_after(&mut self, seconds: u64, purpose: Purpose) -> Vec<Dropped> {
         self.wait(seconds);
-        let host_links = self.links.clone().ok_or_else(|| anyhow!("the dump failed"));
-        let begun = Begun { time: self.clock.now(), host_links, traced: self.traced.clone() };
-        self.ledger.record(&self.reader.read(begun, &self.config.drops.uplinks, purpose));
+        self.reader.read_links();
+        self.ledger.record(self.traced.as_ref(), |needs| {
+            self.reader.read(needs, &self.config.drops.uplinks, purpose)
+        })
     }
 
     fn metrics(&self) -> Metrics {

@@ -1,7 +1,7 @@
 //! Sources that overlap, restart or fail, in sequences that no test machine can produce.
 
 use super::*;
-use crate::{collect::budget::Tally, config::drops::Class};
+use crate::config::drops::Class;
 
 #[test]
 fn a_backlog_drop_is_in_three_sources_and_one_series() {
@@ -11,7 +11,7 @@ fn a_backlog_drop_is_in_three_sources_and_one_series() {
         *node.nic() = LinkStatistics { packets: 1000, dropped: 100, missed: 5, ..LinkStatistics::default() };
         node.set_softnet(&[(0, 70, 0)]);
         if node.traced.is_some() {
-            node.set_site(BACKLOG, Some(&on_host("eth0")), 70.0);
+            node.set_site("CPU_BACKLOG", Some(&on_host("eth0")), 70);
         }
         node.read();
         assert_eq!(node.drops(), ["CPU_BACKLOG 70", "NIC_DROPPED 30", "NIC_MISSED 5"]);
@@ -53,7 +53,7 @@ fn switching_reasons_off_and_on_counts_each_drop_once_and_keeps_the_totals() {
     let lo = on_host("lo");
     node.set_counters(SELF, [1000, 0, 50]);
     node.read();
-    node.set_site("NO_SOCKET", Some(&lo), 40.0);
+    node.set_site("NO_SOCKET", Some(&lo), 40);
     node.traced.as_mut().unwrap().table_full = 6;
     node.set_counters(SELF, [1040, 0, 51]);
     node.read();
@@ -69,7 +69,7 @@ fn switching_reasons_off_and_on_counts_each_drop_once_and_keeps_the_totals() {
     // The second of these programs follows the first with no reading in between.
     for kernel_count in [1072, 1079] {
         node.load_program();
-        node.set_site("NO_SOCKET", Some(&lo), 7.0);
+        node.set_site("NO_SOCKET", Some(&lo), 7);
         node.traced.as_mut().unwrap().table_full = 1;
         node.set_counters(SELF, [kernel_count, 0, 53]);
         node.read();
@@ -81,38 +81,12 @@ fn switching_reasons_off_and_on_counts_each_drop_once_and_keeps_the_totals() {
 #[test]
 fn a_reloaded_class_applies_to_later_drops_only() {
     let mut node = Node::traced();
-    node.set_site("NO_SOCKET", Some(&on_host("eth0")), 40.0);
+    node.set_site("NO_SOCKET", Some(&on_host("eth0")), 40);
     node.read();
     node.configure(|config| config.drops.classes = [("NO_SOCKET".to_owned(), Class::Loss)].into());
-    node.set_site("NO_SOCKET", Some(&on_host("eth0")), 65.0);
+    node.set_site("NO_SOCKET", Some(&on_host("eth0")), 65);
     node.read();
     assert_eq!(["benign", "loss"].map(|class| node.sum(DROPS, &[("class", class)])), [40.0, 25.0]);
-}
-
-#[test]
-fn while_the_program_runs_part_time_estimates_stay_whole_and_the_nic_is_not_blamed() {
-    let mut node = Node::traced();
-    node.read();
-    node.traced.as_mut().unwrap().coverage = 0.3;
-    let (mut tally, mut in_windows) = (Tally::default(), 0.0);
-    // The backlog refuses 110 packets in each window. The program sees 31 of them, in 0.3 of the time.
-    for round in 1..=9 {
-        tally.settle(31 * round, 1.0 / 0.3);
-        node.set_site(BACKLOG, Some(&on_host("eth0")), tally.read(31 * round, 1.0));
-        node.set_softnet(&[(0, 110 * round as u32, 0)]);
-        node.nic().dropped = 110 * round;
-        let packets = node.window().sum(DROPS, &[]);
-        assert!(packets == 103.0 || packets == 104.0, "{packets}");
-        in_windows += packets;
-    }
-    assert_eq!((node.drops(), in_windows), (vec!["CPU_BACKLOG 930".to_owned()], 930.0));
-    assert_eq!(node.ledger.status()["coverage"], 0.3);
-
-    for (estimate, shown) in [(900.0, 930.0), (940.0, 940.0)] {
-        node.set_site(BACKLOG, Some(&on_host("eth0")), estimate);
-        node.read();
-        assert_eq!(node.sum(DROPS, &[]), shown, "a counter never falls");
-    }
 }
 
 #[test]
@@ -120,7 +94,7 @@ fn a_source_that_fails_for_a_while_is_reported_and_loses_nothing() {
     let mut node = Node::new();
     node.set_counters(SELF, [10, 0, 0]);
     node.read();
-    let links = node.links.take();
+    let links = node.reader.kernel.links.take();
     fs::remove_file(node.path("proc/self/net/snmp")).unwrap();
     write(&node.path("proc/net/softnet_stat"), "0 9 0\n");
     node.read();
@@ -129,7 +103,7 @@ fn a_source_that_fails_for_a_while_is_reported_and_loses_nothing() {
     assert_eq!(["host_links", "counters", "softnet"].map(|source| failures[source].as_u64()), [Some(2); 3]);
     assert_eq!(node.ledger.uplinks(), ["eth0"]);
 
-    node.links = links;
+    node.reader.kernel.links = links;
     node.nic().missed = 4;
     node.set_counters(SELF, [15, 0, 0]);
     node.set_softnet(&[(0, 9, 0)]);
@@ -157,9 +131,9 @@ fn the_counters_of_a_namespace_without_traffic_are_left_unread() {
 }
 
 #[test]
-fn windows_notice_a_full_accept_queue_within_30_seconds_and_a_scrape_at_once() {
+fn on_a_full_node_windows_notice_a_full_accept_queue_within_30_seconds_and_a_scrape_at_once() {
     let mut node = Node::traced();
-    node.start_pod(100, "a", "web");
+    (100..220).for_each(|pid| drop(node.start_pod(pid, &pid.to_string(), "web")));
     node.read();
     let overflow = |node: &Node, packets| {
         node.set_received(100, packets);
@@ -173,4 +147,32 @@ fn windows_notice_a_full_accept_queue_within_30_seconds_and_a_scrape_at_once() {
     overflow(&node, 21);
     node.read();
     assert_eq!(node.drops(), ["TCP_LISTEN_OVERFLOW 21"]);
+}
+
+#[test]
+fn with_few_namespaces_every_window_has_its_own_accept_queue_overflows() {
+    let mut node = Node::traced();
+    (100..120).for_each(|pid| drop(node.start_pod(pid, &pid.to_string(), "web")));
+    node.read();
+    let windows = [0, 0, 4, 4, 9].map(|packets| {
+        node.set_received(100, packets);
+        node.set_counters(100, [0, 0, packets]);
+        node.window().sum(DROPS, &[])
+    });
+    assert_eq!(windows, [0.0, 0.0, 4.0, 0.0, 5.0]);
+}
+
+#[test]
+fn a_joined_buffer_that_the_backlog_refuses_hides_none_of_the_drivers_drops() {
+    let mut node = Node::traced();
+    node.read();
+    node.nic().dropped = 30 + 2;
+    node.set_softnet(&[(0, 2, 0)]);
+    node.set_count(
+        node.site("CPU_BACKLOG", Some(&on_host("eth0"))),
+        Amount { packets: 80, buffers: 2 },
+        80.0,
+    );
+    node.read();
+    assert_eq!(node.drops(), ["CPU_BACKLOG 80", "NIC_DROPPED 30"]);
 }

@@ -1,7 +1,7 @@
 //! Real traffic, as `recorded/record.py` sent it and the kernel wrote it down.
 
 use super::*;
-use crate::collect::drops::read::links::parse_dump;
+use crate::collect::drops::read::{links::parse_link, netlink::parse_part};
 
 /// What was sent between the two recordings: to a closed port, to a full socket, and to a full accept queue.
 const DROPPED: [&str; 3] = ["NO_SOCKET 300", "SOCKET_RCVBUFF 120", "TCP_LISTEN_OVERFLOW 7"];
@@ -21,7 +21,10 @@ fn play(node: &mut Node, process: &str, moment: &str) {
     }
     fs::write(node.path("proc/net/softnet_stat"), recorded(moment, "softnet_stat")).unwrap();
     if process == SELF {
-        assert!(parse_dump(&recorded(moment, "links"), node.links.insert(Vec::new())).unwrap());
+        assert!(
+            parse_part(&recorded(moment, "links"), parse_link, node.reader.kernel.links.insert(Vec::new()))
+                .unwrap()
+        );
     }
 }
 
@@ -48,10 +51,10 @@ fn a_pods_packet_is_counted_once_though_the_tracepoint_and_a_counter_both_saw_it
     play(&mut node, "100", "before");
     node.read();
     play(&mut node, "100", "after");
-    node.set_site("NO_SOCKET", Some(&pod), 300.0);
-    node.set_site("SOCKET_RCVBUFF", Some(&pod), 120.0);
+    node.set_site("NO_SOCKET", Some(&pod), 300);
+    node.set_site("SOCKET_RCVBUFF", Some(&pod), 120);
     // The tracepoint sees only some of an accept queue's drops.
-    node.set_site("TCP_LISTEN_OVERFLOW", Some(&pod), 2.0);
+    node.set_site("TCP_LISTEN_OVERFLOW", Some(&pod), 2);
     node.read();
     node.read();
 
@@ -66,9 +69,9 @@ fn a_dump_gives_each_links_kind_and_survives_a_name_that_is_not_utf_8() {
     let name = dump.windows(5).position(|bytes| bytes == b"eth0\0").unwrap();
     dump[name + 1] = 0xff;
     let mut links = Vec::new();
-    parse_dump(&dump, &mut links).unwrap();
+    parse_part(&dump, parse_link, &mut links).unwrap();
     let seen: Vec<_> =
-        links.iter().map(|link| (&*link.name, link.kind, link.is_up, link.leads_elsewhere)).collect();
+        links.iter().map(|link| (&*link.name, link.kind, link.is_up, link.peer_id.is_some())).collect();
     assert_eq!(seen, [("lo", LinkKind::Direct, false, false), ("e\u{fffd}h0", LinkKind::Direct, true, true)]);
-    assert!(parse_dump(&dump[..name], &mut links).is_err(), "a dump that is cut short");
+    assert!(parse_part(&dump[..name], parse_link, &mut links).is_err(), "a dump that is cut short");
 }

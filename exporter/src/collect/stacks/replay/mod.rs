@@ -22,7 +22,7 @@ use pilotlight_bpf::{
 use tempfile::TempDir;
 
 use self::recording::Recording;
-use super::{Parts, Source, State, Trigger, assemble::Assembler, drain::take_in_order};
+use super::{Parts, Route, Source, State, Trigger, assemble::Assembler, drain::take_in_order};
 use crate::{
     collect::{Settings, cpu},
     config::{Config, plan::Plan},
@@ -103,7 +103,7 @@ impl Replay {
         }));
         let (recorder, source) = (
             Recorder::new(windows, clock.clone()),
-            state.sources.register(cpu::PROFILE, Trigger::Timer(PERIOD), None),
+            state.sources.register(Trigger::Timer(PERIOD), Route::Profile(cpu::PROFILE, None)),
         );
         let parts = Parts {
             workloads: Arc::new(Workloads::discover(&host)),

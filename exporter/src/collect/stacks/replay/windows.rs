@@ -161,7 +161,7 @@ fn stacks_that_a_removed_source_had_sent_are_kept() {
 #[test]
 fn a_slow_calls_time_is_shared_out_to_the_samples_within_it() {
     let mut replay = Replay::new(ROOMY);
-    let source = replay.state.sources.register(probes::PROFILE, Trigger::Return, None);
+    let source = replay.state.sources.register(Trigger::Return, Route::Profile(probes::PROFILE, None));
     let scene = replay.scene("chain");
     let (began, inside) = (scene[0].origin.time, scene.len() as u64);
     let mut call = scene[scene.len() - 1].clone();

@@ -1,0 +1,136 @@
+/* Lists who holds the sockets that may have lost packets, in every network namespace at once. */
+#include "drops_net.h"
+
+#define SOCK_RAW 3
+#define IPPROTO_MPTCP 262
+#define SOCK_BINDPORT_LOCK 8
+
+typedef struct {
+	int counter;
+} KERNEL_TYPE atomic_t;
+struct numa_drop_counters {
+	atomic_t drops0;
+	atomic_t drops1;
+} KERNEL_TYPE;
+struct sock___owners {
+	atomic_t sk_drops;
+	struct numa_drop_counters *sk_drop_counters;
+	u8 sk_userlocks;
+	u16 sk_type;
+	u16 sk_protocol;
+} KERNEL_TYPE;
+struct mptcp_sock {
+	struct sock___owners *first;
+} KERNEL_TYPE;
+struct socket {
+	struct sock *sk;
+} KERNEL_TYPE;
+struct inode {
+	unsigned long i_ino;
+} KERNEL_TYPE;
+struct file {
+	struct inode *f_inode;
+} KERNEL_TYPE;
+struct nsproxy {
+	struct net *net_ns;
+} KERNEL_TYPE;
+struct task_struct___owners {
+	u64 start_time;
+	struct nsproxy *nsproxy;
+} KERNEL_TYPE;
+struct bpf_iter_meta {
+	struct seq_file *seq;
+} KERNEL_TYPE;
+struct bpf_iter__task {
+	struct bpf_iter_meta *meta;
+	struct task_struct *task;
+} KERNEL_TYPE;
+struct bpf_iter__task_file {
+	struct bpf_iter_meta *meta;
+	struct task_struct *task;
+	struct file *file;
+} KERNEL_TYPE;
+
+/* One descriptor of one process. */
+struct socket_record {
+	u64 inode;
+	u64 cgroup;
+	u64 process_start;
+	u32 netns_inode;
+	u32 drops;
+	u8 comm[COMM_BYTES];
+	u16 port;
+	u16 protocol;
+	u8 is_listening;
+	u8 chose_its_port;
+	u8 is_target;
+	u8 padding;
+};
+
+/* This puts the type in the skeleton, from which user space takes its size. */
+struct socket_record socket_record_type;
+
+/* From Linux 6.18, UDP and raw sockets count their drops apart for each of two NUMA nodes. */
+static __always_inline u32 socket_drops(struct sock___owners *sk)
+{
+	if (bpf_core_field_exists(sk->sk_drop_counters) && sk->sk_drop_counters)
+		return sk->sk_drop_counters->drops0.counter + sk->sk_drop_counters->drops1.counter;
+	return sk->sk_drops.counter;
+}
+
+SEC("iter/task_file")
+int list_sockets(struct bpf_iter__task_file *ctx)
+{
+	struct settings *settings = get_settings();
+	struct task_struct *task = ctx->task;
+	struct file *file = ctx->file;
+
+	if (!settings || !task || !file)
+		return 0;
+	struct socket *socket = bpf_sock_from_file(file);
+	struct sock *sk = socket ? socket->sk : NULL;
+	struct sock___owners *more = (void *)sk;
+
+	if (!sk || !is_inet(sk) || more->sk_type == SOCK_RAW)
+		return 0;
+	struct socket_record record = {
+		.drops = socket_drops(more),
+		.is_listening = sk->__sk_common.skc_state == TCP_LISTEN,
+	};
+
+	/* Go listens by Multipath TCP, and the first subflow is then the socket that drops. */
+	record.protocol = more->sk_protocol;
+	if (bpf_core_type_exists(struct mptcp_sock) && record.protocol == IPPROTO_MPTCP) {
+		struct mptcp_sock *multipath = (void *)BPF_CORE_READ(socket, sk);
+
+		record.drops = BPF_CORE_READ(multipath, first, sk_drops.counter);
+		record.protocol = IPPROTO_TCP;
+	}
+	/* A listener stands for the connections that it has accepted. */
+	if (!record.drops && !record.is_listening)
+		return 0;
+	record.inode = file->f_inode->i_ino;
+	record.cgroup = task_cgroup_id(settings, task);
+	record.process_start = ((struct task_struct___owners *)task)->start_time;
+	record.netns_inode = sk->__sk_common.skc_net.net->ns.inum;
+	record.port = sk->__sk_common.skc_num;
+	record.chose_its_port = (BPF_CORE_READ_BITFIELD_PROBED(more, sk_userlocks) & SOCK_BINDPORT_LOCK) != 0;
+	record.is_target = matches_targets(task);
+	bpf_core_read(record.comm, COMM_BYTES, &task->group_leader->comm);
+	bpf_seq_write(ctx->meta->seq, &record, sizeof(record));
+	return 0;
+}
+
+/* The inode of each target's network namespace. */
+SEC("iter/task")
+int list_namespaces(struct bpf_iter__task *ctx)
+{
+	struct task_struct *task = ctx->task;
+
+	if (!task || !matches_targets(task))
+		return 0;
+	u32 inode = ((struct task_struct___owners *)task)->nsproxy->net_ns->ns.inum;
+
+	bpf_seq_write(ctx->meta->seq, &inode, sizeof(inode));
+	return 0;
+}

@@ -1,0 +1,139 @@
+//! Holds what the tracepoint saw against the kernel's counters, and lets those carry the rest.
+//!
+//! While the tracepoint sees every drop, its counts stand. Otherwise a counter's whole increase is counted:
+//! what was seen at its own sites, and the remainder as [`super::unseen`] shares it out.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{
+    Entry,
+    baselines::{self, Baselines, Counter, Key},
+    sites::Growth,
+    sockets::Sockets,
+    unseen::{Unseen, spread},
+};
+use crate::collect::drops::{location::Victim, reading::NetworkReading};
+
+/// One counter against its sites.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Account {
+    /// The buffers that the counter has shown, less those that have been counted.
+    owed: i64,
+    /// The counter is read after the tracepoint, so of what it added last time, some may be seen now.
+    has_added: bool,
+}
+
+#[derive(Default)]
+pub struct Accounts {
+    baselines: Baselines,
+    accounts: HashMap<Key, Account>,
+    /// For each kind of counter, the buffers that it added last time beyond those seen without a place.
+    spare: HashMap<Counter, u64>,
+}
+
+/// What is known at a reading.
+pub struct Round<'a> {
+    pub reading: &'a NetworkReading,
+    pub growths: &'a [Growth],
+    /// Whether drops may have gone unseen since the last.
+    pub has_gaps: bool,
+    /// The node's namespace, and what the machine's backlog has dropped since then.
+    pub backlog: (Victim, u64),
+}
+
+/// The counter of a site's drops, and its key; `None` for that if the site does not say where it is.
+fn place(growth: &Growth) -> Option<(Counter, Option<Key>)> {
+    let (counter, inode) = (Counter::of(&growth.site)?, growth.site.inode());
+    let key = match counter {
+        Counter::Backlog => Some((0, counter)),
+        Counter::Qdisc(0) => None,
+        _ => (inode != 0).then_some((inode, counter)),
+    };
+    Some((counter, key))
+}
+
+fn seen(growths: &[&Growth]) -> u64 {
+    growths.iter().map(|growth| growth.seen.buffers).sum()
+}
+
+impl Accounts {
+    /// Whether the coming reading needs every counter.
+    pub fn needs_counters(&self, growths: &[Growth], has_gaps: bool) -> bool {
+        let is_placeless =
+            |growth: &Growth| growth.seen.buffers > 0 && place(growth).is_some_and(|(_, key)| key.is_none());
+        let has_added =
+            |(&(_, counter), account): (&Key, &Account)| account.has_added && counter.counted().is_traced;
+        has_gaps || growths.iter().any(is_placeless) || self.accounts.iter().any(has_added)
+    }
+
+    /// The drops since the last reading.
+    pub fn settle(&mut self, round: Round, sockets: &mut Sockets) -> Vec<Entry> {
+        let Round { reading, growths, has_gaps, backlog } = round;
+        let mut gains = self.baselines.advance(reading, growths);
+        gains.moved.extend((backlog.1 > 0).then_some(((0, Counter::Backlog), backlog)));
+        let exists =
+            |inode| inode == 0 || reading.namespaces.iter().any(|namespace| namespace.victim.inode == inode);
+        self.accounts.retain(|&(inode, _), _| exists(inode) && !gains.renewed.contains(&inode));
+
+        let mut entries = Vec::new();
+        let mut placed: BTreeMap<Key, Vec<&Growth>> =
+            gains.moved.keys().chain(self.accounts.keys()).map(|&key| (key, Vec::new())).collect();
+        let mut placeless = BTreeMap::<Counter, Vec<&Growth>>::new();
+        for growth in growths {
+            match place(growth) {
+                Some((counter, None)) => placeless.entry(counter.kind()).or_default().push(growth),
+                Some((counter, Some(key)))
+                    if counter == Counter::Backlog || self.baselines.is_current(&growth.site) =>
+                {
+                    placed.entry(key).or_default().push(growth);
+                }
+                _ => entries.push(Entry::estimated(growth)),
+            }
+        }
+
+        let mut added = HashMap::<Counter, u64>::new();
+        for (key @ (_, counter), own) in placed {
+            let elsewhere = placeless.get(&counter.kind()).map_or(&[][..], Vec::as_slice);
+            let (is_traced, mut account) =
+                (counter.counted().is_traced, self.accounts.remove(&key).unwrap_or_default());
+            let (victim, gained) =
+                gains.moved.remove(&key).map_or((None, 0), |(victim, gained)| (Some(victim), gained));
+            let is_read = baselines::is_in(reading, key);
+            account.owed += gained as i64;
+
+            let traced = match account.owed.max(0) as u64 {
+                _ if !is_traced => Vec::new(),
+                _ if !is_read => own.iter().map(|growth| Entry::estimated(growth)).collect(),
+                owed if account.has_added && owed < seen(&own) => spread(owed, &own, |site| site.clone()),
+                _ => own.iter().map(|growth| Entry::seen(growth)).collect(),
+            };
+            account.owed -= traced.iter().map(|entry| entry.amount.buffers as i64).sum::<i64>();
+            traced.iter().for_each(|entry| sockets.note(entry));
+            entries.extend(traced);
+            if is_read {
+                let is_partial = has_gaps || !is_traced || seen(elsewhere) > 0;
+                let unseen = victim.as_ref().filter(|_| is_partial && account.owed > 0).map(|victim| {
+                    let buffers = std::mem::take(&mut account.owed) as u64;
+                    *added.entry(counter.kind()).or_default() += buffers;
+                    Unseen { counter, victim, own: &own, placeless: elsewhere }.share(buffers, sockets)
+                });
+                // Of an excess, only what the tracepoint may yet see is kept. The rest is the counter's own.
+                account = Account { owed: account.owed.clamp(0, gained as i64), has_added: unseen.is_some() };
+                entries.extend(unseen.into_iter().flatten());
+            }
+            if account != Account::default() {
+                self.accounts.insert(key, account);
+            }
+        }
+
+        // What no counter has claimed was dropped in a namespace that has ended, or that cannot be read.
+        let spare = std::mem::take(&mut self.spare);
+        for (kind, growths) in placeless {
+            let [added, spare] = [&added, &spare].map(|buffers| buffers.get(&kind).copied().unwrap_or(0));
+            entries
+                .extend(spread(seen(&growths).saturating_sub(added + spare), &growths, |site| site.clone()));
+            self.spare.insert(kind, added.saturating_sub(seen(&growths).saturating_sub(spare)));
+        }
+        entries
+    }
+}

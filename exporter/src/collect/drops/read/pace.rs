@@ -1,0 +1,40 @@
+//! Keeps a reading whose cost grows with the node to a small share of the time.
+
+use std::time::Duration;
+
+use crate::model::SECOND;
+
+/// It may take one part in this many.
+const PARTS: u64 = 100;
+/// It may run this far ahead of that, so that an incident's first readings are all taken.
+const CREDIT: u64 = 60 * SECOND;
+
+/// When the time that it has taken will have been earned.
+#[derive(Default)]
+pub struct Pace(u64);
+
+impl Pace {
+    pub fn allows(&self, now: u64) -> bool {
+        self.0 <= now + CREDIT
+    }
+
+    pub fn charge(&mut self, now: u64, taken: Duration) {
+        self.0 = self.0.max(now) + taken.as_nanos() as u64 * PARTS;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_reading_that_is_always_wanted_gets_a_hundredth_of_the_time() {
+        let mut pace = Pace::default();
+        let mut takes = |second: &u64| {
+            let is_allowed = pace.allows(second * SECOND);
+            is_allowed.then(|| pace.charge(second * SECOND, Duration::from_millis(200))).is_some()
+        };
+        let taken: Vec<u64> = (0..100).filter(&mut takes).collect();
+        assert_eq!(taken, [0, 1, 2, 3, 20, 40, 60, 80]);
+    }
+}

@@ -1,0 +1,67 @@
+//! `pilotlight drops`.
+
+use std::net::UdpSocket;
+
+use pilotlight_tests::{NetNamespace, Signal, start_one_shot};
+use serde_json::{Value, json};
+
+use super::traffic::*;
+
+#[test]
+fn the_command_splits_drops_by_port_owner_and_peer() {
+    let pod = NetNamespace::create();
+    let _server = deaf(&pod, "dnsmasq", "udp", 53);
+    flood("udp", pod.inner_address, 53, 20);
+    let mut command = start_one_shot(&[
+        "drops",
+        "--by",
+        "netns,reason,port,comm,peer",
+        "--cpu-per-core",
+        "off",
+        "-o",
+        "json",
+    ]);
+    flood("udp", pod.inner_address, 53, 300);
+    pod.enter(|| {
+        flood("udp", "::1", 53, 70);
+        UdpSocket::bind("127.0.0.7:0").unwrap().send_to(b"x", "127.0.0.1:5353").unwrap();
+    });
+    let result = command.stop(Signal::SIGINT).success().json();
+    let rows: Vec<&Value> =
+        result["drops"].as_array().unwrap().iter().filter(|row| row["netns"] == *pod.name).collect();
+    let lost = |peer: &str, count| json!({"netns": pod.name, "reason": "SOCKET_RCVBUFF", "port": "53", "comm": "dnsmasq", "peer": peer, "count": count});
+    let refused =
+        json!({"netns": pod.name, "reason": "NO_SOCKET", "port": "5353", "peer": "127.0.0.7", "count": 1});
+    assert_eq!(rows, [&lost(&pod.outer_address.to_string(), 300), &lost("::1", 70), &refused]);
+}
+
+#[test]
+fn with_a_target_the_command_shows_its_sockets_and_its_namespace_with_their_stacks() {
+    let [pod, other] = [(); 2].map(|()| NetNamespace::create());
+    let [(target, _), _neighbour] =
+        [("dnsmasq", 53), ("statsd", 8125)].map(|(name, port)| deaf(&pod, name, "udp", port));
+    let mut command =
+        start_one_shot(&["drops", "--stacks", "--cpu-per-core", "off", "--pid", &target.pid().to_string()]);
+    for (to, port, packets) in
+        [(&pod, 53, 100), (&pod, 8125, 100), (&pod, CLOSED_PORT, 500), (&other, CLOSED_PORT, 9)]
+    {
+        flood("udp", to.inner_address, port, packets);
+    }
+    let text = command.stop(Signal::SIGINT).success().stdout;
+    let (table, stacks) = text.split_once("\n\n").unwrap();
+    let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
+    let lost = socket_drops(&pod, 53).to_string();
+    assert_eq!(rows.len(), 3, "{text}");
+    assert_eq!(
+        [rows[1][0], rows[1][2], rows[2][0], rows[2][2]],
+        [&lost, "SOCKET_RCVBUFF", "500", "NO_SOCKET"],
+        "{text}"
+    );
+    assert!(
+        rows[0].ends_with(&["PROTOCOL", "PORT", "COMM"]) && rows[1].ends_with(&["udp", "53", "dnsmasq"]),
+        "{text}"
+    );
+    let stacks = pilotlight_tests::Folded::parse(stacks);
+    assert_eq!(stacks.count(|stack| stack.has("[udp:53 dnsmasq]")).to_string(), lost, "{text}");
+    assert_eq!(stacks.count(|stack| stack.comm == "[NO_SOCKET]"), 500, "{text}");
+}
