@@ -39,6 +39,9 @@ groups:
         annotations:
           summary: >-
             Pod {{ $labels.namespace }}/{{ $labels.pod }} loses {{ $value | humanize }} received packets a second
+            {{- with printf `topk(1, rate(pilotlight_socket_drops_total{instance=%q, namespace=%q, pod=%q, comm!=""}[2m]) > 0)` $labels.instance $labels.namespace $labels.pod | query -}}
+            {{ with first . }}, at {{ .Labels.protocol }}{{ with .Labels.port }}:{{ . }}{{ end }} of {{ .Labels.comm }}{{ end }}
+            {{- end }}
             {{- with printf `topk(1, sum by (reason) (rate(pilotlight_packet_drops_total{instance=%q, namespace=%q, pod=%q, direction="rx", class="loss"}[2m])))` $labels.instance $labels.namespace $labels.pod | query -}}
             , most to {{ first . | label "reason" }}
             {{- end }}
@@ -92,6 +95,113 @@ groups:
           runbook: docs/runbooks.md#pilotlightreceivecoresaturated
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
           stacks: http://{{ $labels.instance }}/debug/pprof/profile?since=10m&context=softirq&format=svg
+
+  - name: pilotlight-losses
+    rules:
+      # One pod's loss, or else that of the whole node. What a shaper drops or delays on purpose is left out.
+      - alert: PilotlightHeavyPacketLoss
+        expr: |
+          sum by (cluster, job, instance, node, namespace, pod) (rate(pilotlight_packet_drops_total{class="loss", reason!~"QDISC_.*|FQ_.*|NIC_ALLOWANCE_(BW_.*|PPS)"}[2m])) > 10000
+          or on (cluster, job, instance, node)
+          sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{class="loss", reason!~"QDISC_.*|FQ_.*|NIC_ALLOWANCE_(BW_.*|PPS)"}[2m])) > 10000
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
+            loses {{ $value | humanize }} packets a second
+          runbook: docs/runbooks.md#pilotlightheavypacketloss
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&format=svg
+
+      - alert: PilotlightConntrackDrops
+        expr: |
+          sum by (cluster, job, instance, node, reason) (rate(pilotlight_packet_drops_total{class="loss", reason=~"CONNTRACK_.*"}[2m])) > 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Conntrack on {{ or $labels.node $labels.instance }} drops {{ $value | humanize }} packets a second
+            ({{ $labels.reason }})
+          runbook: docs/runbooks.md#pilotlightconntrackdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
+
+      - alert: PilotlightConntrackNearlyFull
+        expr: |
+          max by (cluster, job, instance, node) (pilotlight_conntrack_entries / (pilotlight_conntrack_limit > 0)) > 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            A conntrack table on {{ or $labels.node $labels.instance }} is {{ $value | humanizePercentage }} full
+          runbook: docs/runbooks.md#pilotlightconntracknearlyfull
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+
+      # A qdisc slows TCP down by dropping some of its packets, so the floor is high.
+      - alert: PilotlightQdiscDrops
+        expr: |
+          sum by (cluster, job, instance, node, namespace, pod, interface) (rate(pilotlight_packet_drops_total{class="loss", reason=~"QDISC_.*|FQ_.*"}[2m])) > 2000
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
+            loses {{ $value | humanize }} packets a second in the qdisc of {{ $labels.interface }}
+          runbook: docs/runbooks.md#pilotlightqdiscdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&interface={{ $labels.interface | urlquery }}&direction=tx&format=svg
+
+      - alert: PilotlightNeighbourDrops
+        expr: |
+          sum by (cluster, job, instance, node, reason) (rate(pilotlight_packet_drops_total{class="loss", reason=~"NEIGH_.*"}[2m])) > 10
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ or $labels.node $labels.instance }} loses {{ $value | humanize }} packets a second for want of a
+            neighbour entry ({{ $labels.reason }})
+          runbook: docs/runbooks.md#pilotlightneighbourdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
+
+      # A mismatch tells the sender nothing. The others also come from path MTU discovery, which is normal.
+      - alert: PilotlightMtuDrops
+        expr: |
+          sum by (cluster, job, instance, node, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason="MTU_MISMATCH"}[2m])) > 1
+          or
+          sum by (cluster, job, instance, node, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason=~"PKT_TOO_BIG|FRAG.*"}[2m])) > 10
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
+            loses {{ $value | humanize }} packets a second to their size{{ with $labels.interface }} on {{ . }}{{ end }}
+            ({{ $labels.reason }})
+          runbook: docs/runbooks.md#pilotlightmtudrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
+
+      # The losses that no other rule covers.
+      - alert: PilotlightTxDrops
+        expr: |
+          sum by (cluster, job, instance, node, reason) (rate(pilotlight_packet_drops_total{class="loss", direction!="rx", reason!~"QDISC_.*|FQ_.*|NEIGH_.*|CONNTRACK_.*|MTU_MISMATCH|PKT_TOO_BIG|FRAG.*"}[2m])) > 10
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ or $labels.node $labels.instance }} loses {{ $value | humanize }} outgoing packets a second
+            {{- with $labels.reason }} ({{ . }}){{ end }}
+          runbook: docs/runbooks.md#pilotlighttxdrops
+          dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&reason={{ $labels.reason }}&format=svg
 
   # While one of these fires, the silence of the alerts above proves nothing.
   - name: pilotlight-blind

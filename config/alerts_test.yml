@@ -63,6 +63,122 @@ tests:
               dashboard: /d/pilotlight-receive?var-instance=b
               stacks: http://b/debug/pprof/drops?since=10m&class=loss&format=svg
 
+  - name: each kind of loss that is not at a receive queue has an alert of its own
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="CONNTRACK_FULL", direction="tx"}
+        values: 0+600000x30
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="QDISC_DROP", direction="tx", interface="veth1", namespace="dns", pod="cache-0"}
+        values: 0+600000x30
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="NEIGH_CREATEFAIL", direction="tx"}
+        values: 0+600000x30
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="MTU_MISMATCH", direction="tx", interface="veth1"}
+        values: 0+120x30
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="IP_OUTNOROUTES", direction="tx"}
+        values: 0+1200x30
+      - {series: 'pilotlight_conntrack_entries{instance="a"}', values: 90x30}
+      - {series: 'pilotlight_conntrack_limit{instance="a"}', values: 100x30}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: PilotlightConntrackDrops
+        exp_alerts:
+          - exp_labels: {instance: a, reason: CONNTRACK_FULL, severity: warning}
+            exp_annotations:
+              summary: Conntrack on a drops 10k packets a second (CONNTRACK_FULL)
+              runbook: docs/runbooks.md#pilotlightconntrackdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&reason=CONNTRACK_FULL&format=svg
+      - eval_time: 7m
+        alertname: PilotlightConntrackNearlyFull
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: A conntrack table on a is 90% full
+              runbook: docs/runbooks.md#pilotlightconntracknearlyfull
+              dashboard: /d/pilotlight-receive?var-instance=a
+      - eval_time: 7m
+        alertname: PilotlightQdiscDrops
+        exp_alerts:
+          - exp_labels: {instance: a, namespace: dns, pod: cache-0, interface: veth1, severity: warning}
+            exp_annotations:
+              summary: Pod dns/cache-0 loses 10k packets a second in the qdisc of veth1
+              runbook: docs/runbooks.md#pilotlightqdiscdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&interface=veth1&direction=tx&format=svg
+      - eval_time: 7m
+        alertname: PilotlightNeighbourDrops
+        exp_alerts:
+          - exp_labels: {instance: a, reason: NEIGH_CREATEFAIL, severity: warning}
+            exp_annotations:
+              summary: a loses 10k packets a second for want of a neighbour entry (NEIGH_CREATEFAIL)
+              runbook: docs/runbooks.md#pilotlightneighbourdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&reason=NEIGH_CREATEFAIL&format=svg
+      - eval_time: 7m
+        alertname: PilotlightMtuDrops
+        exp_alerts:
+          - exp_labels: {instance: a, reason: MTU_MISMATCH, interface: veth1, severity: warning}
+            exp_annotations:
+              summary: a loses 2 packets a second to their size on veth1 (MTU_MISMATCH)
+              runbook: docs/runbooks.md#pilotlightmtudrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&reason=MTU_MISMATCH&format=svg
+      - eval_time: 7m
+        alertname: PilotlightTxDrops
+        exp_alerts:
+          - exp_labels: {instance: a, reason: IP_OUTNOROUTES, severity: warning}
+            exp_annotations:
+              summary: a loses 20 outgoing packets a second (IP_OUTNOROUTES)
+              runbook: docs/runbooks.md#pilotlighttxdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&class=loss&reason=IP_OUTNOROUTES&format=svg
+
+  - name: three minutes of heavy loss in one pod are critical after two, and the pod's alert names the socket
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", namespace="dns", pod="cache-0"}
+        values: 0 0+3000000x3 9006000+6000x10
+      - series: pilotlight_socket_drops_total{instance="a", namespace="dns", pod="cache-0", protocol="udp", port="53", comm="dnsmasq"}
+        values: 0 0+3000000x3 9006000+6000x10
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: PilotlightHeavyPacketLoss
+        exp_alerts:
+          - exp_labels: {instance: a, namespace: dns, pod: cache-0, severity: critical}
+            exp_annotations:
+              summary: Pod dns/cache-0 loses 50k packets a second
+              runbook: docs/runbooks.md#pilotlightheavypacketloss
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
+      - {eval_time: 7m, alertname: PilotlightHeavyPacketLoss}
+      - eval_time: 9m
+        alertname: PilotlightPodRxDrops
+        exp_alerts:
+          - exp_labels: {instance: a, namespace: dns, pod: cache-0, severity: warning}
+            exp_annotations:
+              summary: Pod dns/cache-0 loses 100 received packets a second, at udp:53 of dnsmasq, most to SOCKET_RCVBUFF
+              runbook: docs/runbooks.md#pilotlightpodrxdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&pod=cache-0&format=svg
+
+  - name: heavy loss that is spread over pods is the node's
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", pod="p"}
+        values: 0+480000x5
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", pod="q"}
+        values: 0+480000x5
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: PilotlightHeavyPacketLoss
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: a loses 16k packets a second
+              runbook: docs/runbooks.md#pilotlightheavypacketloss
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
+
   - name: noise fires nothing
     interval: 1m
     input_series:
@@ -75,6 +191,13 @@ tests:
         values: 0+60000x30
       - series: pilotlight_packet_drops_total{instance="noise", reason="QDISC_DROP", direction="tx", class="loss", pod="p"}
         values: 0+60000x30
+      # Path MTU discovery, a peer that has just gone, and a table with room.
+      - series: pilotlight_packet_drops_total{instance="noise", reason="PKT_TOO_BIG", direction="rx", class="loss"}
+        values: 0+300x30
+      - series: pilotlight_packet_drops_total{instance="noise", reason="NEIGH_FAILED", direction="tx", class="loss"}
+        values: 0+300x30
+      - {series: 'pilotlight_conntrack_entries{instance="noise"}', values: 70x30}
+      - {series: 'pilotlight_conntrack_limit{instance="noise"}', values: 100x30}
       # Half of an idle node's packets: under the floor.
       - series: pilotlight_packet_drops_total{instance="idle", reason="SOCKET_RCVBUFF", direction="rx", class="loss", pod="p"}
         values: 0+300x30

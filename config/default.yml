@@ -34,7 +34,7 @@ drops:
   classes: {}                # such as {NO_SOCKET: loss}
   max_series: 300
   forget_after: 2m
-  zero_for: 0s               # with several scrapers, their interval
+  zero_for: 0s               # with several scrapers behind one proxy, their interval
 
 default_probes: true         # net_rx_action, keeping the stacks of calls slower than 1ms
 presets: []                  # `pilotlight check --list-presets` describes them

@@ -16,7 +16,7 @@ services:
     read_only: true
     environment: {CACHE_DIRECTORY: /var/cache/pilotlight}
     cap_drop: [ALL]
-    cap_add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE, SYS_NICE]
+    cap_add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE, SYS_NICE, NET_ADMIN]
     security_opt: ["apparmor=unconfined", "label=type:spc_t", "no-new-privileges=true"]
     volumes:
       - ./pilotlight:/etc/pilotlight:ro

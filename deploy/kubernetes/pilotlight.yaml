@@ -123,7 +123,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE, SYS_NICE]
+              add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE, SYS_NICE, NET_ADMIN]
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}

@@ -204,7 +204,7 @@ func TestEveryPanelHasDataInALiveRun(t *testing.T) {
 				values := resolveVariables(t, board, e, p)
 				for _, annotation := range board.Annotations.List {
 					// Nothing is an estimate in this run, so this only finds the series that would say so.
-					p.waitFor(t, strings.Replace(values.fill(t, annotation.Expr), "< 1", "== 1", 1))
+					p.waitFor(t, strings.Replace(values.fill(t, annotation.Expr), "> 0", ">= 0", 1))
 				}
 				for _, panel := range board.Panels {
 					for _, query := range panel.Targets {

@@ -27,10 +27,11 @@ fn the_metrics_page_matches_a_live_scrape() {
         std::process::id(),
         free_address()
     ));
-    let metrics = eventually("a drop and an event", || {
-        UdpSocket::bind("127.0.0.1:0").unwrap().send_to(b"x", "127.0.0.1:9").unwrap();
+    let unread = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let metrics = eventually("a loss and an event", || {
+        (0..100).for_each(|_| drop(unread.send_to(&[0; 8000], unread.local_addr().unwrap())));
         let metrics = exporter.metrics();
-        ["pilotlight_events_total", "pilotlight_packet_drops_total"]
+        ["pilotlight_events_total", "pilotlight_socket_drops_total"]
             .iter()
             .all(|name| metrics.sum(name, &[]) > 0.0)
             .then_some(metrics)
@@ -89,7 +90,7 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
 #[test]
 fn every_flag_is_in_the_manual() {
     let manual: String = pages().into_iter().map(|(_, text)| text).collect();
-    for command in ["serve", "check", "profile cpu", "latency", "lines", "events"] {
+    for command in ["serve", "check", "drops", "profile cpu", "latency", "lines", "events"] {
         let arguments: Vec<_> = command.split(' ').chain(["--help"]).collect();
         let help = run_pilotlight(&arguments).success().stdout;
         let flags = help.lines().filter(|line| line.trim_start().starts_with('-')).map(|line| {

@@ -5,6 +5,10 @@ mod drops_anywhere;
 use std::{collections::BTreeSet, net::UdpSocket, process::Command, thread};
 
 use drops_anywhere::traffic::*;
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    socket::{setsockopt, sockopt::RcvBuf},
+};
 use pilotlight_tests::{
     Exporter, NetNamespace, PATIENCE, Process, Signal, checkout, eventually_within, http, pilotlight_binary,
     sh, wait_until, workload,
@@ -145,6 +149,33 @@ mod alone {
             sh(&format!("for each in $(seq 100); do unshare --net sh -c '{visit}'; done"));
             wait_until("the round's drops", || counted() == f64::from(round) * 2500.0);
         }
+    }
+
+    #[test]
+    fn more_sockets_than_the_kernels_table_holds_are_all_counted() {
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        let exporter = Exporter::start(&exact(""));
+        let pod = NetNamespace::create();
+        let sockets: Vec<_> =
+            pod.enter(|| (1000..3500).map(|port| UdpSocket::bind(("127.0.0.1", port)).unwrap()).collect());
+        for socket in &sockets {
+            setsockopt(socket, RcvBuf, &1).unwrap();
+        }
+        pod.enter(|| {
+            let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
+            let packets = (1000..3500).flat_map(|port| [port; 5]);
+            packets.for_each(|port| drop(sender.send_to(&[0; 4000], ("127.0.0.1", port))));
+        });
+        let lost = kernel_counter(&pod, "UdpRcvbufErrors");
+        assert!(lost >= 2500.0);
+        await_sum(&exporter, DROPS, &[("netns", &pod.name)], || lost);
+        let metrics = exporter.metrics();
+        assert!(
+            metrics.sum(SOCKET_DROPS, &[("protocol", "udp")]) >= lost
+                && metrics.matching(SOCKET_DROPS, &[]).len() <= 150 + 2
+        );
+        assert_eq!(metrics.sum("pilotlight_lost_total", &[("reason", "table_full")]), 0.0);
     }
 
     /// Every pod has harmless drops and losses on both of its interfaces, more than there are series for.

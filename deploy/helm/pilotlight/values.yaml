@@ -31,8 +31,8 @@ auth:
 # docs/kernels.md says what each is for.
 capabilities: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
 # Granted too if SYS_ADMIN is. They keep a probed binary from being rewritten under its breakpoints,
-# and the rings drained on an overloaded node.
-extraCapabilities: [LEASE, SYS_NICE]
+# the rings drained on an overloaded node, and conntrack's statistics readable on Ubuntu's kernels.
+extraCapabilities: [LEASE, SYS_NICE, NET_ADMIN]
 
 # The volume for downloads from debuginfod, which take up to 3GiB. By default, an emptyDir.
 cacheVolume: {}

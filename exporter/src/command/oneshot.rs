@@ -1,6 +1,7 @@
 //! What the one-shot commands share: targets, when to stop, and the CPU limit.
 
 use std::{
+    env,
     io::{ErrorKind, Write, stdout},
     mem,
     sync::{
@@ -12,7 +13,8 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
+use console::Term;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
@@ -142,9 +144,16 @@ impl Run {
         };
         log::notice(format_args!("running: {doing}, {until}"));
         log::flush();
-        // indicatif draws only on a terminal; a command's own output would be drawn over.
-        let progress =
-            if self.command.is_some() { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+        // A command's own output would be drawn over. Left to itself, indicatif would also need `TERM`.
+        let terminal = Term::buffered_stderr();
+        let is_shown =
+            self.command.is_none() && terminal.is_term() && env::var_os("TERM") != Some("dumb".into());
+        let target = if is_shown {
+            ProgressDrawTarget::term_like(Box::new(terminal))
+        } else {
+            ProgressDrawTarget::hidden()
+        };
+        let progress = ProgressBar::with_draw_target(None, target);
         progress.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
         self.command.iter_mut().try_for_each(Held::release)?;
         let start = Instant::now();

@@ -35,8 +35,8 @@ pub struct Drops {
     pub max_series: Count<20, 100_000>,
     /// How long the series of an interface that has vanished are kept.
     pub forget_after: Span,
-    /// How long a new series of losses stays 0 after it is first read. With more than one scraper
-    /// or sink, set it to their longest interval, so that each sees the first burst.
+    /// How long a new series of losses stays 0 after a scraper first reads it. If several scrapers
+    /// look alike, as behind a proxy, set it to their longest interval, so that each sees the first burst.
     pub zero_for: Span,
 }
 

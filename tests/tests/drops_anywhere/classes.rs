@@ -1,8 +1,8 @@
 //! Incidents of real nodes: each is a loss with a place, or is none.
 
-use std::{net::UdpSocket, process::Command};
+use std::net::UdpSocket;
 
-use pilotlight_tests::{Exporter, NetNamespace, Process, run, sh, wait_until, workload};
+use pilotlight_tests::{Exporter, NetNamespace, Process, sh, wait_until};
 
 use super::traffic::*;
 
@@ -88,18 +88,24 @@ fn a_packet_too_large_to_forward_and_fragments_that_time_out_are_losses() {
     await_sum(&exporter, DROPS, &loss(&pod, "FRAG_REASM_TIMEOUT"), || 12.0);
 }
 
-/// With GRO a veth has a ring. Its thread cannot run while the sender keeps their CPU.
+/// With GRO a veth has a ring of 256 slots, which cannot be emptied while one buffer's segments are sent.
 #[test]
 fn a_full_veth_ring_is_a_loss() {
+    const THOUSAND_SEGMENTS: &str = "import socket, struct
+PACKET_VNET_HDR, NEEDS_CHECKSUM, TCP_IPV4 = 15, 1, 1
+own = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+own.setsockopt(263, PACKET_VNET_HDR, 1)
+offload = struct.pack('BBHHHH', NEEDS_CHECKSUM, TCP_IPV4, 54, 50, 34, 16)
+headers = struct.pack('!12xH BxH4xBB10x 12xB7x', 0x800, 0x45, 50040, 64, 6, 0x50)
+own.sendto(offload + headers + bytes(50000), ('from', 0x800))";
     let exporter = Exporter::start(&exact(""));
     let pod = NetNamespace::create();
     pod.sh("ip link add from type veth peer name ring; echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
-         ethtool -K from tso off; ethtool -K ring gro on; ip link set from up; ip link set ring up
-         echo 1 >/sys/class/net/ring/threaded
-         for thread in $(pgrep '^napi/ring-'); do taskset -p 1 $thread; done");
-    run(pod.command(workload("traffic")).args(["frames", "from", "ring", "2000"])).success();
+         ethtool -K from tso off; ethtool -K ring gro on; ip link set from up; ip link set ring up");
+    wait_until("the link", || pod.sh("ip link show from").contains("state UP"));
+    pod.command("python3").args(["-c", THOUSAND_SEGMENTS]).status().unwrap();
     let refused: f64 = pod.sh("cat /sys/class/net/from/statistics/tx_dropped").trim().parse().unwrap();
-    assert!(refused > 0.0);
+    assert_eq!(refused, 1000.0 - 256.0);
     await_sum(&exporter, DROPS, &loss(&pod, "VETH_RING_FULL"), || refused);
 }
 
@@ -112,8 +118,7 @@ print('capturing', flush=True)
 time.sleep(600)";
     let exporter = Exporter::start(&exact(""));
     let pod = NetNamespace::create();
-    let mut captures =
-        Process::spawn(Command::new("ip").args(["netns", "exec", &pod.name, "python3", "-c", CAPTURES]));
+    let mut captures = Process::spawn(pod.command("python3").args(["-c", CAPTURES]));
     captures.wait_for_stdout("capturing");
     pod.enter(|| {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();

@@ -1,8 +1,8 @@
 //! `pilotlight drops`.
 
-use std::net::UdpSocket;
+use std::{net::UdpSocket, process::Command};
 
-use pilotlight_tests::{NetNamespace, Signal, start_one_shot};
+use pilotlight_tests::{NetNamespace, Process, Signal, pilotlight_binary, start_one_shot, wait_until};
 use serde_json::{Value, json};
 
 use super::traffic::*;
@@ -64,4 +64,27 @@ fn with_a_target_the_command_shows_its_sockets_and_its_namespace_with_their_stac
     let stacks = pilotlight_tests::Folded::parse(stacks);
     assert_eq!(stacks.count(|stack| stack.has("[udp:53 dnsmasq]")).to_string(), lost, "{text}");
     assert_eq!(stacks.count(|stack| stack.comm == "[NO_SOCKET]"), 500, "{text}");
+}
+
+#[test]
+fn on_a_terminal_the_command_shows_a_table_while_it_runs() {
+    let pod = NetNamespace::create();
+    let (server, _) = deaf(&pod, "dnsmasq", "udp", 53);
+    let line = format!("exec {} drops --by port,comm --pid {}", pilotlight_binary().display(), server.pid());
+    let mut terminal = Process::spawn(
+        Command::new("script")
+            .args(["--quiet", "--return", "--command", &line, "/dev/null"])
+            .env_remove("TERM"),
+    );
+    terminal.wait_for_stdout("pilotlight: running");
+    flood("udp", pod.inner_address, 53, 100);
+    wait_until("the live table", || {
+        let lost = socket_drops(&pod, 53).to_string();
+        terminal
+            .stdout()
+            .lines()
+            .any(|line| line.contains("53    dnsmasq") && line.split_whitespace().next() == Some(&lost))
+    });
+    terminal.send_line("\x03");
+    terminal.wait().success();
 }

@@ -2,8 +2,9 @@
 
 mod nics;
 
-use std::net::UdpSocket;
+use std::net::{TcpListener, TcpStream, UdpSocket};
 
+use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use pilotlight_tests::{Exporter, NetNamespace, Undo, assert_in_guest, sh, wait_until};
 
 use crate::drops_anywhere::traffic::*;
@@ -16,6 +17,13 @@ fn set(name: &str, value: &str) -> Undo {
     undo
 }
 
+/// The sum over the CPUs, in a file of `/proc/net/stat`.
+fn column(table: &str, name: &str) -> f64 {
+    let place = table.split_whitespace().position(|own| own == name).unwrap();
+    let counts = table.lines().skip(1).map(|line| line.split_whitespace().nth(place).unwrap());
+    counts.map(|count| f64::from(u32::from_str_radix(count, 16).unwrap())).sum()
+}
+
 #[test]
 fn a_full_conntrack_table_is_a_loss_and_a_rules_drops_stay_policy() {
     let pod = NetNamespace::create();
@@ -26,20 +34,14 @@ fn a_full_conntrack_table_is_a_loss_and_a_rules_drops_stay_policy() {
     ));
     let _limit = set("net.netfilter.nf_conntrack_max", "64");
     let exporter = by_default();
-    let listener = pod.enter(|| std::net::TcpListener::bind((pod.inner_address, 0)).unwrap());
+    let listener = pod.enter(|| TcpListener::bind((pod.inner_address, 0)).unwrap());
     let _flows: Vec<_> = (0..64)
-        .map(|_| {
-            (
-                std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap(),
-                listener.accept().unwrap(),
-            )
-        })
+        .map(|_| (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap()))
         .collect();
     send(pod.inner_address, CLOSED_PORT, 500);
     send(pod.inner_address, FILTERED_PORT, 30);
 
-    let refused = pod.sh("awk 'NR > 1 { print $11 }' /proc/net/stat/nf_conntrack");
-    assert_eq!(refused.lines().map(|count| u32::from_str_radix(count, 16).unwrap()).sum::<u32>(), 500);
+    assert_eq!(column(&pod.sh("cat /proc/net/stat/nf_conntrack"), "drop"), 500.0);
     let here = ("netns", pod.name.as_str());
     await_sum(
         &exporter,
@@ -62,6 +64,7 @@ fn sockets_that_are_out_of_memory_have_their_place_and_their_owner() {
     let exporter = by_default();
     let pod = NetNamespace::create();
     let socket = pod.enter(|| UdpSocket::bind("0.0.0.0:514").unwrap());
+    setsockopt(&socket, RcvBufForce, &(64 << 20)).unwrap();
     let _limit = set("net.ipv4.udp_mem", "1 1 1");
     wait_until("UDP to run out of memory", || {
         let sender = UdpSocket::bind("0.0.0.0:0").unwrap();
@@ -78,7 +81,6 @@ fn sockets_that_are_out_of_memory_have_their_place_and_their_owner() {
         &[("netns", &pod.name), ("port", "514"), ("comm", comm.trim())],
         || socket_drops(&pod, 514),
     );
-    drop(socket);
 }
 
 #[test]
@@ -87,17 +89,14 @@ fn a_full_neighbour_table_is_a_loss() {
     let pod = NetNamespace::create();
     pod.sh(&format!("ip route add 198.19.254.0/24 dev {}", pod.inner_interface));
     let _limit = set("net.ipv4.neigh.default.gc_thresh3", "1");
-    let refused = pod.enter(|| {
-        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-        (1..=50)
-            .filter(|&host| socket.send_to(b"x", (std::net::Ipv4Addr::new(198, 19, 254, host), 9)).is_err())
-            .count()
-    });
-    assert!(refused >= 40, "{refused}");
+    let before = column(&sh("cat /proc/net/stat/arp_cache"), "table_fulls");
+    pod.enter(|| (1..=50).for_each(|host| send([198, 19, 254, host].into(), CLOSED_PORT, 1)));
+    let refused = column(&sh("cat /proc/net/stat/arp_cache"), "table_fulls") - before;
+    assert!(refused >= 40.0, "{refused}");
     await_sum(
         &exporter,
         DROPS,
         &[("netns", &pod.name), ("reason", "NEIGH_CREATEFAIL"), ("class", "loss")],
-        || refused as f64,
+        || refused,
     );
 }

@@ -106,6 +106,7 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     });
     assert!(stacks.share(|stack| stack.has_chain(&["_start", "main", "outer"])) > 0.5, "{stacks}");
 
+    sh("modprobe nf_conntrack");
     let (prometheus, _rules) = prometheus_of_the_operator(address);
     let network = format!("--net=/proc/{}/ns/net", sh("pgrep --exact shop").trim());
     let mut listener = Process::spawn(Command::new("nsenter").args([&network, "python3", "-c", DEAF_SOCKET]));
@@ -125,6 +126,7 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
         "{summary}"
     );
     assert_eq!(alert["labels"]["node"], "guest");
+    prometheus.wait_for("pilotlight_socket_drops_total{pod='shop', port='5000', comm='python3'} > 0");
     prometheus.wait_for("pilotlight_rx_offered_packets_total{pod='shop', interface='eth0'} > 300");
     let groups = prometheus.api("/api/v1/rules")["groups"].take();
     let mut rules = groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap());

@@ -41,7 +41,7 @@ pub type Classes = BTreeMap<String, Class>;
 /// Reasons that are alike. A `*` stands for any rest. With no direction, the packet's fields decide.
 type Group = (Class, &'static str, Option<Direction>, &'static str);
 
-/// The first group that names a reason holds. docs/drops.md lists the same classes.
+/// The first group that names a reason holds. docs/drop-reasons.md lists the same classes.
 const GROUPS: [Group; 16] = [
     (Loss, "nic", TX, "NIC_ALLOWANCE_BW_OUT NIC_ALLOWANCE_LINKLOCAL"),
     (Loss, "nic", RX, "NIC_*"),
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn the_manual_gives_each_reason_its_class() {
-        let manual = include_str!("../../../../docs/drops.md");
+        let manual = include_str!("../../../../docs/drop-reasons.md");
         for (class, .., names) in GROUPS {
             let start = format!("| `{}` |", class.name());
             let row = manual.lines().find(|line| line.starts_with(&start)).expect("a row for the class");

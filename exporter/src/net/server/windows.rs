@@ -10,7 +10,7 @@ use super::{
 use crate::{export::windows, model::Increase};
 
 /// The labels that counters have, and stacks do not.
-const COUNTER_LABELS: [&str; 5] = ["cpu", "function", "name", "overflow", "uplink"];
+const COUNTER_LABELS: [&str; 3] = ["cpu", "name", "uplink"];
 
 /// With no range, all that is kept.
 pub fn answer(server: &Server, mut query: Query, gzip: bool) -> Outcome {

@@ -130,6 +130,27 @@ fn when_the_load_ends_the_estimate_stops_and_counts_become_exact_again() {
 }
 
 #[test]
+fn the_time_of_estimates_is_there_for_a_scrape_that_comes_after_them() {
+    for mut machine in machines() {
+        let hot = machine.probe(costing(0.0));
+        let (mut seen, mut truth) = (Vec::new(), 0.0);
+        for (rate, seconds) in [(0.0, 5), (0.5e6, 10), (0.0, 15), (0.0, 5)] {
+            hot.function.lock().rate = rate;
+            for _ in 0..seconds * 10 {
+                machine.run(0.1, [&hot]);
+                truth += if hot.hook.coverage() < 1.0 { 0.1 } else { 0.0 };
+            }
+            seen.push(machine.scrape("pilotlight_estimated_seconds_total", "0").unwrap());
+        }
+        assert!(
+            seen[0] == 0.0 && seen[1] > 8.0 && seen[2] == seen[3] && (seen[3] - truth).abs() < 0.2,
+            "{seen:?}, {truth}"
+        );
+        assert_eq!(machine.scrape(COVERAGE, "0"), Some(1.0));
+    }
+}
+
+#[test]
 fn many_hooks_share_each_cpu_and_the_machine_while_a_quiet_one_stays_exact() {
     for mut machine in machines() {
         machine.budget.set_limits(&limits(Some(PER_CORE), Some(0.03)));

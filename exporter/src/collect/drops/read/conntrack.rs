@@ -70,3 +70,30 @@ fn numbers<const N: usize>(message: &[u8], kinds: [u16; N]) -> Result<[u32; N]> 
     }
     Ok(numbers)
 }
+
+#[cfg(test)]
+mod root_tests {
+    use std::{fs, net::UdpSocket, process::Command, thread};
+
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+    use crate::host::Host;
+
+    #[test]
+    fn netlink_and_the_file_both_give_a_new_namespaces_flows_and_invalid_packets() {
+        let inside = || {
+            unshare(CloneFlags::CLONE_NEWNET).unwrap();
+            let setup = "ip link set lo up
+                nft 'add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in ct state new'
+                python3 -c 'from socket import *; [socket(type=SOCK_RAW, proto=6).sendto(b\"x\", (\"127.0.0.1\", 0)) for _ in range(3)]'";
+            assert!(Command::new("sh").args(["-ec", setup]).status().unwrap().success());
+            let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+            (1..=7).for_each(|port| drop(socket.send_to(b"x", ("127.0.0.1", port))));
+            let file = fs::read_to_string(Host::own().proc(format!("thread-self/net/{FILE}"))).unwrap();
+            (ask(&Netlink::netfilter().unwrap()).unwrap(), parse(&file).unwrap())
+        };
+        let (asked, read) = thread::spawn(inside).join().unwrap();
+        assert!(asked == read && read.entries == 7 && read.invalid >= 3, "{asked:?} {read:?}");
+    }
+}
