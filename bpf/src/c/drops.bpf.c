@@ -200,7 +200,6 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 					struct victim *victim)
 {
 	struct sk_buff *skb = (void *)ctx[0];
-	struct net_device *dev = skb->dev;
 	u32 arrived_by = skb->skb_iif;
 
 	key->ifindex = arrived_by;
@@ -216,6 +215,8 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 			return;
 		}
 	}
+	struct net_device *dev = skb->dev;
+
 	if (dev && is_device(dev)) {
 		set_namespace(key, victim, dev->nd_net.net);
 		key->ifindex = dev->ifindex;
@@ -283,9 +284,20 @@ static __always_inline void coarsen(struct site_key *key, u64 sites)
 	}
 }
 
-static __noinline struct site_names *add_site(struct site_key *key, struct victim *victim, struct flow *flow,
-					      u64 location)
+/* What is known of a drop whose site is not in the cache. */
+struct drop {
+	struct site_key key;
+	struct victim victim;
+	struct flow flow;
+	u64 location;
+};
+
+static __noinline struct site_names *add_site(struct drop *drop)
 {
+	struct site_key *key = &drop->key;
+	struct victim *victim = &drop->victim;
+	/* The call may be a function's last instruction, and its return address the next one's first. */
+	u64 location = drop->location - 1;
 	static const char symbol_format[] = "%ps";
 	struct control *control = get_control();
 	struct site_names site = {}, *known;
@@ -297,7 +309,7 @@ static __noinline struct site_names *add_site(struct site_key *key, struct victi
 	if (known)
 		return known;
 	if (key->peer)
-		__builtin_memcpy(site.peer, flow->peer, sizeof(site.peer));
+		__builtin_memcpy(site.peer, drop->flow.peer, sizeof(site.peer));
 	/* Without a namespace, nothing shows that the port is not ephemeral. */
 	site.port_is_in_ephemeral_range = true;
 	if (victim->net && !(key->flags & SITE_OVERFLOW)) {
@@ -313,8 +325,6 @@ static __noinline struct site_names *add_site(struct site_key *key, struct victi
 		site.slot = __sync_fetch_and_add(&control->fresh_slot, 1);
 	if (site.slot >= max_sites)
 		return NULL;
-	/* The call may be a function's last instruction, and its return address the next one's first. */
-	location -= 1;
 	bpf_snprintf((char *)site.function, sizeof(site.function), symbol_format, &location, sizeof(location));
 	/* Another CPU may have added the site meanwhile. */
 	if (bpf_map_update_elem(&sites, key, &site, BPF_NOEXIST))
@@ -329,17 +339,24 @@ static __always_inline s64 find_slot(struct cpu_row *row, struct site_key *key, 
 				     struct flow *flow, u64 location)
 {
 	struct cached_site *cached = &row->cache[(key->reason ^ key->netns ^ key->port) % CACHED_SITES];
-	u64 words[4];
+	/* Composed as a little-endian processor lays the key out. Loading what smaller stores wrote would stall. */
+	u64 words[] = {
+		key->location | (u64)key->reason << 32,
+		key->netns | (u64)key->ifindex << 32,
+		key->cgroup | (u64)key->port << 32 | (u64)key->protocol << 48 | (u64)key->flags << 56,
+		key->peer,
+	};
 
-	__builtin_memcpy(words, key, sizeof(words));
 	if ((cached->key[0] ^ words[0]) | (cached->key[1] ^ words[1]) | (cached->key[2] ^ words[2]) |
 	    (by_peer ? cached->key[3] ^ words[3] : 0)) {
-		struct site_names *site = bpf_map_lookup_elem(&sites, key) ?: add_site(key, victim, flow, location);
+		/* A copy, so that until here the compiler can keep the parts in registers. */
+		struct drop drop = { *key, *victim, *flow, location };
+		struct site_names *site = bpf_map_lookup_elem(&sites, &drop.key) ?: add_site(&drop);
 
 		if (!site)
 			return -1;
 		/* A key that was coarsened is cached as that, so a drop with the full one looks again. */
-		__builtin_memcpy(cached->key, key, sizeof(*key));
+		__builtin_memcpy(cached->key, &drop.key, sizeof(drop.key));
 		cached->slot = site->slot;
 	}
 	return cached->slot;
@@ -412,7 +429,8 @@ int count_drop(u64 *ctx)
 		return 0;
 	}
 	count->packets += packets;
-	count->joined += packets - 1;
+	if (packets > 1)
+		count->joined += packets - 1;
 	if (stack_source && (s32)((u32)count->packets - count->due) >= 0)
 		take_stack(ctx, slot, count);
 	return 0;
