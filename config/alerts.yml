@@ -51,7 +51,7 @@ groups:
 
       - alert: PilotlightBacklogOverflow
         expr: |
-          sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{stage="backlog", class="loss"}[2m])) > 1
+          sum by (cluster, job, instance, node) (rate(pilotlight_packet_drops_total{stage="backlog", class="loss", reason!~"VETH_RING_FULL|TUNNEL_BACKLOG"}[2m])) > 1
         for: 5m
         labels:
           severity: warning
@@ -145,7 +145,7 @@ groups:
       - alert: PilotlightQdiscDrops
         expr: |
           sum by (cluster, job, instance, node, namespace, pod, interface) (rate(pilotlight_packet_drops_total{class="loss", reason=~"QDISC_.*|FQ_.*"}[2m])) > 2000
-        for: 5m
+        for: 2m
         labels:
           severity: warning
         annotations:

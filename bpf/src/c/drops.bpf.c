@@ -248,7 +248,11 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 static __always_inline void add_details(struct sk_buff *skb, struct site_key *key, struct victim *victim,
 					struct flow *flow)
 {
-	u32 wanted = key->reason < sizeof(reason_flags) ? reason_flags[key->reason] : 0;
+	u64 reason = key->reason;
+
+	/* The verifier must see the test on the register that indexes. */
+	barrier_var(reason);
+	u32 wanted = reason < sizeof(reason_flags) ? reason_flags[reason] : 0;
 
 	if ((wanted & REASON_NETFILTER) && bpf_core_field_exists(skb->_nfct) && !skb->_nfct)
 		key->flags |= SITE_UNTRACKED;

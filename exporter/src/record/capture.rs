@@ -36,6 +36,10 @@ impl Capture {
         (Self { span, tally: Tally::new(kind), counts: is_counted.then(Counts::default), reply }, receiver)
     }
 
+    pub fn kind(&self) -> ProfileKind {
+        self.tally.kind
+    }
+
     /// Offers what was counted between two readings.
     pub fn offer_counted(&mut self, kind: ProfileKind, between: &Range<u64>, counted: &[Counted]) {
         let is_wanted = kind == self.tally.kind && self.span.contains(&between.start);

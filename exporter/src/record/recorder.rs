@@ -117,6 +117,11 @@ impl Recorder {
         self.captures.lock().iter_mut().for_each(|capture| capture.offer_counted(kind, between, counted));
     }
 
+    /// Whether a capture of this kind is in progress.
+    pub fn is_capturing(&self, kind: ProfileKind) -> bool {
+        self.captures.lock().iter().any(|capture| capture.kind() == kind)
+    }
+
     /// Says that every stack up to `time` has been added.
     pub fn stacks_complete(&self, time: u64) {
         let mut schedule = self.schedule.lock();

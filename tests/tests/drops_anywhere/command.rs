@@ -78,12 +78,11 @@ fn on_a_terminal_the_command_shows_a_table_while_it_runs() {
     );
     terminal.wait_for_stdout("pilotlight: running");
     flood("udp", pod.inner_address, 53, 100);
+    let lost = socket_drops(&pod, 53).to_string();
     wait_until("the live table", || {
-        let lost = socket_drops(&pod, 53).to_string();
-        terminal
-            .stdout()
-            .lines()
-            .any(|line| line.contains("53    dnsmasq") && line.split_whitespace().next() == Some(&lost))
+        let screen = terminal.stdout();
+        let words: Vec<_> = screen.split_whitespace().collect();
+        words.windows(4).any(|row| [row[0], row[2], row[3]] == [&lost, "53", "dnsmasq"])
     });
     terminal.send_line("\x03");
     terminal.wait().success();

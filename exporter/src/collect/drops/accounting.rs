@@ -110,14 +110,14 @@ impl Accounting {
         if self.tracer.is_some() { NAMING } else { UNASKED }
     }
 
-    /// Brings the ledger up to date.
-    pub fn refresh(&mut self, purpose: Purpose) {
+    /// Brings the ledger up to date for a scrape or `/status`.
+    pub fn refresh(&mut self) {
         let now = self.context.host.clock.now();
-        let is_fresh = |(_, ended, taken_for)| {
-            (purpose, taken_for) == (Purpose::Request, Purpose::Request) && now - ended <= FRESH
-        };
-        if !self.last_reading.is_some_and(is_fresh) {
-            self.read(purpose);
+        if !self
+            .last_reading
+            .is_some_and(|(_, ended, purpose)| purpose == Purpose::Request && now - ended <= FRESH)
+        {
+            self.read(Purpose::Request);
         }
     }
 

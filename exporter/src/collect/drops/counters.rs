@@ -83,7 +83,8 @@ pub static COUNTED: [Counted; 18] = [
 /// The drops of `softnet_stat`, which are the whole machine's.
 pub static BACKLOG: Counted = counted("CPU_BACKLOG", "*", &[], &[]);
 /// The drops of an interface's qdisc.
-pub static QDISC: Counted = counted("QDISC_DROP QDISC_DROP_* FQ_*", "*", &[], &[]);
+pub static QDISC: Counted =
+    counted("QDISC_DROP QDISC_DROP_* QDISC_OVERLIMIT QDISC_CONGESTED FQ_*", "*", &[], &[]);
 
 /// A namespace's buffers for each of [`COUNTED`] that was read.
 pub type Counters = [Option<u64>; COUNTED.len()];

@@ -88,13 +88,6 @@ impl Drops {
             closed => closed.insert(Accounting::open(&self.context)?).configure(settings, detail),
         }
     }
-
-    fn read(&mut self, purpose: Purpose) {
-        if let Some(accounting) = &mut self.accounting {
-            accounting.refresh(purpose);
-        }
-        self.net_rx.refresh();
-    }
 }
 
 impl Collector for Drops {
@@ -136,11 +129,15 @@ impl Collector for Drops {
     }
 
     fn refresh(&mut self) {
-        self.read(Purpose::Request);
+        self.accounting.iter_mut().for_each(Accounting::refresh);
+        self.net_rx.refresh();
     }
 
     fn refresh_for_window(&mut self) {
-        self.read(Purpose::Routine);
+        let purpose =
+            if self.context.recorder.is_capturing(PROFILE) { Purpose::Request } else { Purpose::Routine };
+        self.accounting.iter_mut().for_each(|accounting| drop(accounting.read(purpose)));
+        self.net_rx.refresh();
     }
 
     fn metrics(&self, out: &mut Metrics) {

@@ -217,6 +217,8 @@ pub struct ConntrackCounts {
 pub struct QdiscCounts {
     pub index: u32,
     pub interface: String,
+    /// A qdisc that replaces another has a new one, unless it is told which to take.
+    pub handle: u32,
     pub drops: u32,
 }
 

@@ -72,7 +72,7 @@ const BY_FUNCTION: [(&str, When, &str); 31] = [
 ];
 
 /// For drops with a reason: the reasons, the functions, and the better name; or with none, the same.
-const BY_REASON: [(&str, &str, When, Option<&str>); 7] = [
+const BY_REASON: [(&str, &str, When, Option<&str>); 8] = [
     // A raw socket gets a copy of each packet, as a capture does.
     ("SOCKET_RCVBUFF PROTO_MEM SKB_CSUM", "raw*", Always, Some("RAW_SOCKET_COPY")),
     // A stray segment in a handshake.
@@ -82,6 +82,7 @@ const BY_REASON: [(&str, &str, When, Option<&str>); 7] = [
     ("NO_TX_TARGET TUNNEL_TXINFO", "*", Unicast, None),
     // An interface without a carrier has a qdisc that drops everything.
     ("QDISC_DROP RECURSION_LIMIT", "*", DeviceUp, None),
+    ("CAKE_FLOOD DUALPI2_STEP_DROP", "*", Always, Some("QDISC_DROP")),
     ("QUEUE_PURGE", "wg_packet_purge_staged_packets", Always, Some("TUNNEL_TX_FAILED")),
 ];
 

@@ -24,8 +24,9 @@ impl SitePools {
 /// A drop belongs to its victim, and not to the task that it interrupted.
 pub fn counted(dropped: &Dropped, node: &str) -> Counted {
     let workload = dropped.victim.as_ref().map(|victim| victim.workload.clone()).unwrap_or_default();
+    // The pod is that of the metric, whoever holds the socket.
     let mut labels = workload.labels(if workload.pod.is_empty() { "kernel" } else { &workload.pod });
-    labels.extend(dropped.labels().iter());
+    labels.extend([("namespace", ""), ("pod", "")].into_iter().chain(dropped.labels().iter()));
     labels.extend([("node", node), ("overflow", if dropped.is_overflow { "true" } else { "" })]);
     let socket = dropped.socket.as_ref().map(|socket| {
         let port = socket.port.map(|port| format!(":{port}")).unwrap_or_default();

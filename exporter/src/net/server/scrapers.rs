@@ -156,7 +156,7 @@ mod tests {
     #[test]
     fn two_scrapers_behind_one_address_each_see_it_and_neither_again_after_reconnecting() {
         let (mut exporter, pair) = (Exporter::new(60, 0), [client(1), client(1)]);
-        pair.iter().for_each(|one| drop(exporter.scrape(50, one, PROMETHEUS)));
+        pair.iter().for_each(|one| _ = exporter.scrape(50, one, PROMETHEUS));
         assert_eq!(pair.each_ref().map(|one| exporter.scrape(65, one, PROMETHEUS)), [0.0, 0.0]);
         assert_eq!([&pair[0], &client(1)].map(|one| exporter.scrape(80, one, PROMETHEUS)), [5.0, 5.0]);
     }

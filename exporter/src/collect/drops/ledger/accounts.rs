@@ -130,8 +130,10 @@ impl Accounts {
         let spare = std::mem::take(&mut self.spare);
         for (kind, growths) in placeless {
             let [added, spare] = [&added, &spare].map(|buffers| buffers.get(&kind).copied().unwrap_or(0));
-            entries
-                .extend(spread(seen(&growths).saturating_sub(added + spare), &growths, |site| site.clone()));
+            entries.extend(match added + spare {
+                0 => growths.iter().map(|growth| Entry::estimated(growth)).collect(),
+                claimed => spread(seen(&growths).saturating_sub(claimed), &growths, |site| site.clone()),
+            });
             self.spare.insert(kind, added.saturating_sub(seen(&growths).saturating_sub(spare)));
         }
         entries

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::sites::Growth;
 use crate::collect::drops::{
     counters::{BACKLOG, COUNTED, Counted, Counters, QDISC},
-    location::Victim,
+    location::{DropLocation, Victim},
     reading::{NamespaceCounts, NetworkReading, Site},
 };
 
@@ -63,23 +63,73 @@ pub struct Baselines {
 /// The values from which a namespace's counts go on. Where there is none, they go on from the next one read.
 #[derive(Default)]
 struct Baseline {
+    location: DropLocation,
     /// That of the sites which last dropped packets in it.
     cookie: Option<u32>,
     counters: Counters,
-    qdiscs: Option<HashMap<u32, u32>>,
+    /// Whether those were all read at once.
+    is_whole: bool,
+    /// By the interface's index and the qdisc's handle.
+    qdiscs: Option<HashMap<(u32, u32), u32>>,
 }
 
 impl Baseline {
     /// For a namespace that was made after the first reading.
     fn zero() -> Self {
-        Self { cookie: None, counters: [Some(0); COUNTED.len()], qdiscs: Some(HashMap::new()) }
+        Self { counters: [Some(0); COUNTED.len()], qdiscs: Some(HashMap::new()), ..Self::default() }
     }
 
-    /// Whether the namespace has ended, and a new one has its inode.
-    fn is_of_another(&self, namespace: &NamespaceCounts, cookie: Option<u32>) -> bool {
+    /// Notices if the namespace has ended and a new one has its inode, and says whether the traced counters
+    /// then start from zero. Those that may have been counted for the new one already do not.
+    fn follow_renewal(&mut self, namespace: &NamespaceCounts, cookie: Option<u32>) -> bool {
+        let (last, now, unnamed) =
+            (&self.location, &namespace.victim.location, namespace.victim.inode.to_string());
+        let differs = |last: &str, now: &str| {
+            last != now && [last, now].iter().all(|name| !name.is_empty() && **name != unnamed)
+        };
         let has_fallen = |(last, now): (&Option<u64>, Option<u64>)| now.is_some() && now < *last;
-        self.counters.iter().zip(namespace.counters).any(has_fallen)
-            || self.cookie.zip(cookie).is_some_and(|(last, now)| last != now)
+        if differs(&last.pod, &now.pod)
+            || differs(&last.netns, &now.netns)
+            || (self.is_whole && self.counters.iter().zip(namespace.counters).any(has_fallen))
+        {
+            *self = Self::zero();
+            return true;
+        }
+        let has_new_cookie = self.cookie.zip(cookie).is_some_and(|(last, now)| last != now);
+        for ((counted, last), now) in COUNTED.iter().zip(&mut self.counters).zip(namespace.counters) {
+            if has_fallen((last, now)) || (has_new_cookie && counted.is_traced) {
+                *last = Some(0);
+            }
+        }
+        self.qdiscs.iter_mut().filter(|_| has_new_cookie).for_each(HashMap::clear);
+        has_new_cookie
+    }
+
+    fn advance(&mut self, namespace: &NamespaceCounts, gains: &mut Gains) {
+        let victim = &namespace.victim;
+        for (index, (last, now)) in self.counters.iter_mut().zip(namespace.counters).enumerate() {
+            if let Some(buffers @ 1..) = now.zip(*last).map(|(now, last)| now - last) {
+                gains.moved.insert((victim.inode, Counter::OfNamespace(index)), (victim.clone(), buffers));
+            }
+            *last = now.or(*last);
+        }
+        if namespace.counters.iter().any(Option::is_some) {
+            self.is_whole = namespace.counters.iter().all(Option::is_some);
+        }
+        let Some(qdiscs) = &namespace.qdiscs else { return };
+        let counts = qdiscs.iter().map(|qdisc| ((qdisc.index, qdisc.handle), qdisc.drops));
+        let Some(last) = self.qdiscs.replace(counts.collect()) else { return };
+        for qdisc in qdiscs {
+            // The count of `mq` is the sum of its children's, and falls when one of them is replaced.
+            if let buffers @ 1.. =
+                qdisc.drops.saturating_sub(last.get(&(qdisc.index, qdisc.handle)).copied().unwrap_or(0))
+            {
+                gains.moved.insert(
+                    (victim.inode, Counter::Qdisc(qdisc.index)),
+                    (victim.at(&qdisc.interface), buffers.into()),
+                );
+            }
+        }
     }
 }
 
@@ -91,38 +141,14 @@ impl Baselines {
         let cookies: HashMap<_, _> =
             grown.map(|growth| (growth.site.inode(), growth.site.netns_cookie)).collect();
         for namespace in &reading.namespaces {
-            let (inode, victim) = (namespace.victim.inode, &namespace.victim);
+            let inode = namespace.victim.inode;
             let cookie = cookies.get(&inode).copied();
-            let mut baseline = match before.remove(&inode) {
-                Some(known) if !known.is_of_another(namespace, cookie) => known,
-                None if !self.has_begun => Baseline::default(),
-                _ => {
-                    gains.renewed.push(inode);
-                    Baseline::zero()
-                }
-            };
+            let new = || if self.has_begun { Baseline::zero() } else { Baseline::default() };
+            let mut baseline = before.remove(&inode).unwrap_or_else(new);
+            gains.renewed.extend(baseline.follow_renewal(namespace, cookie).then_some(inode));
+            baseline.location.clone_from(&namespace.victim.location);
             baseline.cookie = cookie.or(baseline.cookie);
-            for (index, (last, now)) in baseline.counters.iter_mut().zip(namespace.counters).enumerate() {
-                if let Some(buffers @ 1..) = now.zip(*last).map(|(now, last)| now - last) {
-                    gains.moved.insert((inode, Counter::OfNamespace(index)), (victim.clone(), buffers));
-                }
-                *last = now.or(*last);
-            }
-            if let Some(qdiscs) = &namespace.qdiscs {
-                let last =
-                    baseline.qdiscs.replace(qdiscs.iter().map(|qdisc| (qdisc.index, qdisc.drops)).collect());
-                for (qdisc, last) in
-                    qdiscs.iter().filter_map(|qdisc| Some((qdisc, last.as_ref()?.get(&qdisc.index))))
-                {
-                    // A count that has fallen is that of a new qdisc.
-                    let buffers =
-                        qdisc.drops - last.copied().filter(|&last| last <= qdisc.drops).unwrap_or(0);
-                    let key = (inode, Counter::Qdisc(qdisc.index));
-                    gains
-                        .moved
-                        .extend((buffers > 0).then(|| (key, (victim.at(&qdisc.interface), buffers.into()))));
-                }
-            }
+            baseline.advance(namespace, &mut gains);
             self.namespaces.insert(inode, baseline);
         }
         self.has_begun = true;

@@ -48,6 +48,9 @@ use crate::{
     model::{Metrics, WindowPart},
 };
 
+/// More buffers between two readings than a link's ordinary chatter, such as LLDP, could be estimated at.
+const FLOOD: u64 = 100;
+
 /// Drops at one site, before they are classified.
 struct Entry {
     site: Arc<Site>,
@@ -250,7 +253,8 @@ impl Ledger {
 }
 
 /// The buffers that the kernel itself has added to the `dropped` of one of the host's interfaces. If some went
-/// unseen, any of the machine's `backlog` drops may have been this interface's.
+/// unseen, any of the machine's `backlog` drops may have been this interface's, and the error of a flood's
+/// estimate must not pass for the NIC's drops.
 fn added_by_kernel(growths: &[Growth], interface: &str, backlog: Option<u64>) -> u64 {
     let is_added = |site: &Site| match site.function.trim_start_matches('_') {
         "enqueue_to_backlog" => backlog.is_none() || !BACKLOG.covers(site),
@@ -265,7 +269,10 @@ fn added_by_kernel(growths: &[Growth], interface: &str, backlog: Option<u64>) ->
         .filter(|growth| growth.site.victim.as_ref().is_some_and(|victim| is_here(&victim.location)));
     let traced =
         here.filter(|growth| is_added(&growth.site)).map(|growth| Entry::estimated(growth).amount.buffers);
-    traced.chain(backlog).sum()
+    match (traced.sum::<u64>(), backlog) {
+        (FLOOD.., Some(_)) => u32::MAX.into(),
+        (traced, backlog) => traced + backlog.unwrap_or(0),
+    }
 }
 
 /// The namespace to which each of the host's veths leads, at the name of the host's end.

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use crate::collect::drops::{
-    drivers::{ANY_OTHER, Driver},
+    drivers::ANY_OTHER,
     reading::{Link, LinkKind},
 };
 
 /// Follows one interface's statistics.
 #[derive(Debug)]
 pub struct LinkTotals {
-    driver: &'static Driver,
     /// Each term's value when it was last read.
     last: BTreeMap<&'static str, u64>,
-    /// What the kernel has added to `dropped` since then.
+    /// What the kernel has added to `dropped` since then, and whether the driver has started again from zero.
     by_kernel: u64,
+    was_reset: bool,
+    /// The link's `packets` at the last reading.
+    packets: u64,
     /// For each rule, what has been subtracted that the link, which is read first, had not shown yet.
     early: Vec<u64>,
     /// Packets received, and those lost before they were counted.
@@ -25,11 +27,7 @@ pub struct LinkTotals {
 fn values(link: &Link) -> Option<BTreeMap<&'static str, u64>> {
     let rx = link.rx;
     let mut values = link.driver.as_ref().map_or(Some(BTreeMap::new()), |own| own.statistics.clone())?;
-    values.extend([
-        ("link.packets", rx.packets),
-        ("link.dropped", rx.dropped),
-        ("link.unhandled", rx.unhandled),
-    ]);
+    values.extend([("link.dropped", rx.dropped), ("link.unhandled", rx.unhandled)]);
     if link.kind == LinkKind::Physical {
         values.extend([("link.missed", rx.missed), ("link.fifo", rx.fifo)]);
         values.extend([("link.errors", rx.errors), ("link.damaged", rx.damaged)]);
@@ -41,8 +39,8 @@ impl LinkTotals {
     /// Starts from a reading. Losses count from here on.
     pub fn new(link: &Link) -> Self {
         let refused = if link.kind == LinkKind::Direct { link.rx.dropped } else { 0 };
-        let (driver, offered) = (&ANY_OTHER, link.rx.packets + refused);
-        Self { driver, last: BTreeMap::new(), by_kernel: 0, early: Vec::new(), offered }
+        let (last, early, packets) = (BTreeMap::new(), Vec::new(), link.rx.packets);
+        Self { last, by_kernel: 0, was_reset: false, packets, early, offered: packets + refused }
     }
 
     /// The packets lost since the last reading, by reason, with each reason that the driver counts.
@@ -51,8 +49,11 @@ impl LinkTotals {
     /// `by_kernel` says how many buffers those were; they are in a later stage already.
     pub fn advance(&mut self, link: &Link, by_kernel: u64) -> Vec<(&'static str, u64)> {
         self.by_kernel += by_kernel;
-        self.driver = link.driver.as_ref().map_or(&ANY_OTHER, |own| own.driver);
-        let rules = if link.kind == LinkKind::Physical { self.driver.rules } else { &[] };
+        let received = link.rx.packets.checked_sub(std::mem::replace(&mut self.packets, link.rx.packets));
+        self.was_reset |= received.is_none();
+        self.offered += received.unwrap_or(link.rx.packets);
+        let driver = link.driver.as_ref().map_or(&ANY_OTHER, |own| own.driver);
+        let rules = if link.kind == LinkKind::Physical { driver.rules } else { &[] };
         let Some(now) = values(link) else { return rules.iter().map(|rule| (rule.reason, 0)).collect() };
         let is_in_dropped = |term: &str| self.last.get(term) <= now.get("link.dropped");
         let excluded: Vec<_> = rules
@@ -68,8 +69,7 @@ impl LinkTotals {
         let by_kernel = std::mem::take(&mut self.by_kernel).saturating_sub(of(&grown, "link.unhandled"));
         grown.extend([("link.unexplained", unexplained), ("kernel", by_kernel)]);
 
-        let refused = if link.kind == LinkKind::Direct { of(&grown, "link.dropped") } else { 0 };
-        self.offered += of(&grown, "link.packets") + refused;
+        self.offered += if link.kind == LinkKind::Direct { of(&grown, "link.dropped") } else { 0 };
         self.early.resize(rules.len(), 0);
         let mut lost = Vec::new();
         for (rule, early) in rules.iter().zip(&mut self.early) {
@@ -90,7 +90,7 @@ impl LinkTotals {
 
     /// What each term has gained. One that is read for the first time has gained nothing.
     fn grown(&mut self, now: BTreeMap<&'static str, u64>) -> BTreeMap<&'static str, u64> {
-        let is_reset = now.get("link.packets") < self.last.get("link.packets");
+        let is_reset = std::mem::take(&mut self.was_reset);
         self.last.retain(|term, _| now.contains_key(term));
         let grown = |(term, value): (&'static str, u64)| {
             let last = self.last.entry(term).or_insert(value);

@@ -1,9 +1,16 @@
 //! What could not be read.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io::ErrorKind};
 
 use anyhow::Result;
 use serde_json::Value;
+
+use super::namespace::is_kind;
+
+/// Whether a privilege is missing.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    is_kind(error, ErrorKind::PermissionDenied)
+}
 
 /// A source that could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,6 +64,15 @@ impl Failures {
             tracing::warn!("drops: cannot read {}: {error:#}", failure.names().1);
         }
         None
+    }
+
+    /// Like [`Self::check`], but a missing privilege is not logged: the tracepoint stands in for these sources.
+    pub fn check_quietly<T>(&mut self, failure: Failure, result: Result<T>) -> Option<T> {
+        if result.as_ref().is_err_and(is_refusal) {
+            *self.0.entry(failure).or_default() += 1;
+            return None;
+        }
+        self.check(failure, result)
     }
 
     /// The counts, for `/status`.

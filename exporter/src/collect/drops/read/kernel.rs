@@ -43,8 +43,8 @@ pub trait Queries {
     fn qdiscs(&self, namespace: &Namespace) -> Result<Vec<QdiscCounts>>;
     /// For a kernel that has no file for it.
     fn conntrack(&self, namespace: &Namespace) -> Result<ConntrackCounts>;
-    /// The listeners, the UDP sockets that have dropped packets, and the TCP connections on `ports` that
-    /// have. `None` if they cannot be listed now.
+    /// The listeners, the UDP sockets that have dropped packets, and on each of `ports` one TCP connection that
+    /// has. `None` if they cannot be listed now.
     fn sockets(&mut self, ports: &BTreeSet<u16>) -> Result<Option<Vec<SocketCounts>>>;
 }
 
@@ -120,6 +120,10 @@ impl Queries for Kernel {
             return Ok(None);
         };
         let (began, mut found) = (thread_cpu_time()?, HashMap::<u64, SocketRecord>::new());
+        let mut connected = BTreeSet::new();
+        let mut is_first_on_wanted_port = |record: &SocketRecord| {
+            ports.contains(&record.port) && connected.insert((record.netns_inode, record.port))
+        };
         owners.sockets(|record| {
             let is_connection = i32::from(record.protocol) == libc::IPPROTO_TCP && record.is_listening == 0;
             let has_room = found.len() < MAX_SOCKETS;
@@ -132,7 +136,7 @@ impl Queries for Kernel {
                     }
                     known.is_target = is_target;
                 }
-                None if has_room && (!is_connection || ports.contains(&record.port)) => {
+                None if has_room && (!is_connection || is_first_on_wanted_port(&record)) => {
                     found.insert(record.inode, record);
                 }
                 None => {}

@@ -16,14 +16,14 @@ pub mod tracer;
 mod uplinks;
 mod visit;
 
-use std::{collections::BTreeMap, io::ErrorKind, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 
 use self::{
-    failures::{Failure, Failures},
+    failures::{Failure, Failures, is_refusal},
     kernel::Queries,
-    namespace::{Namespace, NetFiles, is_kind, read_text},
+    namespace::{Namespace, NetFiles, read_text},
     namespaces::Namespaces,
     schedule::{Depth, Turn},
     visit::{Known, Visit},
@@ -35,11 +35,11 @@ use super::{
 use crate::host::Host;
 
 /// Who asks for a reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// A window, or nobody. While drops are traced, counters that stood still last time may wait.
     Routine,
-    /// A scrape, `/status` or a reload, which get everything as it is now.
+    /// A scrape, `/status`, a capture or a reload, which get everything as it is now.
     Request,
 }
 
@@ -141,7 +141,6 @@ impl<K: Queries> NetworkReader<K> {
     /// `visit` is `None` if the namespace went away meanwhile, which is no failure. The node's comes last.
     fn settle(&mut self, namespace: &Namespace, visit: Option<Result<Visit>>, time: u64) -> NamespaceCounts {
         let mut counts = NamespaceCounts { victim: namespace.victim(), ..NamespaceCounts::default() };
-        let is_refusal = |error: &anyhow::Error| is_kind(error, ErrorKind::PermissionDenied);
         let visit = match visit {
             Some(Err(error)) if is_refusal(&error) => {
                 self.closed_namespaces += 1;
@@ -158,16 +157,8 @@ impl<K: Queries> NetworkReader<K> {
         }
         let failures = &mut self.failures;
         counts.links = failures.check(Failure::NamespaceLinks, links).unwrap_or_default();
-        // Without the privilege for these, the tracepoint's estimates stand.
-        let [qdiscs_refused, conntrack_refused] = [
-            qdiscs.as_ref().and_then(|own| own.as_ref().err()),
-            conntrack.as_ref().and_then(|own| own.as_ref().err()),
-        ]
-        .map(|error| error.is_some_and(is_refusal));
-        counts.qdiscs =
-            qdiscs.filter(|_| !qdiscs_refused).and_then(|own| failures.check(Failure::Qdiscs, own));
-        counts.conntrack =
-            conntrack.filter(|_| !conntrack_refused).and_then(|own| failures.check(Failure::Conntrack, own));
+        counts.qdiscs = qdiscs.and_then(|qdiscs| failures.check_quietly(Failure::Qdiscs, qdiscs));
+        counts.conntrack = conntrack.and_then(|table| failures.check_quietly(Failure::Conntrack, table));
         known.id = id.and_then(|id| failures.check(Failure::Peers, id)).or(known.id);
         if let Some(counters) = counters.and_then(|counters| failures.check(Failure::Counters, counters)) {
             counts.counters = counters;

@@ -52,7 +52,7 @@ pub struct VictimIds {
 }
 
 /// The namespaces other than the host's, by inode, as they were found at one time.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scan {
     time: u64,
     pub found: BTreeMap<u64, Namespace>,
@@ -142,6 +142,10 @@ impl Namespaces {
     }
 
     fn scan(&self, last: &Scan) -> Scan {
+        // Without a descriptor to spare, all would seem to have ended, and later to be new.
+        if fs::read_dir(self.host.proc("")).is_err() {
+            return last.clone();
+        }
         let time = self.host.clock.now();
         let mut found = self.inhabited(last);
         self.add_mounted(&mut found);

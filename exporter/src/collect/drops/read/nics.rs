@@ -22,6 +22,9 @@ use crate::{
     model::text::printable,
 };
 
+/// A device that fails this often in a row has only its link statistics from then on.
+const MAX_FAILURES: u32 = 10;
+
 /// What is known of each NIC, by its index.
 #[derive(Default)]
 pub struct Nics {
@@ -35,6 +38,8 @@ struct Nic {
     driver: Option<&'static Driver>,
     /// For each of its statistics, the term that stands for it.
     terms: Vec<Option<&'static str>>,
+    /// The readings that have failed in a row.
+    failures: u32,
 }
 
 impl Nics {
@@ -44,17 +49,19 @@ impl Nics {
         let mut before = std::mem::take(&mut self.known);
         for link in links.iter_mut().filter(|link| link.kind == LinkKind::Physical) {
             let ethtool = Ethtool { socket: socket.as_fd(), interface: &link.name };
-            // A device that does not answer has only its link statistics.
             let named = || Driver::named(&printable(&ethtool.driver().ok()?.0));
             let mut nic =
-                before.remove(&link.index).unwrap_or_else(|| Nic { driver: named(), terms: Vec::new() });
-            link.driver = nic.driver.map(|driver| {
+                before.remove(&link.index).unwrap_or_else(|| Nic { driver: named(), ..Nic::default() });
+            link.driver = nic.driver.filter(|_| nic.failures < MAX_FAILURES).map(|driver| {
                 let statistics = match driver.terms().next() {
                     None => Some(BTreeMap::new()),
                     // A device that is down may be asleep, and some drivers then give zeros.
                     Some(_) if !is_due || !link.has_carrier => None,
-                    Some(_) => failures
-                        .check(Failure::Drivers, nic.read(driver, &ethtool).context(link.name.clone())),
+                    Some(_) => {
+                        let read = nic.read(driver, &ethtool).context(link.name.clone());
+                        nic.failures = if read.is_ok() { 0 } else { nic.failures + 1 };
+                        failures.check(Failure::Drivers, read)
+                    }
                 };
                 DriverCounts { driver, statistics }
             });

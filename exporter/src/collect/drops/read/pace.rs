@@ -19,7 +19,8 @@ impl Pace {
     }
 
     pub fn charge(&mut self, now: u64, taken: Duration) {
-        self.0 = self.0.max(now) + taken.as_nanos() as u64 * PARTS;
+        // One that was held up for seconds must not stop the readings for many minutes.
+        self.0 = (self.0.max(now) + taken.as_nanos() as u64 * PARTS).min(now + 2 * CREDIT);
     }
 }
 

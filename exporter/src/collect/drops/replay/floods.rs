@@ -160,7 +160,8 @@ fn a_qdisc_on_the_way_into_a_pod_is_as_its_count_has_it_and_is_that_pods_while_i
     let (mut node, _) = Node::flooded();
     let (host, veth) = (node.reader.namespaces.node.inode, on_host("veth100"));
     node.glimpse(Site { interface: 100, ..node.site("QDISC_DROP", Some(&veth)) }, 40);
-    let qdisc = |index, interface: &str, drops| QdiscCounts { index, interface: interface.into(), drops };
+    let qdisc =
+        |index, interface: &str, drops| QdiscCounts { index, interface: interface.into(), handle: 1, drops };
     node.reader.kernel.qdiscs.insert(host, vec![qdisc(2, "eth0", 7), qdisc(100, "veth100", 5000)]);
     node.read();
     node.read_after(600, Purpose::Routine);
@@ -269,4 +270,42 @@ fn what_a_protocols_tracker_refuses_does_not_pass_for_a_full_table() {
     node.set_conntrack([5, 4, 0, 30]);
     node.read();
     assert_eq!(node.drops(), ["NETFILTER_DROP 4"]);
+}
+
+#[test]
+fn a_flood_of_unknown_protocols_is_no_nic_loss_however_wrong_its_estimate() {
+    let (mut node, _) = Node::flooded();
+    let function = "__netif_receive_skb_core".to_owned();
+    node.glimpse(Site { function, ..node.site("UNHANDLED_PROTO", Some(&on_host("eth0"))) }, 93_000);
+    node.nic().dropped = 1_000_000;
+    node.read();
+    assert_eq!(node.sum(DROPS, &[("class", "loss")]), 0.0);
+}
+
+#[test]
+fn a_new_namespace_that_is_noticed_late_is_not_counted_again() {
+    let mut node = Node::traced();
+    node.start_process(100, "a", Workload::default());
+    node.set_counters(100, [50, 0, 0]);
+    node.read();
+    node.end(100);
+    let second = DropLocation::in_netns(node.start_process(200, "a", Workload::default()).to_string());
+    node.set_site("NO_SOCKET", Some(&second), 20);
+    node.set_received(200, 27);
+    node.set_counters(200, [20, 0, 7]);
+    node.read();
+    node.traced.as_mut().unwrap().coverage = 0.1;
+    node.read();
+    assert_eq!(node.drops(), ["NO_SOCKET 20", "TCP_LISTEN_OVERFLOW 7"]);
+}
+
+#[test]
+fn a_qdisc_that_is_replaced_counts_from_zero_and_a_sum_that_falls_adds_nothing() {
+    let (mut node, _) = Node::flooded();
+    for (handle, drops, total) in [(1, 1000, 1000.0), (1, 900, 1000.0), (1, 905, 1005.0), (2, 2000, 3005.0)] {
+        let qdisc = QdiscCounts { index: 2, interface: "eth0".into(), handle, drops };
+        node.reader.kernel.qdiscs.insert(node.reader.namespaces.node.inode, vec![qdisc]);
+        node.read();
+        assert_eq!(node.sum(DROPS, &[("reason", "QDISC_DROP")]), total);
+    }
 }

@@ -149,3 +149,12 @@ fn every_term_of_these_drivers_is_a_statistic_that_they_have() {
         }
     }
 }
+
+#[test]
+fn packets_are_offered_while_the_drivers_statistics_are_not_read_and_its_losses_follow() {
+    let mut nic = Nic::of("ice");
+    nic.node.reader.kernel.links.as_mut().unwrap()[0].driver.as_mut().unwrap().statistics = None;
+    nic.node.nic().packets = 500;
+    assert_eq!(nic.node.window().sum(OFFERED, &[]), 500.0);
+    assert_eq!(nic.gain(&[("rx_dropped", 3)]), ["NIC_MISSED 3"]);
+}
