@@ -19,7 +19,6 @@ mod instance;
 pub mod kernel;
 pub mod lines;
 pub mod mapped;
-pub mod net_rx;
 mod perf;
 pub mod probe;
 pub mod process_log;

@@ -12,22 +12,44 @@ struct histogram {
 	u64 counts[HISTOGRAM_BUCKETS];
 };
 
+#define GUESS_SCALES 9
+#define GUESS_BITS 8
+#define BITS_A_SCALE 4
+
 /* The most nanoseconds that each bucket holds; user space sets it to `histogram::bounds()`. */
 const volatile s64 bucket_bounds[256];
+/* At each scale, the bucket of the least duration with these top bits; from `histogram::guesses()`. */
+const volatile u8 bucket_guesses[GUESS_SCALES << GUESS_BITS];
 
-/* A binary search without branches. `nanoseconds` must be below 2^63. */
+/* 1 or 0, without a branch. */
+static __always_inline u64 exceeds(s64 value, s64 limit)
+{
+	u64 difference = limit - value;
+
+	barrier_var(difference);
+	return difference >> 63;
+}
+
+/*
+ * `nanoseconds` must be below 2^63. The durations that share a guess differ by a sixteenth at most,
+ * and a bucket is an eleventh wide, so the guess is right or one too low.
+ */
 static __always_inline u64 histogram_bucket(u64 nanoseconds)
 {
-	u64 bucket = 0;
+	u64 top = nanoseconds, scale = 0;
 
-#pragma unroll
-	for (u64 step = 128; step; step /= 2) {
-		u64 beyond = (u64)(bucket_bounds[bucket + step - 1] - (s64)nanoseconds) >> 63;
-
-		barrier_var(beyond);
-		bucket += beyond * step;
+	/* Most durations are below 65 us, and get here without a branch that depends on them. */
+	if (top >> (GUESS_BITS + 2 * BITS_A_SCALE)) {
+		if (top >> (GUESS_BITS + (GUESS_SCALES - 1) * BITS_A_SCALE))
+			return HISTOGRAM_BUCKETS - 1;
+		scale = 3 + 3 * exceeds(top, (1LL << (GUESS_BITS + 5 * BITS_A_SCALE)) - 1);
+		top >>= scale * BITS_A_SCALE;
 	}
-	return bucket;
+	scale += exceeds(top, (1 << GUESS_BITS) - 1) + exceeds(top, (1 << (GUESS_BITS + BITS_A_SCALE)) - 1);
+
+	u64 guess = bucket_guesses[scale << GUESS_BITS | (u8)(nanoseconds >> (scale * BITS_A_SCALE))];
+
+	return guess + exceeds(nanoseconds, bucket_bounds[guess]);
 }
 
 /* `exclusive` promises that nothing else writes the counter meanwhile, which saves the atomic. */

@@ -3,7 +3,7 @@
  * the verifier removes the features that its constants turn off.
  */
 #include "probe_nesting.h"
-#include "probe_timing.h"
+#include "probe_softirq.h"
 
 static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 {
@@ -67,6 +67,14 @@ SEC("kretprobe")
 int probe_kretprobe(struct pt_regs *regs)
 {
 	return leave_kernel_function(regs, regs_stack_pointer(regs) - RETURN_POP_BYTES);
+}
+
+SEC("raw_tp/softirq_raise")
+int probe_softirq_raise(u64 *ctx)
+{
+	if ((u32)ctx[0] == NET_RX_SOFTIRQ)
+		raise_net_rx();
+	return 0;
 }
 
 SEC("raw_tp/softirq_entry")

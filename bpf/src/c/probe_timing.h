@@ -2,6 +2,7 @@
 #pragma once
 
 #include "histogram.h"
+#include "net_rx.h"
 #include "probe_calls.h"
 #include "stack.h"
 
@@ -25,16 +26,24 @@ enum site_role {
 /* In a call's weight: the entry is about to run again. */
 #define LOOPING (1ULL << 63)
 
-/* The first cache line is all that an untimed softirq touches. */
+/* Which calls are timed: the number of the next, and of how many calls one is; 0 for none. */
+struct turns {
+	u64 next;
+	u64 period;
+};
+
+/* A softirq touches only the first two cache lines. */
 struct cpu_state {
 	u64 calls;
-	/* The number of the next call to time, and of how many calls one is timed. */
-	u64 next_timed;
-	u64 period;
-	/* Of the softirq in progress, if it is timed. */
+	struct turns timing;
+	/* Of the softirq in progress: its start, if it is timed, and its weight in the histogram. */
 	u64 start;
+	u64 weight;
+	/* The wait and the busy time have turns of their own, since a probe's `sample` is not theirs. */
+	struct turns receiving;
 	/* Entries that a filter turned away, or of other softirqs. */
 	u64 passed;
+	struct receive_state receive;
 	/* Uprobes met, at entries or exits. */
 	u64 traps;
 	/* Calls put in the table, taken out at their return, found there stale, and left out. */
@@ -44,7 +53,7 @@ struct cpu_state {
 	u64 table_full;
 	/* Entries inside another probe's program. */
 	u64 nested;
-	u64 padding[5];
+	u64 padding[11];
 };
 
 struct {
@@ -64,7 +73,7 @@ struct {
 	__type(value, struct histogram);
 } histograms SEC(".maps");
 
-/* The softirq whose handler the function is. Those never nest and never change CPU. */
+/* The softirq whose handler the function is. */
 const volatile u32 vector = NO_VECTOR;
 const volatile bool in_user_code, through_kprobe;
 /* A power of two; 0 if the probe is not split. */
@@ -99,19 +108,16 @@ static __always_inline enum context current_context(void)
 	return context_beneath(settings, own_irqs);
 }
 
-/* Counts a call, and returns for how many its time will stand: 0 if it is not to be timed. */
-static __always_inline u64 count_call(struct cpu_state *cpu)
+/* For how many calls the time of the one with this number will stand: 0 if it is not to be timed. */
+static __always_inline u64 take_turn(struct turns *turns, u64 number)
 {
-	u64 number = cpu->calls;
-
-	add_to(&cpu->calls, 1, OWN_CPU);
-	if (number < cpu->next_timed)
+	if (number < turns->next)
 		return 0;
-	u64 period = cpu->period;
+	u64 period = turns->period;
 
 	/* One at random from each run of `period` calls: no rhythm is favoured, and the count is close. */
 	if (period > 1)
-		cpu->next_timed = number - number % period + period + bpf_get_prandom_u32() % period;
+		turns->next = number - number % period + period + bpf_get_prandom_u32() % period;
 	return period;
 }
 
@@ -145,17 +151,21 @@ static __always_inline u32 series_of(const struct argument_values *values)
 	return find_series(values, (by_comm || by_cgroup) && current_context() == CONTEXT_TASK);
 }
 
-/* Counts a call's time, and returns it. */
-static __always_inline u64 record(u32 cpu, u32 series, u64 start, u64 end, u64 weight)
+/* The clock that programs read may step back a little as the kernel adjusts it. */
+static __always_inline u64 time_since(u64 start)
+{
+	s64 duration = bpf_ktime_get_ns() - start;
+
+	return duration & ~(duration >> 63);
+}
+
+static __always_inline void record(u32 cpu, u32 series, u64 duration, u64 weight)
 {
 	u32 row = shards ? series * shards + (cpu & (shards - 1)) : cpu;
 	struct histogram *histogram = bpf_map_lookup_elem(&histograms, &row);
-	/* The clock that programs read may step back a little as the kernel adjusts it. */
-	u64 duration = (s64)(end - start) > 0 ? end - start : 0;
 
 	if (histogram)
 		histogram_add(histogram, duration, weight, OWN_CPU && !shards);
-	return duration;
 }
 
 static __always_inline bool is_slow(u64 duration)
@@ -168,39 +178,6 @@ static __always_inline struct cpu_state *this_cpu(void)
 	u32 number = bpf_get_smp_processor_id();
 
 	return bpf_map_lookup_elem(&cpus, &number);
-}
-
-static __always_inline void enter_softirq(bool is_ours)
-{
-	struct cpu_state *cpu = this_cpu();
-
-	if (!cpu)
-		return;
-	if (!is_ours)
-		cpu->passed++;
-	else
-		cpu->start = count_call(cpu) ? bpf_ktime_get_ns() : 0;
-}
-
-static __always_inline void leave_softirq(void *ctx)
-{
-	u32 number = bpf_get_smp_processor_id();
-	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
-	u64 start = cpu ? cpu->start : 0;
-
-	if (!start)
-		return;
-	u64 end = bpf_ktime_get_ns(), weight = cpu->period;
-	u32 series = series_of(NULL);
-	u64 duration = record(number, series, start, end, weight);
-
-	cpu->start = 0;
-	if (!is_slow(duration))
-		return;
-	struct stack_cause cause = { .weight = weight, .duration = duration, .detail = { series } };
-
-	if (keeps_stack(&cause))
-		send_kernel_stack(ctx, &cause);
 }
 
 /* A reload can set or lift the target filters at any time. Without one, this is a single load. */
@@ -245,7 +222,10 @@ __noinline int begin_call(const struct call_key *place, u64 origin)
 		add_to(&cpu->passed, 1, OWN_CPU);
 		return 0;
 	}
-	u64 weight = count_call(cpu);
+	u64 number = cpu->calls;
+
+	add_to(&cpu->calls, 1, OWN_CPU);
+	u64 weight = take_turn(&cpu->timing, number);
 
 	if (!weight && !entry_is_jumped_to)
 		return 0;
@@ -281,7 +261,7 @@ __noinline int end_call(const struct call_key *place, u64 site, u64 returns_to, 
 		call->weight |= LOOPING;
 		return false;
 	}
-	u64 end = bpf_ktime_get_ns(), start = call->start, weight = call->weight & ~LOOPING;
+	u64 duration = time_since(call->start), weight = call->weight & ~LOOPING;
 	u32 number = bpf_get_smp_processor_id(), series = series_of(&call->arguments);
 	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
 
@@ -291,10 +271,11 @@ __noinline int end_call(const struct call_key *place, u64 site, u64 returns_to, 
 	add_to(&cpu->returned, 1, OWN_CPU);
 	if (!weight)
 		return false;
+	record(number, series, duration, weight);
 	cause->weight = weight;
-	cause->duration = record(number, series, start, end, weight);
+	cause->duration = duration;
 	cause->detail[0] = series;
-	return is_slow(cause->duration) && keeps_stack(cause);
+	return is_slow(duration) && keeps_stack(cause);
 }
 
 /* The targets may have changed while a call was in progress. Global, like `end_call`. */

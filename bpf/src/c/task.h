@@ -53,6 +53,10 @@ struct task_struct {
 	struct thread_struct thread;
 } KERNEL_TYPE;
 
+struct task_struct___rt {
+	int softirq_disable_cnt;
+} KERNEL_TYPE;
+
 enum context { CONTEXT_TASK, CONTEXT_SOFTIRQ, CONTEXT_IRQ };
 
 enum target_kind {
@@ -126,6 +130,12 @@ static __always_inline u32 preempt_count(const struct settings *settings)
 	return read_preempt_count(settings->preempt_count_from_rq);
 }
 
+/* On PREEMPT_RT they are, and the count of softirqs is the task's and not the CPU's. */
+static __always_inline bool softirqs_are_preemptible(void)
+{
+	return bpf_core_field_exists(struct task_struct___rt, softirq_disable_cnt);
+}
+
 /* The context beneath `own_irqs` hard interrupts: 1 for a timer's handler, else 0. */
 static __always_inline enum context context_beneath(const struct settings *settings, u32 own_irqs)
 {
@@ -133,6 +143,8 @@ static __always_inline enum context context_beneath(const struct settings *setti
 
 	if (((count >> settings->hardirq_shift) & 0xf) > own_irqs)
 		return CONTEXT_IRQ;
+	if (softirqs_are_preemptible())
+		count = ((struct task_struct___rt *)bpf_get_current_task_btf())->softirq_disable_cnt;
 	return count & 0x100 ? CONTEXT_SOFTIRQ : CONTEXT_TASK;
 }
 

@@ -23,6 +23,16 @@ pub fn bounds() -> [i64; 256] {
     array::from_fn(|bucket| if bucket < BUCKETS - 1 { finite(bucket) } else { i64::MAX })
 }
 
+/// The value for a program's `bucket_guesses`: for each scale, the bucket of each number below 256, times 16
+/// to the power of that scale.
+pub fn guesses<const ENTRIES: usize>() -> [u8; ENTRIES] {
+    let bounds = bounds();
+    array::from_fn(|entry| {
+        let least = (entry as i64 % 256) << (entry / 256 * 4);
+        bounds.partition_point(|&bound| bound < least) as u8
+    })
+}
+
 /// The sum of some histograms at one moment.
 #[derive(Clone, Debug)]
 pub struct Counts {
@@ -100,7 +110,8 @@ mod root_tests {
 
     fn kernel_bucket() -> impl Fn(u64) -> u32 {
         let instance = Instance::load_alone(skel::ProbeBucketSkelBuilder::default(), |open| {
-            open.maps.rodata_data.as_mut().unwrap().bucket_bounds = bounds();
+            let constants = open.maps.rodata_data.as_mut().unwrap();
+            (constants.bucket_bounds, constants.bucket_guesses) = (bounds(), guesses());
             Ok(())
         });
         let instance = instance.expect("loading BPF programs needs root");
@@ -115,6 +126,14 @@ mod root_tests {
             assert_eq!(bucket_of(nanoseconds), expected_bucket(nanoseconds), "{nanoseconds} ns");
         }
         assert_eq!(FIRST_INDEX + bucket_of(1_000_000_000) as i32, 0, "one second is in the bucket it bounds");
+    }
+
+    #[test]
+    fn the_kernel_agrees_with_prometheus_on_both_sides_of_every_power_of_two() {
+        let bucket_of = kernel_bucket();
+        for nanoseconds in (0..63).flat_map(|power| [(1 << power) - 1, 1 << power]) {
+            assert_eq!(bucket_of(nanoseconds), expected_bucket(nanoseconds), "{nanoseconds} ns");
+        }
     }
 
     #[test]

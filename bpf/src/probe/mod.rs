@@ -5,6 +5,7 @@ mod calls;
 pub mod histogram;
 pub mod lease;
 mod options;
+mod receive;
 pub(crate) mod scope;
 mod series;
 mod sites;

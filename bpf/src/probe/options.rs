@@ -37,7 +37,7 @@ pub struct Options {
     pub attachment: Attachment,
     /// The softirq vector whose handler the function is.
     pub softirq: Option<u32>,
-    /// One call in this many is timed.
+    /// One call in this many is timed; with 0, none is.
     pub sample: u32,
     pub slow: Option<Slow>,
     pub split: Option<Split>,
@@ -57,6 +57,7 @@ pub(super) fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -
     for program in [&mut programs.probe_softirq, &mut programs.probe_softirq_end] {
         program.set_autoload(matches!(attachment, Attachment::Softirq));
     }
+    programs.probe_softirq_raise.set_autoload(options.can_time_receiving());
     let in_user_code = matches!(attachment, Attachment::Uprobe);
     programs.probe_uprobe.set_autoload(in_user_code && !*HAS_UPROBE_MULTI);
     programs.probe_uprobes.set_autoload(in_user_code && *HAS_UPROBE_MULTI);
@@ -68,7 +69,8 @@ pub(super) fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options) -> 
     static NEXT_ID: AtomicU32 = AtomicU32::new(1);
     let constants = open.maps.rodata_data.as_mut().context("the probe has no constants")?;
     constants.probe_id = NEXT_ID.fetch_add(1, Relaxed);
-    constants.bucket_bounds = histogram::bounds();
+    (constants.bucket_bounds, constants.bucket_guesses) = (histogram::bounds(), histogram::guesses());
+    constants.can_time_receiving = options.can_time_receiving();
     constants.vector = options.softirq.unwrap_or(u32::MAX);
     constants.in_user_code = matches!(options.attachment, Attachment::Uprobe);
     if let Attachment::Kprobe { return_trampoline, .. } = options.attachment {

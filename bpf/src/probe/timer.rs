@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use libbpf_rs::{MapHandle, ProgramMut};
+use libbpf_rs::{Link, MapHandle, ProgramMut, skel::Skel};
 
 use super::{
     Attachment, Departure, Options, UserSite, attach, calls,
@@ -22,7 +22,7 @@ use super::{
     recursion_misses, run_with,
     scope::{HAS_UPROBE_MULTI, Scope},
     sites::{Links, Outside, ProbedFile},
-    skel::{ProbeSkel, ProbeSkelBuilder, types::cpu_state},
+    skel::{ProbeSkel, ProbeSkelBuilder, types::{cpu_state, turns}},
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
 
@@ -49,12 +49,17 @@ pub struct Counters {
 pub struct Timer {
     links: Links,
     files: BTreeMap<u64, ProbedFile>,
-    attached: bool,
+    pub(super) raise: Option<Link>,
+    pub(super) attached: bool,
+    pub(super) times_receiving: bool,
+    /// See [`Self::sample_one_in`].
+    thinning: u32,
     options: Options,
     swept: u64,
     detached: u64,
     cpus: Mapped,
     pub(super) histograms: Rows,
+    pub(super) waits: Rows,
     pub(super) instance: Instance<ProbeSkel<'static>>,
     /// Keeps the table of calls in progress known, so that the next probe shares it.
     _table: Option<Arc<MapHandle>>,
@@ -68,15 +73,18 @@ impl Timer {
         Ok(timer)
     }
 
-    /// With `former`, all counts but the histograms go on in its map.
+    /// With `former`, all counts but the histograms of calls go on in its maps.
     fn load_after(former: Option<&Self>, shared: &Shared, options: Options) -> Result<Self> {
         let table = options.softirq.is_none().then(calls::table).transpose()?;
         let cpus = kernel::possible_cpus();
         let rows =
             options.split.as_ref().map_or(cpus, |split| (split.max_series as usize + 1) * split.shards());
+        let wait_rows = if options.can_time_receiving() { cpus } else { 1 };
         let instance = Instance::load(ProbeSkelBuilder::default(), shared, |open| {
             open.maps.cpus.set_max_entries(cpus as u32)?;
+            open.maps.waits.set_max_entries(wait_rows as u32)?;
             if let Some(former) = former {
+                open.maps.waits.reuse_fd(former.instance.maps.waits.as_fd())?;
                 open.maps.cpus.reuse_fd(former.instance.maps.cpus.as_fd())?;
             }
             open.maps.histograms.set_max_entries(rows as u32)?;
@@ -93,11 +101,15 @@ impl Timer {
         let mut timer = Self {
             links: Links::default(),
             files: BTreeMap::new(),
+            raise: None,
             attached: false,
+            times_receiving: former.is_some_and(|former| former.times_receiving),
+            thinning: former.map_or(1, |former| former.thinning),
             swept: 0,
             detached: 0,
             cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_state>())?,
             histograms: Rows::map(instance.maps.histograms.as_fd(), rows)?,
+            waits: Rows::map(instance.maps.waits.as_fd(), wait_rows)?,
             options,
             instance,
             _table: table,
@@ -148,6 +160,9 @@ impl Timer {
             Attachment::Softirq => {
                 links.exits.push(programs.probe_softirq_end.attach()?);
                 links.entries.push(programs.probe_softirq.attach()?);
+                if self.times_receiving {
+                    self.attach_raise()?;
+                }
             }
             Attachment::Kprobe { sites, .. } => {
                 for site in sites {
@@ -166,6 +181,7 @@ impl Timer {
 
     /// Stops counting, and gives up the calls in progress.
     pub fn detach(&mut self) {
+        self.raise = None;
         self.links.entries.clear();
         for file in self.files.values_mut() {
             attach::close_together(file.links.values_mut().map(|links| std::mem::take(&mut links.entries)));
@@ -217,14 +233,26 @@ impl Timer {
         self.files.remove(&id).iter_mut().for_each(ProbedFile::detach);
     }
 
-    /// Times one in `factor` of the calls that the options would have timed.
+    /// Times one in `factor` of the calls that it would have timed.
     pub fn sample_one_in(&mut self, factor: u32) {
-        let period = u64::from(self.options.sample) * u64::from(factor);
+        self.thinning = factor;
+        self.set_periods();
+    }
+
+    pub(super) fn set_periods(&self) {
+        let samples = [
+            (offset_of!(cpu_state, timing), self.options.sample),
+            (offset_of!(cpu_state, receiving), self.times_receiving.into()),
+        ];
         for state in self.cpus.words().chunks_exact(STATE_WORDS) {
             let field = |offset: usize| &state[offset / 8];
             let calls = field(offset_of!(cpu_state, calls)).load(Relaxed);
-            field(offset_of!(cpu_state, period)).store(period, Relaxed);
-            field(offset_of!(cpu_state, next_timed)).store(calls + period / 2, Relaxed);
+            for (turns, sample) in samples {
+                let period = u64::from(sample) * u64::from(self.thinning);
+                if field(turns + offset_of!(turns, period)).swap(period, Relaxed) != period {
+                    field(turns + offset_of!(turns, next)).store(calls + period / 2, Relaxed);
+                }
+            }
         }
     }
 
@@ -272,6 +300,11 @@ impl Timer {
         recursion_misses(program) + nested.sum::<u64>()
     }
 
+    /// The kernel memory of its own maps.
+    pub fn map_bytes(&self) -> u64 {
+        crate::map_bytes(self.instance.object())
+    }
+
     /// The durations in one series.
     pub fn histogram(&self, series: u32) -> Counts {
         self.histograms.sum(self.rows_of(series))
@@ -284,7 +317,7 @@ impl Timer {
         }
     }
 
-    fn fields(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
+    pub(super) fn fields(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
         self.cpus.words().iter().skip(offset / 8).step_by(STATE_WORDS)
     }
 

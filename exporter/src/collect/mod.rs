@@ -44,6 +44,7 @@ pub struct Context {
     pub budget: Arc<budget::Budget>,
     pub recorder: Arc<Recorder>,
     pub breakpoints: breakpoints::Breakpoints,
+    pub receiving: probes::receiving::Receiving,
 }
 
 /// A config, and what follows from it.

@@ -19,6 +19,7 @@ use crate::{
         Context, Prepared, Registration, Running, Settings, Status,
         breakpoints::Breakpoints,
         budget::Budget,
+        probes::receiving::Receiving,
         stacks::{self, Stacks},
     },
     config::{Config, plan::Plan},
@@ -85,6 +86,7 @@ impl Engine {
             budget,
             recorder: recorder.clone(),
             breakpoints: Breakpoints::default(),
+            receiving: Receiving::default(),
         });
         let engine = Self {
             collectors: collectors

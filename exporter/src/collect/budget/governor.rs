@@ -39,9 +39,12 @@ impl Governor {
         }
         (self.reviewed, self.cpu_time) = (now, cpu_time);
 
+        let payers = budget.hooks().into_iter().filter(|hook| !budget.is_rider(hook));
         let (mut demands, hooks): (Vec<_>, Vec<_>) =
-            budget.hooks().into_iter().filter_map(|hook| Some((hook.demand()?, hook))).unzip();
+            payers.filter_map(|hook| Some((hook.demand()?, hook))).unzip();
         policy::decide(&mut demands, budget.allowance.lock().after(self.own_cpu), seconds);
-        hooks.iter().zip(&demands).filter_map(|(hook, decided)| hook.apply(decided)).collect()
+        let cycles = hooks.iter().zip(&demands).filter_map(|(hook, decided)| hook.apply(decided)).collect();
+        budget.follow_carriers();
+        cycles
     }
 }

@@ -5,6 +5,7 @@ mod cycle;
 mod governor;
 mod meter;
 mod policy;
+mod riders;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -120,6 +121,7 @@ pub struct Budget {
     hooks: Mutex<Vec<Weak<Watched<dyn Hook>>>>,
     /// Apart from the hooks, so that a scrape never holds one, nor is the last to let it go.
     published: Mutex<Vec<Arc<Published>>>,
+    rides: Mutex<Vec<riders::Ride>>,
 }
 
 impl Budget {
@@ -134,7 +136,7 @@ impl Budget {
 
     fn new(limits: &Limits, host: Host) -> Self {
         let allowance = Mutex::new(allowance_of(limits, &host));
-        Self { host, allowance, hooks: Mutex::default(), published: Mutex::default() }
+        Self { host, allowance, hooks: Mutex::default(), published: Mutex::default(), rides: Mutex::default() }
     }
 
     /// Applies reloaded limits.

@@ -64,7 +64,7 @@ impl Drops {
         let cause = |started: Result<()>| started.err().map(|error| format!("{error:#}"));
         self.ledger_error = cause(self.configure_accounting(settings));
         self.net_rx_error = if wanted.net_rx_timing {
-            cause(self.net_rx.start(&self.context.budget))
+            cause(self.net_rx.start(&self.context))
         } else {
             self.net_rx.stop();
             None

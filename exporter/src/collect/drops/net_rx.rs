@@ -1,11 +1,15 @@
 //! The NET_RX softirq's wait, and each CPU's time in it.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use pilotlight_bpf::net_rx::NetRxTimer;
 
 use crate::{
-    collect::budget::{Budget, Budgeted, HistogramTally, Hook, Tally, Trap},
-    model::{Histogram, Labels, Metrics, WindowPart},
+    collect::{
+        Context,
+        probes::receiving::{ReceiveTimes, ReceiveTiming},
+    },
+    model::{Labels, Metrics, WindowPart},
 };
 
 pub const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
@@ -13,92 +17,43 @@ pub const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
 /// The timing. Its counts go on when it is switched off and on again.
 #[derive(Default)]
 pub struct NetRx {
-    hook: Option<Budgeted<Timed>>,
+    timing: Option<ReceiveTiming>,
     /// Those of the programs that ran before the present ones.
-    earlier: NetRxTimes,
-    total: NetRxTimes,
+    earlier: ReceiveTimes,
+    total: ReceiveTimes,
     /// Each CPU's busy seconds when a window last closed.
     in_windows: Vec<f64>,
 }
 
-#[derive(Clone, Default)]
-struct NetRxTimes {
-    waits: Histogram,
-    /// By CPU.
-    busy_seconds: Vec<f64>,
-}
-
-struct Timed {
-    timer: NetRxTimer,
-    waits: HistogramTally,
-    busy: Vec<Tally>,
-}
-
-impl Hook for Timed {
-    fn traps(&self) -> (Trap, u32) {
-        (Trap::Tracepoint, 3)
-    }
-
-    fn calls_by_cpu(&self) -> Vec<u64> {
-        self.timer.softirqs_by_cpu()
-    }
-
-    fn attach(&mut self) -> Result<()> {
-        self.timer.attach()
-    }
-
-    fn detach(&mut self) {
-        self.timer.detach();
-    }
-
-    fn settle(&mut self, scale: f64) {
-        self.waits.settle(&self.timer.waits(), scale);
-        self.busy.iter_mut().zip(self.timer.busy_by_cpu()).for_each(|(tally, raw)| tally.settle(raw, scale));
-    }
-}
-
-impl Timed {
-    fn read(&self, scale: f64) -> NetRxTimes {
-        let busy = self.busy.iter().zip(self.timer.busy_by_cpu());
-        NetRxTimes {
-            waits: self.waits.read(&self.timer.waits(), scale),
-            busy_seconds: busy.map(|(tally, raw)| tally.read(raw, scale) / 1e9).collect(),
-        }
-    }
-}
-
 impl NetRx {
-    /// Loads and attaches the programs, unless they run already.
-    pub fn start(&mut self, budget: &Budget) -> Result<()> {
-        if self.hook.is_none() {
-            let timer = NetRxTimer::load()?;
-            let (waits, busy) =
-                (HistogramTally::default(), vec![Tally::default(); timer.busy_by_cpu().len()]);
-            self.hook = Some(budget.add("drops", "net_rx", Timed { timer, waits, busy })?);
+    /// Starts timing, unless that runs already.
+    pub fn start(&mut self, context: &Arc<Context>) -> Result<()> {
+        match &self.timing {
+            Some(timing) => timing.resume(),
+            None => ReceiveTiming::start(context).map(|timing| self.timing = Some(timing)),
         }
-        Ok(())
     }
 
     /// Unloads the programs.
     pub fn stop(&mut self) {
         self.refresh();
-        (self.hook, self.earlier) = (None, self.total.clone());
+        (self.timing, self.earlier) = (None, self.total.clone());
     }
 
     pub fn is_running(&self) -> bool {
-        self.hook.is_some()
+        self.timing.is_some()
     }
 
     /// Reads the programs' counts, which costs no system call.
     pub fn refresh(&mut self) {
-        if let Some(times) = self.hook.as_ref().map(|hook| hook.with(|timed, scale| timed.read(scale))) {
+        if let Some(times) = self.timing.as_ref().map(ReceiveTiming::read) {
             self.record(times);
         }
     }
 
-    fn record(&mut self, mut times: NetRxTimes) {
+    fn record(&mut self, mut times: ReceiveTimes) {
         times.waits.merge(&self.earlier.waits);
-        let of = |times: &NetRxTimes, cpu| times.busy_seconds.get(cpu).copied().unwrap_or(0.0);
+        let of = |times: &ReceiveTimes, cpu| times.busy_seconds.get(cpu).copied().unwrap_or(0.0);
         for (cpu, seconds) in times.busy_seconds.iter_mut().enumerate() {
             // An estimate may fall, which a counter must not.
             *seconds = (*seconds + of(&self.earlier, cpu)).max(of(&self.total, cpu));
@@ -127,7 +82,7 @@ impl NetRx {
 
     /// The kernel memory of its maps.
     pub fn map_bytes(&self) -> u64 {
-        self.hook.as_ref().map_or(0, |hook| hook.with(|timed, _| timed.timer.map_bytes()))
+        self.timing.as_ref().map_or(0, ReceiveTiming::map_bytes)
     }
 }
 
@@ -144,7 +99,7 @@ mod tests {
     fn windows_share_out_each_cpus_busy_time_across_a_restart_and_a_falling_estimate() {
         let mut net_rx = NetRx::default();
         let window = |net_rx: &mut NetRx, busy_seconds: [f64; 2]| {
-            net_rx.record(NetRxTimes { busy_seconds: busy_seconds.to_vec(), ..NetRxTimes::default() });
+            net_rx.record(ReceiveTimes { busy_seconds: busy_seconds.to_vec(), ..ReceiveTimes::default() });
             let mut part = WindowPart::default();
             net_rx.close_window(&mut part);
             let increases = part.into_sums().1.into_iter();

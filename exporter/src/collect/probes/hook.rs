@@ -9,6 +9,7 @@ use pilotlight_bpf::{
 };
 
 use super::{
+    receiving::ReceiveTally,
     slots::{Labeller, Slots},
     slow::SlowCalls,
     totals::{Lost, Totals},
@@ -26,6 +27,8 @@ const SPARSE_SAMPLE: u32 = 8;
 /// The programs, with what turns their counts into estimates.
 pub struct Timed {
     pub timer: Timer,
+    /// While the programs time the wait for NET_RX and the time in it too.
+    pub receiving: Option<ReceiveTally>,
     slots: Slots,
     calls: Tally,
     clock: Arc<dyn Clock>,
@@ -34,7 +37,7 @@ pub struct Timed {
 impl Timed {
     /// Takes programs that have counted nothing yet.
     pub fn new(timer: Timer, labeller: Labeller, clock: Arc<dyn Clock>) -> Self {
-        Self { timer, slots: Slots::new(labeller), calls: Tally::default(), clock }
+        Self { timer, receiving: None, slots: Slots::new(labeller), calls: Tally::default(), clock }
     }
 
     /// Gives up abandoned calls, and brings `totals` up to date.
@@ -79,7 +82,7 @@ impl Hook for Timed {
             Attachment::Fentry(_) => (Trap::Fentry, 2),
             // A kretprobe is a second kprobe at the entry, and a trampoline at the return.
             Attachment::Kprobe { .. } => (Trap::Kprobe, 3),
-            Attachment::Softirq => (Trap::Tracepoint, 2),
+            Attachment::Softirq => (Trap::Tracepoint, 2 + u32::from(self.timer.times_receiving())),
             Attachment::Uprobe => (Trap::Uprobe, 1),
         }
     }
@@ -112,5 +115,6 @@ impl Hook for Timed {
     fn settle(&mut self, scale: f64) {
         self.slots.settle(&self.timer, scale, self.clock.now());
         self.calls.settle(self.timer.counters().calls, scale);
+        self.receiving.iter_mut().for_each(|tally| tally.settle(&self.timer, scale));
     }
 }

@@ -9,6 +9,7 @@ mod patching;
 mod probe;
 mod programs;
 mod quota;
+pub mod receiving;
 mod roots;
 pub mod sites;
 mod slots;

@@ -11,6 +11,7 @@ use super::{
     hook::Timed,
     kernel::{self, KernelFunctions, Symbol},
     patching::{self, Job},
+    receiving::Offer,
     slots::Labeller,
     slow::SlowCalls,
 };
@@ -36,7 +37,9 @@ struct Attempt {
 
 /// A probe's programs, if they are loaded, and what it takes to load them.
 pub struct Programs {
-    running: OnceCell<Budgeted<Timed>>,
+    running: OnceCell<Arc<Budgeted<Timed>>>,
+    /// If they are on the tracepoints of NET_RX.
+    offer: Option<Offer>,
     /// One that the kernel holds up.
     attempt: Option<Attempt>,
     patches_kernel: bool,
@@ -52,6 +55,7 @@ impl Programs {
         let slow = entry.slow.map(|_| SlowCalls::register(&context.stacks, entry.name()));
         Self {
             running: OnceCell::new(),
+            offer: None,
             attempt: None,
             patches_kernel: false,
             context: context.clone(),
@@ -62,7 +66,7 @@ impl Programs {
     }
 
     pub fn running(&self) -> Option<&Budgeted<Timed>> {
-        self.running.get()
+        self.running.get().map(Arc::as_ref)
     }
 
     /// Whether detaching can take any time.
@@ -77,6 +81,7 @@ impl Programs {
 
     /// Detaches and unloads; if the kernel holds that up, later.
     pub fn unload(&mut self) {
+        self.offer = None;
         let loaded = (self.running.take(), self.attempt.take().and_then(|attempt| attempt.job));
         if std::mem::take(&mut self.patches_kernel) && (loaded.0.is_some() || loaded.1.is_some()) {
             Job::submit(move || drop(loaded)).wait();
@@ -123,7 +128,7 @@ impl Programs {
     pub fn add_file(&self, id: u64, file: OwnedFd, sites: Vec<UserSite>, scope: Scope) -> Result<()> {
         let start = || {
             let running = self.load(Attachment::Uprobe, &[])?()?;
-            anyhow::Ok(self.running.get_or_init(|| running))
+            anyhow::Ok(self.running.get_or_init(|| running.into()).as_ref())
         };
         let running = self.running().map_or_else(start, Ok);
         let added =
@@ -154,6 +159,9 @@ impl Programs {
         symbols: &[Symbol],
         refusals: Vec<String>,
     ) -> Condition {
+        let running = Arc::new(running);
+        let can_carry = !self.patches_kernel && running.with(|timed, _| timed.timer.options().can_time_receiving());
+        self.offer = can_carry.then(|| Offer::new(&self.context, running.clone()));
         self.running = running.into();
         let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none();
         let warnings = can_miss.then(|| KRETPROBE_WARNING.to_owned()).into_iter().collect();

@@ -92,16 +92,20 @@ pub fn probe_alone(keys: &str) -> Box<dyn Running> {
 
 pub fn probe() {
     let every: Contender<'_> = ("pilotlight", &|| probe_alone("mechanism: tracepoint, slow: 1ms"));
-    let [empty, ours, sampled, softirqs] = switched::added_time(
+    let [empty, three_empty, default, ours, sampled, softirqs] = switched::added_time(
         "receive",
         [
             ("empty programs", &|| empty(&["softirq_entry", "softirq_exit"])),
+            ("three empty programs", &|| empty(&["softirq_raise", "softirq_entry", "softirq_exit"])),
+            ("the default config", &|| Box::new(Exporter::start(NO_BUDGET))),
             every,
             ("pilotlight, sample: 16", &|| probe_alone("mechanism: tracepoint, slow: 1ms, sample: 16")),
             ("softirqs -d", &|| peer(&["softirqs", "-d"], "Tracing")),
         ],
     );
-    println!("pilotlight / softirqs    {}, aim 0.75", ours.over(&softirqs));
+    println!("default / softirqs       {}, aim 1.1", default.over(&softirqs));
+    println!("default / three empty    {}", default.over(&three_empty));
+    println!("pilotlight / softirqs    {}, aim 0.65", ours.over(&softirqs));
     println!("pilotlight / empty       {}, aim 1.5", ours.over(&empty));
     println!("sample: 16 / empty       {}, aim 1.15", sampled.over(&empty));
     println!("pilotlight / bpftrace    {}, aim 0.35", over_bpftrace("receive", every, SOFTIRQ_HISTOGRAM));

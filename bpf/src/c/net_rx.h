@@ -1,0 +1,99 @@
+/* What a probe on the NET_RX softirq can measure beside its calls: the wait, and the busy time. */
+#pragma once
+
+#include "histogram.h"
+#include "napi_thread.h"
+
+#define NET_RX_SOFTIRQ 3
+
+struct sched_entity___net_rx {
+	u64 exec_start;
+	u64 sum_exec_runtime;
+} KERNEL_TYPE;
+struct task_struct___net_rx {
+	struct sched_entity___net_rx se;
+} KERNEL_TYPE;
+struct rq___net_rx {
+	u64 prev_irq_time;
+} KERNEL_TYPE;
+
+struct receive_state {
+	/* When NET_RX became pending; 0 while it is not. */
+	u64 raised;
+	/* Of the run in progress: `raised` as it began, and for how many runs it stands. */
+	u64 answers;
+	u64 weight;
+	u64 busy_nanoseconds;
+	/* Set by user space while it adds the CPU time of the NAPI threads to the busy time. */
+	u64 threads_are_counted;
+	/* On PREEMPT_RT, the task that runs the softirq, and its `time_off_cpu` as the run began. */
+	u64 runner;
+	u64 off_cpu;
+};
+
+/* One for each CPU. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct histogram);
+} waits SEC(".maps");
+
+/*
+ * Grows by the time that the running task spends off its CPU. While it runs, the scheduler advances
+ * both fields alike; when it is switched in, only the first.
+ */
+static __always_inline u64 time_off_cpu(void)
+{
+	volatile struct task_struct___net_rx *task = (void *)bpf_get_current_task_btf();
+	u64 ran = task->se.sum_exec_runtime, clock = task->se.exec_start;
+
+	/* A tick came between the two reads, and the next is far off. */
+	if (ran != task->se.sum_exec_runtime)
+		return task->se.exec_start - task->se.sum_exec_runtime;
+	return clock - ran;
+}
+
+/* Called before the clock is read, so that an interrupt's raise in between makes no negative wait. */
+static __always_inline void begin_receiving(struct receive_state *state, u64 weight)
+{
+	state->answers = *(volatile u64 *)&state->raised;
+	state->raised = 0;
+	state->weight = weight;
+	if (softirqs_are_preemptible() && weight) {
+		state->runner = bpf_get_current_pid_tgid();
+		state->off_cpu = time_off_cpu();
+	}
+}
+
+/* The part of a run's `duration` that kept this CPU busy, and that no NAPI thread's CPU time holds. */
+static __always_inline u64 busy_part(const struct receive_state *state, u64 duration)
+{
+	/* With CONFIG_IRQ_TIME_ACCOUNTING, a task's CPU time leaves softirqs out. */
+	if (state->threads_are_counted && !bpf_core_field_exists(struct rq___net_rx, prev_irq_time) &&
+	    is_napi_thread(bpf_get_current_task_btf()))
+		return 0;
+	if (!softirqs_are_preemptible())
+		return duration;
+	/* Without CONFIG_PREEMPT_RT_NEEDS_BH_LOCK, another task may have begun a run inside this one. */
+	if (state->runner != bpf_get_current_pid_tgid())
+		return 0;
+	u64 off_cpu = time_off_cpu() - state->off_cpu;
+
+	return off_cpu < duration ? duration - off_cpu : 0;
+}
+
+static __always_inline void end_receiving(struct receive_state *state, u32 cpu, u64 start, u64 duration)
+{
+	u64 weight = state->weight, raised = state->answers;
+
+	if (!weight)
+		return;
+	state->busy_nanoseconds += busy_part(state, duration) * weight;
+
+	struct histogram *histogram = bpf_map_lookup_elem(&waits, &cpu);
+
+	if (histogram && raised && (s64)(start - raised) >= 0)
+		histogram_add(histogram, start - raised, weight, true);
+}
