@@ -39,7 +39,7 @@ static __always_inline u64 histogram_bucket(u64 nanoseconds)
 	u64 top = nanoseconds, scale = 0;
 
 	/* Most durations are below 65 us, and get here without a branch that depends on them. */
-	if (top >> (GUESS_BITS + 2 * BITS_A_SCALE)) {
+	if (unlikely(top >> (GUESS_BITS + 2 * BITS_A_SCALE))) {
 		if (top >> (GUESS_BITS + (GUESS_SCALES - 1) * BITS_A_SCALE))
 			return HISTOGRAM_BUCKETS - 1;
 		scale = 3 + 3 * exceeds(top, (1LL << (GUESS_BITS + 5 * BITS_A_SCALE)) - 1);
@@ -68,10 +68,10 @@ static __always_inline void histogram_add(struct histogram *histogram, u64 nanos
 	u64 bucket = histogram_bucket(nanoseconds);
 
 	barrier_var(bucket);
-	if (bucket >= HISTOGRAM_BUCKETS)
+	if (unlikely(bucket >= HISTOGRAM_BUCKETS))
 		return;
 	add_to(&histogram->counts[bucket], weight, exclusive);
 	add_to(&histogram->nanoseconds, nanoseconds * weight, exclusive);
-	if (nanoseconds > histogram->longest)
+	if (unlikely(nanoseconds > histogram->longest))
 		histogram->longest = nanoseconds;
 }

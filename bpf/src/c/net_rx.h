@@ -31,15 +31,6 @@ struct receive_state {
 	u64 off_cpu;
 };
 
-/* One for each CPU. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, struct histogram);
-} waits SEC(".maps");
-
 /*
  * Grows by the time that the running task spends off its CPU. While it runs, the scheduler advances
  * both fields alike; when it is switched in, only the first.
@@ -71,7 +62,7 @@ static __always_inline void begin_receiving(struct receive_state *state, u64 wei
 static __always_inline u64 busy_part(const struct receive_state *state, u64 duration)
 {
 	/* With CONFIG_IRQ_TIME_ACCOUNTING, a task's CPU time leaves softirqs out. */
-	if (state->threads_are_counted && !bpf_core_field_exists(struct rq___net_rx, prev_irq_time) &&
+	if (unlikely(state->threads_are_counted) && !bpf_core_field_exists(struct rq___net_rx, prev_irq_time) &&
 	    is_napi_thread(bpf_get_current_task_btf()))
 		return 0;
 	if (!softirqs_are_preemptible())
@@ -84,16 +75,14 @@ static __always_inline u64 busy_part(const struct receive_state *state, u64 dura
 	return off_cpu < duration ? duration - off_cpu : 0;
 }
 
-static __always_inline void end_receiving(struct receive_state *state, u32 cpu, u64 start, u64 duration)
+static __always_inline void end_receiving(struct receive_state *state, struct histogram *waits, u64 start,
+					  u64 duration)
 {
 	u64 weight = state->weight, raised = state->answers;
 
 	if (!weight)
 		return;
 	state->busy_nanoseconds += busy_part(state, duration) * weight;
-
-	struct histogram *histogram = bpf_map_lookup_elem(&waits, &cpu);
-
-	if (histogram && raised && (s64)(start - raised) >= 0)
-		histogram_add(histogram, start - raised, weight, true);
+	if (raised && (s64)(start - raised) >= 0)
+		histogram_add(waits, start - raised, weight, true);
 }

@@ -10,7 +10,7 @@ static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 	struct call_key key = { .probe = probe_id, .frame = frame };
 
 	if (vector != NO_VECTOR) {
-		enter_softirq(true);
+		enter_softirq(true, false);
 		return 0;
 	}
 	u64 *running = mark_running(ctx);
@@ -32,7 +32,7 @@ static __always_inline int leave_kernel_function(void *ctx, u64 frame)
 	struct call_key key = { .probe = probe_id, .frame = frame };
 
 	if (vector != NO_VECTOR) {
-		leave_softirq(ctx);
+		leave_softirq(ctx, false);
 		return 0;
 	}
 	u64 *running = mark_running(ctx);
@@ -69,18 +69,10 @@ int probe_kretprobe(struct pt_regs *regs)
 	return leave_kernel_function(regs, regs_stack_pointer(regs) - RETURN_POP_BYTES);
 }
 
-SEC("raw_tp/softirq_raise")
-int probe_softirq_raise(u64 *ctx)
-{
-	if ((u32)ctx[0] == NET_RX_SOFTIRQ)
-		raise_net_rx();
-	return 0;
-}
-
 SEC("raw_tp/softirq_entry")
 int probe_softirq(u64 *ctx)
 {
-	enter_softirq((u32)ctx[0] == vector);
+	enter_softirq((u32)ctx[0] == vector, false);
 	return 0;
 }
 
@@ -88,7 +80,30 @@ SEC("raw_tp/softirq_exit")
 int probe_softirq_end(u64 *ctx)
 {
 	if ((u32)ctx[0] == vector)
-		leave_softirq(ctx);
+		leave_softirq(ctx, false);
+	return 0;
+}
+
+SEC("raw_tp/softirq_raise")
+int net_rx_raised(u64 *ctx)
+{
+	if ((u32)ctx[0] == NET_RX_SOFTIRQ)
+		raise_net_rx();
+	return 0;
+}
+
+SEC("raw_tp/softirq_entry")
+int net_rx_entered(u64 *ctx)
+{
+	enter_softirq((u32)ctx[0] == NET_RX_SOFTIRQ, true);
+	return 0;
+}
+
+SEC("raw_tp/softirq_exit")
+int net_rx_left(u64 *ctx)
+{
+	if ((u32)ctx[0] == NET_RX_SOFTIRQ)
+		leave_softirq(ctx, true);
 	return 0;
 }
 

@@ -3,8 +3,7 @@
 
 #include "probe_timing.h"
 
-/* Whether the programs are on the tracepoints of NET_RX, and so can measure what `net_rx.h` has. */
-const volatile bool can_time_receiving;
+/* Below, `is_net_rx` is a constant: whether the program is one of those on the tracepoints of NET_RX. */
 
 static __always_inline void raise_net_rx(void)
 {
@@ -15,20 +14,20 @@ static __always_inline void raise_net_rx(void)
 		cpu->receive.raised = bpf_ktime_get_ns();
 }
 
-static __always_inline void enter_softirq(bool is_ours)
+static __always_inline void enter_softirq(bool is_ours, bool is_net_rx)
 {
 	struct cpu_state *cpu = this_cpu();
 
 	if (!cpu)
 		return;
-	if (!is_ours) {
+	if (unlikely(!is_ours)) {
 		cpu->passed++;
 		return;
 	}
 	u64 number = cpu->calls++;
 	u64 is_timed = cpu->weight = take_turn(&cpu->timing, number);
 
-	if (can_time_receiving) {
+	if (is_net_rx) {
 		u64 weight = take_turn(&cpu->receiving, number);
 
 		begin_receiving(&cpu->receive, weight);
@@ -46,23 +45,29 @@ static __noinline void send_slow_softirq(void *ctx, u64 weight, u64 duration, u3
 		send_kernel_stack(ctx, &cause);
 }
 
-static __always_inline void leave_softirq(void *ctx)
+static __always_inline void leave_softirq(void *ctx, bool is_net_rx)
 {
 	u32 number = bpf_get_smp_processor_id();
 	struct cpu_state *cpu = bpf_map_lookup_elem(&cpus, &number);
+	struct net_rx_row *row = (void *)cpu;
 
 	if (!cpu || !cpu->start)
 		return;
 	u64 duration = time_since(cpu->start), weight = cpu->weight;
 
-	if (can_time_receiving)
-		end_receiving(&cpu->receive, number, cpu->start, duration);
+	if (is_net_rx)
+		end_receiving(&cpu->receive, &row->waits, cpu->start, duration);
 	cpu->start = 0;
 	if (!weight)
 		return;
-	u32 series = series_of(NULL);
+	u32 series = 0;
 
-	record(number, series, duration, weight);
-	if (is_slow(duration))
+	if (is_net_rx && !shards) {
+		histogram_add(&row->durations, duration, weight, true);
+	} else {
+		series = series_of(NULL);
+		record(number, series, duration, weight);
+	}
+	if (unlikely(is_slow(duration)))
 		send_slow_softirq(ctx, weight, duration, series);
 }

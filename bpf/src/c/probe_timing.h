@@ -56,12 +56,21 @@ struct cpu_state {
 	u64 padding[11];
 };
 
+/* On the tracepoints of NET_RX, which run for every packet, one look-up finds all that a CPU writes. */
+struct net_rx_row {
+	struct cpu_state state;
+	/* In place of `histograms`, unless the probe is split. */
+	struct histogram durations;
+	struct histogram waits;
+};
+
+/* For each CPU a struct cpu_state, which user space makes the start of a struct net_rx_row if need be. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
 	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, struct cpu_state);
+	__uint(key_size, sizeof(u32));
+	__uint(value_size, sizeof(struct cpu_state));
 } cpus SEC(".maps");
 
 /* One for each CPU; or, if the probe is split, `shards` for each series. */
@@ -86,8 +95,9 @@ u64 entry_is_jumped_to;
 /* CPUs race on these, which costs at most a few stacks too many. */
 u64 slow_second, slow_sent;
 
-/* Puts the type in the skeleton. */
+/* These put the types in the skeleton. */
 enum site_role site_role_type;
+struct net_rx_row *net_rx_row_type;
 
 /* The kernel never runs a program twice at once on a CPU, except one on a uprobe. */
 #define OWN_CPU (!in_user_code)
@@ -116,7 +126,7 @@ static __always_inline u64 take_turn(struct turns *turns, u64 number)
 	u64 period = turns->period;
 
 	/* One at random from each run of `period` calls: no rhythm is favoured, and the count is close. */
-	if (period > 1)
+	if (unlikely(period > 1))
 		turns->next = number - number % period + period + bpf_get_prandom_u32() % period;
 	return period;
 }
@@ -156,7 +166,7 @@ static __always_inline u64 time_since(u64 start)
 {
 	s64 duration = bpf_ktime_get_ns() - start;
 
-	return duration & ~(duration >> 63);
+	return unlikely(duration < 0) ? 0 : duration;
 }
 
 static __always_inline void record(u32 cpu, u32 series, u64 duration, u64 weight)

@@ -44,25 +44,37 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub(super) const NONE: Self = Self { nanoseconds: 0, longest: 0, buckets: [0; BUCKETS] };
+
     /// Each bucket that is not empty, with its count.
     pub fn used_buckets(&self) -> impl Iterator<Item = (usize, u64)> {
         self.buckets.iter().copied().enumerate().filter(|(_, count)| *count > 0)
     }
 }
 
-/// An array of histograms, read without a system call.
-pub struct Rows(Mapped);
+/// An array with a histogram in each element, read without a system call.
+pub struct Rows {
+    array: Mapped,
+    /// In words: the size of an element, and where in it the histogram lies.
+    stride: usize,
+    offset: usize,
+}
 
 impl Rows {
     /// Maps an array of `rows` histograms.
     pub fn map(array: BorrowedFd<'_>, rows: usize) -> io::Result<Self> {
-        Mapped::array(array, rows * ROW_BYTES).map(Self)
+        Self::within(array, rows, ROW_BYTES, 0)
+    }
+
+    /// Maps an array of `rows` elements of `bytes`, each with a histogram at `offset`.
+    pub fn within(array: BorrowedFd<'_>, rows: usize, bytes: usize, offset: usize) -> io::Result<Self> {
+        Ok(Self { array: Mapped::array(array, rows * bytes)?, stride: bytes / 8, offset: offset / 8 })
     }
 
     /// Adds up some rows.
     pub fn sum(&self, rows: Range<usize>) -> Counts {
-        let mut counts = Counts { nanoseconds: 0, longest: 0, buckets: [0; BUCKETS] };
-        for row in self.words(rows).chunks_exact(ROW_WORDS) {
+        let mut counts = Counts::NONE;
+        for row in self.words(rows) {
             counts.nanoseconds = counts.nanoseconds.wrapping_add(row[0].load(Relaxed));
             counts.longest = counts.longest.max(row[1].load(Relaxed));
             counts.buckets.iter_mut().zip(&row[2..]).for_each(|(sum, count)| *sum += count.load(Relaxed));
@@ -72,11 +84,11 @@ impl Rows {
 
     /// Empties rows that no program writes any more.
     pub fn clear(&self, rows: Range<usize>) {
-        self.words(rows).iter().for_each(|word| word.store(0, Relaxed));
+        self.words(rows).flatten().for_each(|word| word.store(0, Relaxed));
     }
 
-    fn words(&self, rows: Range<usize>) -> &[AtomicU64] {
-        &self.0.words()[rows.start * ROW_WORDS..rows.end * ROW_WORDS]
+    fn words(&self, rows: Range<usize>) -> impl Iterator<Item = &[AtomicU64]> {
+        rows.map(|row| &self.array.words()[row * self.stride + self.offset..][..ROW_WORDS])
     }
 }
 

@@ -55,9 +55,11 @@ pub(super) fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -
         program.set_autoload(matches!(attachment, Attachment::Kprobe { .. }));
     }
     for program in [&mut programs.probe_softirq, &mut programs.probe_softirq_end] {
-        program.set_autoload(matches!(attachment, Attachment::Softirq));
+        program.set_autoload(matches!(attachment, Attachment::Softirq) && !options.can_time_receiving());
     }
-    programs.probe_softirq_raise.set_autoload(options.can_time_receiving());
+    for program in [&mut programs.net_rx_raised, &mut programs.net_rx_entered, &mut programs.net_rx_left] {
+        program.set_autoload(options.can_time_receiving());
+    }
     let in_user_code = matches!(attachment, Attachment::Uprobe);
     programs.probe_uprobe.set_autoload(in_user_code && !*HAS_UPROBE_MULTI);
     programs.probe_uprobes.set_autoload(in_user_code && *HAS_UPROBE_MULTI);
@@ -70,7 +72,6 @@ pub(super) fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options) -> 
     let constants = open.maps.rodata_data.as_mut().context("the probe has no constants")?;
     constants.probe_id = NEXT_ID.fetch_add(1, Relaxed);
     (constants.bucket_bounds, constants.bucket_guesses) = (histogram::bounds(), histogram::guesses());
-    constants.can_time_receiving = options.can_time_receiving();
     constants.vector = options.softirq.unwrap_or(u32::MAX);
     constants.in_user_code = matches!(options.attachment, Attachment::Uprobe);
     if let Attachment::Kprobe { return_trampoline, .. } = options.attachment {

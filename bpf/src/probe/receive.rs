@@ -50,7 +50,7 @@ impl Timer {
 
     /// The waits between raising NET_RX and running it.
     pub fn waits(&self) -> Counts {
-        self.waits.sum(0..kernel::possible_cpus())
+        self.waits.as_ref().map_or(Counts::NONE, |waits| waits.sum(0..kernel::possible_cpus()))
     }
 
     /// Each CPU's nanoseconds in NET_RX.
@@ -61,7 +61,7 @@ impl Timer {
     /// A raise from before the last detach would count as one long wait.
     pub(super) fn attach_raise(&mut self) -> Result<()> {
         self.fields(offset_of!(cpu_state, receive.raised)).for_each(|raised| raised.store(0, Relaxed));
-        self.raise = Some(self.instance.progs.probe_softirq_raise.attach()?);
+        self.raise = Some(self.instance.progs.net_rx_raised.attach()?);
         Ok(())
     }
 }

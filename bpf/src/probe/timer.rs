@@ -22,11 +22,9 @@ use super::{
     recursion_misses, run_with,
     scope::{HAS_UPROBE_MULTI, Scope},
     sites::{Links, Outside, ProbedFile},
-    skel::{ProbeSkel, ProbeSkelBuilder, types::{cpu_state, turns}},
+    skel::{ProbeSkel, ProbeSkelBuilder, types::{cpu_state, net_rx_row, turns}},
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
-
-const STATE_WORDS: usize = size_of::<cpu_state>() / 8;
 
 /// A probe's counts, over all CPUs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -58,8 +56,10 @@ pub struct Timer {
     swept: u64,
     detached: u64,
     cpus: Mapped,
+    /// The size of each CPU's element of it.
+    cpu_words: usize,
     pub(super) histograms: Rows,
-    pub(super) waits: Rows,
+    pub(super) waits: Option<Rows>,
     pub(super) instance: Instance<ProbeSkel<'static>>,
     /// Keeps the table of calls in progress known, so that the next probe shares it.
     _table: Option<Arc<MapHandle>>,
@@ -73,21 +73,22 @@ impl Timer {
         Ok(timer)
     }
 
-    /// With `former`, all counts but the histograms of calls go on in its maps.
+    /// With `former`, all counts but the histograms of calls go on in its map.
     fn load_after(former: Option<&Self>, shared: &Shared, options: Options) -> Result<Self> {
         let table = options.softirq.is_none().then(calls::table).transpose()?;
         let cpus = kernel::possible_cpus();
         let rows =
             options.split.as_ref().map_or(cpus, |split| (split.max_series as usize + 1) * split.shards());
-        let wait_rows = if options.can_time_receiving() { cpus } else { 1 };
+        let is_net_rx = options.can_time_receiving();
+        let cpu_bytes = if is_net_rx { size_of::<net_rx_row>() } else { size_of::<cpu_state>() };
+        let keeps_durations_by_cpu = is_net_rx && options.split.is_none();
         let instance = Instance::load(ProbeSkelBuilder::default(), shared, |open| {
             open.maps.cpus.set_max_entries(cpus as u32)?;
-            open.maps.waits.set_max_entries(wait_rows as u32)?;
+            open.maps.cpus.set_value_size(cpu_bytes as u32)?;
             if let Some(former) = former {
-                open.maps.waits.reuse_fd(former.instance.maps.waits.as_fd())?;
                 open.maps.cpus.reuse_fd(former.instance.maps.cpus.as_fd())?;
             }
-            open.maps.histograms.set_max_entries(rows as u32)?;
+            open.maps.histograms.set_max_entries(if keeps_durations_by_cpu { 1 } else { rows as u32 })?;
             if let Some(split) = &options.split {
                 open.maps.series.set_max_entries(split.max_keys())?;
                 open.maps.free_series.set_max_entries(split.max_series)?;
@@ -98,6 +99,12 @@ impl Timer {
             choose_programs(open, &options)?;
             set_constants(open, &options)
         })?;
+        let by_cpu = |offset| Rows::within(instance.maps.cpus.as_fd(), cpus, cpu_bytes, offset);
+        let histograms = if keeps_durations_by_cpu {
+            by_cpu(offset_of!(net_rx_row, durations))?
+        } else {
+            Rows::map(instance.maps.histograms.as_fd(), rows)?
+        };
         let mut timer = Self {
             links: Links::default(),
             files: BTreeMap::new(),
@@ -107,9 +114,10 @@ impl Timer {
             thinning: former.map_or(1, |former| former.thinning),
             swept: 0,
             detached: 0,
-            cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * size_of::<cpu_state>())?,
-            histograms: Rows::map(instance.maps.histograms.as_fd(), rows)?,
-            waits: Rows::map(instance.maps.waits.as_fd(), wait_rows)?,
+            cpus: Mapped::array(instance.maps.cpus.as_fd(), cpus * cpu_bytes)?,
+            cpu_words: cpu_bytes / 8,
+            histograms,
+            waits: is_net_rx.then(|| by_cpu(offset_of!(net_rx_row, waits))).transpose()?,
             options,
             instance,
             _table: table,
@@ -157,12 +165,16 @@ impl Timer {
                 links.exits.push(programs.probe_fexit.attach_trace()?);
                 links.entries.push(programs.probe_fentry.attach_trace()?);
             }
-            Attachment::Softirq => {
-                links.exits.push(programs.probe_softirq_end.attach()?);
-                links.entries.push(programs.probe_softirq.attach()?);
+            Attachment::Softirq if self.options.can_time_receiving() => {
+                links.exits.push(programs.net_rx_left.attach()?);
+                links.entries.push(programs.net_rx_entered.attach()?);
                 if self.times_receiving {
                     self.attach_raise()?;
                 }
+            }
+            Attachment::Softirq => {
+                links.exits.push(programs.probe_softirq_end.attach()?);
+                links.entries.push(programs.probe_softirq.attach()?);
             }
             Attachment::Kprobe { sites, .. } => {
                 for site in sites {
@@ -244,7 +256,7 @@ impl Timer {
             (offset_of!(cpu_state, timing), self.options.sample),
             (offset_of!(cpu_state, receiving), self.times_receiving.into()),
         ];
-        for state in self.cpus.words().chunks_exact(STATE_WORDS) {
+        for state in self.cpus.words().chunks_exact(self.cpu_words) {
             let field = |offset: usize| &state[offset / 8];
             let calls = field(offset_of!(cpu_state, calls)).load(Relaxed);
             for (turns, sample) in samples {
@@ -313,12 +325,12 @@ impl Timer {
     pub(super) fn rows_of(&self, series: u32) -> Range<usize> {
         match &self.options.split {
             Some(split) => series as usize * split.shards()..(series as usize + 1) * split.shards(),
-            None => 0..self.cpus.words().len() / STATE_WORDS,
+            None => 0..self.cpus.words().len() / self.cpu_words,
         }
     }
 
     pub(super) fn fields(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
-        self.cpus.words().iter().skip(offset / 8).step_by(STATE_WORDS)
+        self.cpus.words().iter().skip(offset / 8).step_by(self.cpu_words)
     }
 
     fn remove_calls(&self, max_age: Duration) -> u64 {
