@@ -19,6 +19,7 @@ mod instance;
 pub mod kernel;
 pub mod lines;
 pub mod mapped;
+pub mod napi;
 mod perf;
 pub mod probe;
 pub mod process_log;

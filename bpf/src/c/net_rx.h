@@ -3,16 +3,10 @@
 
 #include "histogram.h"
 #include "napi_thread.h"
+#include "task_clock.h"
 
 #define NET_RX_SOFTIRQ 3
 
-struct sched_entity___net_rx {
-	u64 exec_start;
-	u64 sum_exec_runtime;
-} KERNEL_TYPE;
-struct task_struct___net_rx {
-	struct sched_entity___net_rx se;
-} KERNEL_TYPE;
 struct rq___net_rx {
 	u64 prev_irq_time;
 } KERNEL_TYPE;
@@ -30,21 +24,6 @@ struct receive_state {
 	u64 runner;
 	u64 off_cpu;
 };
-
-/*
- * Grows by the time that the running task spends off its CPU. While it runs, the scheduler advances
- * both fields alike; when it is switched in, only the first.
- */
-static __always_inline u64 time_off_cpu(void)
-{
-	volatile struct task_struct___net_rx *task = (void *)bpf_get_current_task_btf();
-	u64 ran = task->se.sum_exec_runtime, clock = task->se.exec_start;
-
-	/* A tick came between the two reads, and the next is far off. */
-	if (ran != task->se.sum_exec_runtime)
-		return task->se.exec_start - task->se.sum_exec_runtime;
-	return clock - ran;
-}
 
 /* Called before the clock is read, so that an interrupt's raise in between makes no negative wait. */
 static __always_inline void begin_receiving(struct receive_state *state, u64 weight)

@@ -22,7 +22,10 @@ use super::{
     recursion_misses, run_with,
     scope::{HAS_UPROBE_MULTI, Scope},
     sites::{Links, Outside, ProbedFile},
-    skel::{ProbeSkel, ProbeSkelBuilder, types::{cpu_state, net_rx_row, turns}},
+    skel::{
+        ProbeSkel, ProbeSkelBuilder,
+        types::{cpu_state, net_rx_row, turns},
+    },
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
 

@@ -6,6 +6,7 @@
 pub mod files;
 mod machine;
 pub mod modules;
+pub mod napi_threads;
 pub mod privilege;
 pub mod processes;
 pub mod workloads;

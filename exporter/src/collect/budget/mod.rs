@@ -136,7 +136,13 @@ impl Budget {
 
     fn new(limits: &Limits, host: Host) -> Self {
         let allowance = Mutex::new(allowance_of(limits, &host));
-        Self { host, allowance, hooks: Mutex::default(), published: Mutex::default(), rides: Mutex::default() }
+        Self {
+            host,
+            allowance,
+            hooks: Mutex::default(),
+            published: Mutex::default(),
+            rides: Mutex::default(),
+        }
     }
 
     /// Applies reloaded limits.

@@ -21,6 +21,8 @@ pub fn of(drops: &Drops) -> Vec<Health> {
     };
     if let Some(error) = &drops.net_rx_error {
         health.push(Health::new(Verdict::Fails, "NET_RX timing", error));
+    } else if let Some(error) = drops.net_rx.busy_poll_error() {
+        health.push(Health::new(Verdict::Limited, "NET_RX timing", format!("without busy polling: {error}")));
     } else if drops.net_rx.is_running() {
         health.push(Health::new(Verdict::Works, "NET_RX timing", "by the softirq tracepoints"));
     }

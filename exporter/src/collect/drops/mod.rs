@@ -121,7 +121,12 @@ impl Collector for Drops {
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        self.accounting.as_mut().map(Accounting::tick)
+        if self.net_rx.is_running()
+            && let Some(total) = net_rx::own_polled_packets(&self.context.host)
+        {
+            self.net_rx.note_busy_polled_packets(total);
+        }
+        self.accounting.as_mut().map(Accounting::tick).into_iter().chain(self.net_rx.tick()).min()
     }
 
     fn refresh(&mut self) {

@@ -160,7 +160,8 @@ impl Programs {
         refusals: Vec<String>,
     ) -> Condition {
         let running = Arc::new(running);
-        let can_carry = !self.patches_kernel && running.with(|timed, _| timed.timer.options().can_time_receiving());
+        let can_carry =
+            !self.patches_kernel && running.with(|timed, _| timed.timer.options().can_time_receiving());
         self.offer = can_carry.then(|| Offer::new(&self.context, running.clone()));
         self.running = running.into();
         let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none();

@@ -6,7 +6,7 @@ use pilotlight_bpf::raw_sample::{Context, Origin};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    host::workloads::Workloads,
+    host::{napi_threads::is_napi_thread, workloads::Workloads},
     model::{Labels, Workload, text::printable},
     record::Recorder,
 };
@@ -84,6 +84,8 @@ impl Labeller {
 impl Task {
     fn labels(&self, workload: &Workload) -> Labels {
         let context = match self.context {
+            // Such a thread does the work of the NET_RX softirq, and keeps its own name.
+            Context::Task if self.is_kernel && is_napi_thread(&self.comm) => "softirq",
             Context::Task => "task",
             Context::Softirq => "softirq",
             Context::Irq => "irq",

@@ -98,7 +98,9 @@ impl ReceiveTiming {
 
     /// The kernel memory of the maps that are not a probe's.
     pub fn map_bytes(&self) -> u64 {
-        self.ask(|wanted| wanted.hook.with(|alone, _| alone.programs().map_or(0, |(timer, _)| timer.map_bytes())))
+        self.ask(|wanted| {
+            wanted.hook.with(|alone, _| alone.programs().map_or(0, |(timer, _)| timer.map_bytes()))
+        })
     }
 
     fn ask<T: Default>(&self, question: impl FnOnce(&mut Wanted) -> T) -> T {
@@ -160,8 +162,12 @@ impl Wanted {
     /// Gives the programs that do the timing now, with their scale.
     fn with<T: Default>(&self, read: impl FnOnce(&Timer, &ReceiveTally, f64) -> T) -> T {
         let result = match &self.carrier {
-            Some(probe) => probe.with(|timed, scale| Some(read(&timed.timer, timed.receiving.as_ref()?, scale))),
-            None => self.hook.with(|alone, scale| alone.programs().map(|(timer, tally)| read(timer, tally, scale))),
+            Some(probe) => {
+                probe.with(|timed, scale| Some(read(&timed.timer, timed.receiving.as_ref()?, scale)))
+            }
+            None => self
+                .hook
+                .with(|alone, scale| alone.programs().map(|(timer, tally)| read(timer, tally, scale))),
         };
         result.unwrap_or_default()
     }

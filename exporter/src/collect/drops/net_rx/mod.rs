@@ -1,14 +1,17 @@
-//! The NET_RX softirq's wait, and each CPU's time in it.
+//! The NET_RX softirq's wait, and each CPU's time receiving packets.
 
-use std::sync::Arc;
+mod busy_poll;
+mod sources;
+mod threads;
+
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 
+pub use self::busy_poll::own_polled_packets;
+use self::sources::Sources;
 use crate::{
-    collect::{
-        Context,
-        probes::receiving::{ReceiveTimes, ReceiveTiming},
-    },
+    collect::{Context, probes::receiving::ReceiveTimes},
     model::{Labels, Metrics, WindowPart},
 };
 
@@ -17,7 +20,7 @@ pub const BUSY: &str = "pilotlight_net_rx_busy_seconds_total";
 /// The timing. Its counts go on when it is switched off and on again.
 #[derive(Default)]
 pub struct NetRx {
-    timing: Option<ReceiveTiming>,
+    timing: Option<Sources>,
     /// Those of the programs that ran before the present ones.
     earlier: ReceiveTimes,
     total: ReceiveTimes,
@@ -28,9 +31,9 @@ pub struct NetRx {
 impl NetRx {
     /// Starts timing, unless that runs already.
     pub fn start(&mut self, context: &Arc<Context>) -> Result<()> {
-        match &self.timing {
+        match &mut self.timing {
             Some(timing) => timing.resume(),
-            None => ReceiveTiming::start(context).map(|timing| self.timing = Some(timing)),
+            None => Sources::start(context).map(|timing| self.timing = Some(timing)),
         }
     }
 
@@ -44,9 +47,24 @@ impl NetRx {
         self.timing.is_some()
     }
 
-    /// Reads the programs' counts, which costs no system call.
+    /// Why busy polling, which is in use, is missing from the busy time.
+    pub fn busy_poll_error(&self) -> Option<&String> {
+        self.timing.as_ref()?.polling.error()
+    }
+
+    /// Keeps up with NAPI threads and busy polling, and says how often to do so.
+    pub fn tick(&mut self) -> Option<Duration> {
+        self.timing.as_mut().map(Sources::follow)
+    }
+
+    /// Takes the sum of `TcpExtBusyPollRxPackets`. Busy polling is timed while that rises.
+    pub fn note_busy_polled_packets(&mut self, total: u64) {
+        self.timing.iter_mut().for_each(|timing| timing.note_busy_polled_packets(total));
+    }
+
+    /// Reads the programs' counts and the threads' CPU time.
     pub fn refresh(&mut self) {
-        if let Some(times) = self.timing.as_ref().map(ReceiveTiming::read) {
+        if let Some(times) = self.timing.as_mut().map(Sources::read) {
             self.record(times);
         }
     }
@@ -65,9 +83,10 @@ impl NetRx {
     pub fn metrics(&self, has_been_online: impl Fn(usize) -> bool, out: &mut Metrics) {
         let help = "The time from raising the NET_RX softirq to running it.";
         out.histogram("pilotlight_net_rx_wait_seconds", help, Labels::new(), self.total.waits.clone());
+        let help = "Time spent receiving packets: in the NET_RX softirq, NAPI threads and busy polling.";
         for (cpu, &seconds) in self.total.busy_seconds.iter().enumerate() {
             if seconds > 0.0 || has_been_online(cpu) {
-                out.counter(BUSY, "Time spent in the NET_RX softirq.", labels(cpu), seconds);
+                out.counter(BUSY, help, labels(cpu), seconds);
             }
         }
     }
@@ -82,7 +101,7 @@ impl NetRx {
 
     /// The kernel memory of its maps.
     pub fn map_bytes(&self) -> u64 {
-        self.timing.as_ref().map_or(0, ReceiveTiming::map_bytes)
+        self.timing.as_ref().map_or(0, Sources::map_bytes)
     }
 }
 

@@ -1,0 +1,57 @@
+//! The shared programs under the budget.
+
+use std::{
+    net::UdpSocket,
+    time::{Duration, Instant},
+};
+
+use pilotlight_tests::{Exporter, Metrics, wait_until};
+
+use crate::receive_anywhere::rig::*;
+
+#[test]
+fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are_scaled_alike() {
+    let config = "cpu: {enabled: false}\nlimits: {cpu: off, cpu_per_core: 1%}\n";
+    let exporter = Exporter::start(config);
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.connect(socket.local_addr().unwrap()).unwrap();
+    let flood = |seconds| {
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_secs(seconds) {
+            assert_eq!((socket.send(b"x").unwrap(), socket.recv(&mut [0]).unwrap()), (1, 1));
+        }
+        exporter.metrics()
+    };
+    let both = |metrics: &Metrics, name| {
+        ["net_rx_action", "net_rx"].map(|hook| metrics.value(name, &[("name", hook)]))
+    };
+    let coverage = |metrics: &Metrics| both(metrics, "pilotlight_coverage_ratio");
+    pin(0);
+    wait_until(
+        "the budget to step in",
+        || matches!(coverage(&flood(1)), [probe, timing] if probe < 0.125 && timing == probe),
+    );
+
+    let (first, start) = (flood(1), softirqs());
+    let (last, runs) = (flood(8), softirqs() - start);
+    for name in [WAITS, DURATIONS] {
+        let estimate = last.histogram(name, &[]).count - first.histogram(name, &[]).count;
+        // The flood is slower while the programs are attached. A missing scale would be eightfold or more.
+        assert!((0.5..1.5).contains(&(estimate / runs)), "{name}: {estimate} of {runs}");
+    }
+    let seconds = last.histogram(DURATIONS, &[]).sum - first.histogram(DURATIONS, &[]).sum;
+    let busy = last.sum(BUSY, &[]) - first.sum(BUSY, &[]);
+    assert!((0.33..3.0).contains(&(busy / seconds)), "{busy} s busy, {seconds} s in calls");
+    let [probe, timing] = both(&last, "pilotlight_hook_cpu_seconds_total");
+    assert!(probe > 0.0 && timing == 0.0, "{probe} and {timing}");
+
+    exporter.reload(&format!("{config}default_probes: false")).ok();
+    wait_until("the timing to pay for itself", || {
+        let metrics = flood(1);
+        let own = |name| metrics.value(name, &[("name", "net_rx")]);
+        own("pilotlight_coverage_ratio") < 1.0 && own("pilotlight_hook_cpu_seconds_total") > 0.0
+    });
+    exporter.reload(EXACT).ok();
+    wait_until("both to be exact", || coverage(&exporter.metrics()) == [1.0; 2]);
+    assert!(exporter.metrics().histogram(WAITS, &[]).count > last.histogram(WAITS, &[]).count);
+}
