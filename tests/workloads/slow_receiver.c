@@ -17,10 +17,12 @@
 
 // The filter stops at whichever comes first.
 #define NANOSECONDS 2000000
-#define CLOCK_READS 20000
+#define ROUNDS 1250
 
 #define OP(code, to, from, offset, value) { (code), (to), (from), (offset), (value) }
 #define CLOCK OP(BPF_JMP | BPF_CALL, 0, 0, 0, BPF_FUNC_ktime_get_ns)
+// The verifier walks every round, which is slow in a guest, so the rounds are few and long.
+#define FOUR(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
 
 static int receiver, defers;
 static _Atomic unsigned long packets;
@@ -39,13 +41,13 @@ static int load_filter(int total)
 	struct bpf_insn code[] = {
 		CLOCK,
 		OP(BPF_ALU64 | BPF_MOV | BPF_X, 6, 0, 0, 0),
-		OP(BPF_ALU64 | BPF_MOV | BPF_K, 7, 0, 0, CLOCK_READS),
+		OP(BPF_ALU64 | BPF_MOV | BPF_K, 7, 0, 0, ROUNDS),
 		// r0 = the time since r6; r7 counts down.
-		CLOCK,
+		FOUR(FOUR(CLOCK)),
 		OP(BPF_ALU64 | BPF_SUB | BPF_X, 0, 6, 0, 0),
 		OP(BPF_ALU64 | BPF_SUB | BPF_K, 7, 0, 0, 1),
 		OP(BPF_JMP | BPF_JEQ | BPF_K, 7, 0, 1, 0),
-		OP(BPF_JMP | BPF_JLT | BPF_K, 0, 0, -5, NANOSECONDS),
+		OP(BPF_JMP | BPF_JLT | BPF_K, 0, 0, -20, NANOSECONDS),
 		OP(BPF_LD | BPF_DW | BPF_IMM, 1, BPF_PSEUDO_MAP_VALUE, 0, total),
 		OP(0, 0, 0, 0, 0),
 		OP(BPF_STX | BPF_DW | BPF_ATOMIC, 1, 0, 0, BPF_ADD),

@@ -47,7 +47,13 @@ static __always_inline u64 histogram_bucket(u64 nanoseconds)
 	}
 	scale += exceeds(top, (1 << GUESS_BITS) - 1) + exceeds(top, (1 << (GUESS_BITS + BITS_A_SCALE)) - 1);
 
-	u64 guess = bucket_guesses[scale << GUESS_BITS | (u8)(nanoseconds >> (scale * BITS_A_SCALE))];
+	u64 index = scale << GUESS_BITS | (u8)(nanoseconds >> (scale * BITS_A_SCALE));
+
+	/* It never is, but the verifiers of Linux 6.1 and 6.12 lose the bounds in the OR. */
+	barrier_var(index);
+	if (unlikely(index >= sizeof(bucket_guesses)))
+		return HISTOGRAM_BUCKETS - 1;
+	u64 guess = bucket_guesses[index];
 
 	return guess + exceeds(nanoseconds, bucket_bounds[guess]);
 }
