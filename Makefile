@@ -19,7 +19,7 @@ demo: test-tools ## cause packet drops, and follow them to their cause
 test: test-tools ## unit tests, this kernel and one guest; ONLY=SUITE TEST=NAME KERNEL=6.1 choose others
 	@tests/run $(if $(KERNEL),--kernel $(KERNEL)) '$(ONLY)' $(TEST)
 
-test-extended: test-tools ## the other suites: the older guest, pods, real clients and packages
+test-extended: test-tools ## the other suites: the other guests, pods, real clients and packages
 	@PROFILE=$(or $(PROFILE),dev) tests/run --extended $(if $(KERNEL),--kernel $(KERNEL)) '$(ONLY)' $(TEST)
 
 test-package: test-tools ## the tests of what `make package` builds

@@ -6,7 +6,7 @@ use std::{env, fs};
 /// The kernel of the guest this test runs in.
 #[derive(Debug)]
 pub struct GuestKernel {
-    /// `6.1` or `6.12`.
+    /// `6.1`, `6.12` or `6.12-rt`.
     pub series: String,
     /// What `uname -r` prints.
     pub release: String,
