@@ -1,6 +1,10 @@
 //! The kernel threads that poll for packets in place of the NET_RX softirq, and their CPU time.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fs,
+    time::Duration,
+};
 
 use super::Host;
 
@@ -60,10 +64,10 @@ impl NapiThreads {
         for pid in kernel_threads(host) {
             if self.others.binary_search(&pid).is_ok() {
                 others.push(pid);
-            } else if !self.threads.contains_key(&pid) {
+            } else if let Entry::Vacant(new) = self.threads.entry(pid) {
                 match Stat::read(host, pid) {
                     Some(stat) if stat.polls() => {
-                        self.threads.insert(pid, Thread { ticks: stat.ticks, is_worth_reading: true });
+                        new.insert(Thread { ticks: stat.ticks, is_worth_reading: true });
                     }
                     // A new thread has its parent's name for a moment.
                     Some(stat) if stat.name != b"kthreadd" => others.push(pid),

@@ -68,7 +68,9 @@ fn busy_polling_counts_while_it_receives_and_not_while_it_spins() {
     println!("{polled} packets polled; {burst:?}");
     assert!(polled > f64::from(PACKETS / 2) && cpu_seconds > 3.0 * filter_seconds, "{polled} {burst:?}");
     assert!(burst.busy > 0.9 * filter_seconds, "{burst:?}");
-    assert!((0.4 * filter_seconds..2.0 * filter_seconds).contains(&burst.busy_on_1), "{burst:?}");
+    // The rest of a packet's way takes time too, above all in a guest, but far less than the spinning.
+    let most = filter_seconds + 0.25 * (cpu_seconds - filter_seconds);
+    assert!((0.4 * filter_seconds..most).contains(&burst.busy_on_1), "{burst:?}");
 }
 
 #[test]
