@@ -20,7 +20,7 @@ mod instance;
 pub mod kernel;
 pub mod lines;
 pub mod mapped;
-pub mod net_rx;
+pub mod napi;
 mod perf;
 pub mod probe;
 pub mod process_log;

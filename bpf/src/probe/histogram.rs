@@ -23,6 +23,16 @@ pub fn bounds() -> [i64; 256] {
     array::from_fn(|bucket| if bucket < BUCKETS - 1 { finite(bucket) } else { i64::MAX })
 }
 
+/// The value for a program's `bucket_guesses`: for each scale, the bucket of each number below 256, times 16
+/// to the power of that scale.
+pub fn guesses<const ENTRIES: usize>() -> [u8; ENTRIES] {
+    let bounds = bounds();
+    array::from_fn(|entry| {
+        let least = (entry as i64 % 256) << (entry / 256 * 4);
+        bounds.partition_point(|&bound| bound < least) as u8
+    })
+}
+
 /// The sum of some histograms at one moment.
 #[derive(Clone, Debug)]
 pub struct Counts {
@@ -34,25 +44,37 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub(super) const NONE: Self = Self { nanoseconds: 0, longest: 0, buckets: [0; BUCKETS] };
+
     /// Each bucket that is not empty, with its count.
     pub fn used_buckets(&self) -> impl Iterator<Item = (usize, u64)> {
         self.buckets.iter().copied().enumerate().filter(|(_, count)| *count > 0)
     }
 }
 
-/// An array of histograms, read without a system call.
-pub struct Rows(Mapped);
+/// An array with a histogram in each element, read without a system call.
+pub struct Rows {
+    array: Mapped,
+    /// In words: the size of an element, and where in it the histogram lies.
+    stride: usize,
+    offset: usize,
+}
 
 impl Rows {
     /// Maps an array of `rows` histograms.
     pub fn map(array: BorrowedFd<'_>, rows: usize) -> io::Result<Self> {
-        Mapped::array(array, rows * ROW_BYTES).map(Self)
+        Self::within(array, rows, ROW_BYTES, 0)
+    }
+
+    /// Maps an array of `rows` elements of `bytes`, each with a histogram at `offset`.
+    pub fn within(array: BorrowedFd<'_>, rows: usize, bytes: usize, offset: usize) -> io::Result<Self> {
+        Ok(Self { array: Mapped::array(array, rows * bytes)?, stride: bytes / 8, offset: offset / 8 })
     }
 
     /// Adds up some rows.
     pub fn sum(&self, rows: Range<usize>) -> Counts {
-        let mut counts = Counts { nanoseconds: 0, longest: 0, buckets: [0; BUCKETS] };
-        for row in self.words(rows).chunks_exact(ROW_WORDS) {
+        let mut counts = Counts::NONE;
+        for row in self.words(rows) {
             counts.nanoseconds = counts.nanoseconds.wrapping_add(row[0].load(Relaxed));
             counts.longest = counts.longest.max(row[1].load(Relaxed));
             counts.buckets.iter_mut().zip(&row[2..]).for_each(|(sum, count)| *sum += count.load(Relaxed));
@@ -62,11 +84,11 @@ impl Rows {
 
     /// Empties rows that no program writes any more.
     pub fn clear(&self, rows: Range<usize>) {
-        self.words(rows).iter().for_each(|word| word.store(0, Relaxed));
+        self.words(rows).flatten().for_each(|word| word.store(0, Relaxed));
     }
 
-    fn words(&self, rows: Range<usize>) -> &[AtomicU64] {
-        &self.0.words()[rows.start * ROW_WORDS..rows.end * ROW_WORDS]
+    fn words(&self, rows: Range<usize>) -> impl Iterator<Item = &[AtomicU64]> {
+        rows.map(|row| &self.array.words()[row * self.stride + self.offset..][..ROW_WORDS])
     }
 }
 
@@ -100,7 +122,8 @@ mod root_tests {
 
     fn kernel_bucket() -> impl Fn(u64) -> u32 {
         let instance = Instance::load_alone(skel::ProbeBucketSkelBuilder::default(), |open| {
-            open.maps.rodata_data.as_mut().unwrap().bucket_bounds = bounds();
+            let constants = open.maps.rodata_data.as_mut().unwrap();
+            (constants.bucket_bounds, constants.bucket_guesses) = (bounds(), guesses());
             Ok(())
         });
         let instance = instance.expect("loading BPF programs needs root");
@@ -115,6 +138,14 @@ mod root_tests {
             assert_eq!(bucket_of(nanoseconds), expected_bucket(nanoseconds), "{nanoseconds} ns");
         }
         assert_eq!(FIRST_INDEX + bucket_of(1_000_000_000) as i32, 0, "one second is in the bucket it bounds");
+    }
+
+    #[test]
+    fn the_kernel_agrees_with_prometheus_on_both_sides_of_every_power_of_two() {
+        let bucket_of = kernel_bucket();
+        for nanoseconds in (0..63).flat_map(|power| [(1 << power) - 1, 1 << power]) {
+            assert_eq!(bucket_of(nanoseconds), expected_bucket(nanoseconds), "{nanoseconds} ns");
+        }
     }
 
     #[test]

@@ -73,7 +73,7 @@ impl Drops {
         let cause = |started: Result<()>| started.err().map(|error| format!("{error:#}"));
         self.ledger_error = cause(self.configure_accounting(settings));
         self.net_rx_error = if wanted.net_rx_timing {
-            cause(self.net_rx.start(&self.context.budget))
+            cause(self.net_rx.start(&self.context))
         } else {
             self.net_rx.stop();
             None
@@ -125,7 +125,12 @@ impl Collector for Drops {
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        self.accounting.as_mut().map(Accounting::tick)
+        if self.net_rx.is_running()
+            && let Some(total) = net_rx::own_polled_packets(&self.context.host)
+        {
+            self.net_rx.note_busy_polled_packets(total);
+        }
+        self.accounting.as_mut().map(Accounting::tick).into_iter().chain(self.net_rx.tick()).min()
     }
 
     fn refresh(&mut self) {
