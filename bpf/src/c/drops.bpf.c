@@ -88,7 +88,10 @@ struct cpu_row {
 	u64 calls;
 	u64 uncounted;
 	u64 scratch;
-	u64 padding[9];
+	/* These two would not fit on the stack. */
+	u64 header[sizeof(union ip_header) / sizeof(u64)];
+	struct site_names new_site;
+	u64 padding[3];
 	struct cached_site cache[CACHED_SITES];
 };
 
@@ -245,8 +248,8 @@ static __always_inline void find_victim(u64 *ctx, struct cpu_row *row, struct si
 }
 
 /* Notes what the reason asks for. Before Linux 6.11 only the packet's headers can tell the socket. */
-static __always_inline void add_details(struct sk_buff *skb, struct site_key *key, struct victim *victim,
-					struct flow *flow)
+static __always_inline void add_details(struct sk_buff *skb, struct cpu_row *row, struct site_key *key,
+					struct victim *victim, struct flow *flow)
 {
 	u64 reason = key->reason;
 
@@ -262,7 +265,7 @@ static __always_inline void add_details(struct sk_buff *skb, struct site_key *ke
 
 	if (!by_port && !by_peer && !by_device && (key->port || !(wanted & REASON_AT_SOCKET)))
 		return;
-	read_flow(skb, flow, (key->flags & SITE_SENT) && !(wanted & REASON_RECEIVED));
+	read_flow(skb, (void *)row->header, flow, (key->flags & SITE_SENT) && !(wanted & REASON_RECEIVED));
 	if (by_device)
 		key->flags |= (victim->is_device_down ? SITE_DEVICE_DOWN : 0) | (flow->is_unicast ? 0 : SITE_NOT_UNICAST);
 	if (by_port)
@@ -288,23 +291,27 @@ static __always_inline void coarsen(struct site_key *key, u64 sites)
 	}
 }
 
-/* What is known of a drop whose site is not in the cache. */
+/* What is known of a drop. */
 struct drop {
 	struct site_key key;
 	struct victim victim;
 	struct flow flow;
-	u64 location;
 };
 
-static __noinline struct site_names *add_site(struct drop *drop)
+static __always_inline void describe(u64 *ctx, struct cpu_row *row, struct drop *drop)
+{
+	*drop = (struct drop){ .key = { .location = ctx[1], .reason = ctx[2] } };
+	find_victim(ctx, row, &drop->key, &drop->victim);
+	add_details((void *)ctx[0], row, &drop->key, &drop->victim, &drop->flow);
+}
+
+static __noinline struct site_names *add_site(struct drop *drop, u64 location, struct site_names *site)
 {
 	struct site_key *key = &drop->key;
 	struct victim *victim = &drop->victim;
-	/* The call may be a function's last instruction, and its return address the next one's first. */
-	u64 location = drop->location - 1;
 	static const char symbol_format[] = "%ps";
 	struct control *control = get_control();
-	struct site_names site = {}, *known;
+	struct site_names *known;
 
 	if (!control)
 		return NULL;
@@ -312,58 +319,67 @@ static __noinline struct site_names *add_site(struct drop *drop)
 	known = bpf_map_lookup_elem(&sites, key);
 	if (known)
 		return known;
+	*site = (struct site_names){};
 	if (key->peer)
-		__builtin_memcpy(site.peer, drop->flow.peer, sizeof(site.peer));
+		__builtin_memcpy(site->peer, drop->flow.peer, sizeof(site->peer));
 	/* Without a namespace, nothing shows that the port is not ephemeral. */
-	site.port_is_in_ephemeral_range = true;
+	site->port_is_in_ephemeral_range = true;
 	if (victim->net && !(key->flags & SITE_OVERFLOW)) {
 		struct net *net = (void *)victim->net;
 
-		site.net = victim->net;
-		site.cgroup = victim->cgroup;
-		site.netns_inode = BPF_CORE_READ(net, ns.inum);
-		site.port_is_in_ephemeral_range = is_in_ephemeral_range(net, key->port);
-		name_interface(site.interface, net, key->ifindex);
+		site->net = victim->net;
+		site->cgroup = victim->cgroup;
+		site->netns_inode = BPF_CORE_READ(net, ns.inum);
+		site->port_is_in_ephemeral_range = is_in_ephemeral_range(net, key->port);
+		name_interface(site->interface, net, key->ifindex);
 	}
-	if (bpf_map_pop_elem(&free_slots, &site.slot))
-		site.slot = __sync_fetch_and_add(&control->fresh_slot, 1);
-	if (site.slot >= max_sites)
+	if (bpf_map_pop_elem(&free_slots, &site->slot))
+		site->slot = __sync_fetch_and_add(&control->fresh_slot, 1);
+	if (site->slot >= max_sites)
 		return NULL;
-	bpf_snprintf((char *)site.function, sizeof(site.function), symbol_format, &location, sizeof(location));
+	/* The call may be a function's last instruction, and its return address the next one's first. */
+	location -= 1;
+	bpf_snprintf((char *)site->function, sizeof(site->function), symbol_format, &location, sizeof(location));
 	/* Another CPU may have added the site meanwhile. */
-	if (bpf_map_update_elem(&sites, key, &site, BPF_NOEXIST))
-		bpf_map_push_elem(&free_slots, &site.slot, 0);
+	if (bpf_map_update_elem(&sites, key, site, BPF_NOEXIST))
+		bpf_map_push_elem(&free_slots, &site->slot, 0);
 	else
 		__sync_fetch_and_add(&control->sites_added, 1);
 	return bpf_map_lookup_elem(&sites, key);
 }
 
-/* The slot of a site, which is added if it is new. Negative if there is no room. */
-static __always_inline s64 find_slot(struct cpu_row *row, struct site_key *key, struct victim *victim,
-				     struct flow *flow, u64 location)
+/* Fills a place in the cache with a drop's site, which is added if it is new. False if there is no room. */
+static __noinline bool cache_site(u64 *ctx, struct cpu_row *row, struct cached_site *cached)
 {
+	struct drop drop;
+
+	describe(ctx, row, &drop);
+	struct site_names *site = bpf_map_lookup_elem(&sites, &drop.key) ?: add_site(&drop, ctx[1], &row->new_site);
+
+	if (!site)
+		return false;
+	/* A key that was coarsened is cached as that, so a drop with the full one looks again. */
+	__builtin_memcpy(cached->key, &drop.key, sizeof(drop.key));
+	cached->slot = site->slot;
+	return true;
+}
+
+/* The drop is described here only for its key, so the compiler leaves out the rest and keeps it in registers. */
+static __always_inline struct cached_site *find_site(u64 *ctx, struct cpu_row *row)
+{
+	struct drop drop;
+	struct site_key *key = &drop.key;
+
+	describe(ctx, row, &drop);
 	struct cached_site *cached = &row->cache[(key->reason ^ key->netns ^ key->port) % CACHED_SITES];
-	/* Composed as a little-endian processor lays the key out. Loading what smaller stores wrote would stall. */
-	u64 words[] = {
-		key->location | (u64)key->reason << 32,
-		key->netns | (u64)key->ifindex << 32,
-		key->cgroup | (u64)key->port << 32 | (u64)key->protocol << 48 | (u64)key->flags << 56,
-		key->peer,
-	};
+	/* As a little-endian processor lays the key out. */
+	u64 differs = (cached->key[0] ^ (key->location | (u64)key->reason << 32)) |
+		      (cached->key[1] ^ (key->netns | (u64)key->ifindex << 32)) |
+		      (cached->key[2] ^ (key->cgroup | (u64)key->port << 32 | (u64)key->protocol << 48 |
+					 (u64)key->flags << 56)) |
+		      (by_peer ? cached->key[3] ^ key->peer : 0);
 
-	if ((cached->key[0] ^ words[0]) | (cached->key[1] ^ words[1]) | (cached->key[2] ^ words[2]) |
-	    (by_peer ? cached->key[3] ^ words[3] : 0)) {
-		/* A copy, so that until here the compiler can keep the parts in registers. */
-		struct drop drop = { *key, *victim, *flow, location };
-		struct site_names *site = bpf_map_lookup_elem(&sites, &drop.key) ?: add_site(&drop);
-
-		if (!site)
-			return -1;
-		/* A key that was coarsened is cached as that, so a drop with the full one looks again. */
-		__builtin_memcpy(cached->key, &drop.key, sizeof(drop.key));
-		cached->slot = site->slot;
-	}
-	return cached->slot;
+	return !differs || cache_site(ctx, row, cached) ? cached : NULL;
 }
 
 /* A stack stands for all of the site's drops on this CPU since the last that was sent. */
@@ -414,19 +430,14 @@ int count_drop(u64 *ctx)
 {
 	u32 cpu = bpf_get_smp_processor_id();
 	struct cpu_row *row = bpf_map_lookup_elem(&cpus, &cpu);
-	struct site_key key = { .location = ctx[1], .reason = ctx[2] };
-	struct victim victim = {};
-	struct flow flow = {};
 
 	if (!row)
 		return 0;
 	row->calls++;
-	find_victim(ctx, row, &key, &victim);
-	add_details((void *)ctx[0], &key, &victim, &flow);
 
-	s64 slot = find_slot(row, &key, &victim, &flow, ctx[1]);
-	u32 index = cpu * max_sites + slot, packets = packets_in((void *)ctx[0]);
-	struct site_count *count = slot < 0 ? NULL : bpf_map_lookup_elem(&counts, &index);
+	struct cached_site *site = find_site(ctx, row);
+	u32 slot = site ? site->slot : 0, index = cpu * max_sites + slot, packets = packets_in((void *)ctx[0]);
+	struct site_count *count = site ? bpf_map_lookup_elem(&counts, &index) : NULL;
 
 	if (!count) {
 		row->uncounted += packets;

@@ -32,6 +32,7 @@ pub struct NapiThreads {
     threads: BTreeMap<u32, Thread>,
     /// The other kernel threads, in order. They are not read again.
     others: Vec<u32>,
+    has_looked: bool,
 }
 
 struct Thread {
@@ -52,22 +53,21 @@ impl NapiThreads {
         self.threads.is_empty()
     }
 
-    /// Has the next [`Self::runs`] read the idle threads too.
-    pub fn include_idle(&mut self) {
-        self.threads.values_mut().for_each(|thread| thread.is_worth_reading = true);
-    }
-
-    /// Finds new threads, whose time counts from now. The next [`Self::runs`] reads all.
+    /// Finds new threads. The time of those that the first look finds counts from then. The next [`Self::runs`] reads all.
     pub fn look(&mut self, host: &Host) {
         let mut others = Vec::new();
-        self.include_idle();
+        let has_looked = std::mem::replace(&mut self.has_looked, true);
+        self.threads.values_mut().for_each(|thread| thread.is_worth_reading = true);
         for pid in kernel_threads(host) {
             if self.others.binary_search(&pid).is_ok() {
                 others.push(pid);
             } else if let Entry::Vacant(new) = self.threads.entry(pid) {
                 match Stat::read(host, pid) {
                     Some(stat) if stat.polls() => {
-                        new.insert(Thread { ticks: stat.ticks, is_worth_reading: true });
+                        new.insert(Thread {
+                            ticks: if has_looked { 0 } else { stat.ticks },
+                            is_worth_reading: true,
+                        });
                     }
                     // A new thread has its parent's name for a moment.
                     Some(stat) if stat.name != b"kthreadd" => others.push(pid),
@@ -141,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_kernels_polling_threads_count_from_when_they_are_found_until_they_end() {
+    fn only_the_kernels_polling_threads_count_from_the_first_look_until_they_end() {
         let root = tempfile::tempdir().unwrap();
         let (host, mut threads) = (Host::at(root.path()), NapiThreads::default());
         let run = |pid, cpu, milliseconds| Run { pid, cpu, time: Duration::from_millis(milliseconds) };
@@ -155,10 +155,12 @@ mod tests {
         threads.look(&host);
         all_at(525, "backlog_napi/1");
         threads.look(&host);
-        assert_eq!(threads.runs(&host), [run(10, 3, 250)]);
+        assert_eq!(threads.runs(&host), [run(10, 3, 250), run(13, 1, 5250)]);
+        set(&host, 10, "napi/a) b-8193", KERNEL, 526, 3);
+        assert_eq!(threads.runs(&host), [run(10, 3, 10)]);
 
         all_at(625, "backlog_napi/1");
-        assert_eq!(threads.runs(&host), [run(10, 3, 1000)], "an idle thread waits for the next look");
+        assert_eq!(threads.runs(&host), [run(10, 3, 990)], "an idle thread waits for the next look");
         threads.look(&host);
         assert_eq!(threads.runs(&host), [run(13, 1, 1000)]);
 

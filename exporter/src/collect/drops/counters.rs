@@ -114,7 +114,7 @@ impl Counted {
 
 /// `snmp6` has a counter to a line; the other files have a line of names and a line of values, both
 /// after `Group:`.
-fn counter(text: &str, name: &str) -> Option<u64> {
+pub fn counter(text: &str, name: &str) -> Option<u64> {
     let mut lines = text.lines();
     while let Some(line) = lines.next() {
         let mut words = line.split_ascii_whitespace();

@@ -79,6 +79,7 @@ impl Drops {
             None
         };
         self.settings = Some(wanted.clone());
+        self.refresh_net_rx();
     }
 
     fn configure_accounting(&mut self, settings: &Settings) -> Result<()> {
@@ -87,6 +88,13 @@ impl Drops {
             Some(accounting) => accounting.configure(settings, detail),
             closed => closed.insert(Accounting::open(&self.context)?).configure(settings, detail),
         }
+    }
+
+    fn refresh_net_rx(&mut self) {
+        if let Some(accounting) = &self.accounting {
+            self.net_rx.note_busy_polled_packets(accounting.reader.busy_polled_packets());
+        }
+        self.net_rx.refresh();
     }
 }
 
@@ -125,24 +133,19 @@ impl Collector for Drops {
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        if self.net_rx.is_running()
-            && let Some(total) = net_rx::own_polled_packets(&self.context.host)
-        {
-            self.net_rx.note_busy_polled_packets(total);
-        }
         self.accounting.as_mut().map(Accounting::tick).into_iter().chain(self.net_rx.tick()).min()
     }
 
     fn refresh(&mut self) {
         self.accounting.iter_mut().for_each(Accounting::refresh);
-        self.net_rx.refresh();
+        self.refresh_net_rx();
     }
 
     fn refresh_for_window(&mut self) {
         let purpose =
             if self.context.recorder.is_capturing(PROFILE) { Purpose::Request } else { Purpose::Routine };
         self.accounting.iter_mut().for_each(|accounting| drop(accounting.read(purpose)));
-        self.net_rx.refresh();
+        self.refresh_net_rx();
     }
 
     fn metrics(&self, out: &mut Metrics) {

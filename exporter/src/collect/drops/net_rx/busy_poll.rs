@@ -134,13 +134,6 @@ impl Hook for Timed {
     }
 }
 
-/// `TcpExtBusyPollRxPackets` of pilotlight's own network namespace.
-pub fn own_polled_packets(host: &Host) -> Option<u64> {
-    let text = std::fs::read_to_string(host.proc("self/net/netstat")).ok()?;
-    let mut rows = text.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_whitespace);
-    rows.next()?.zip(rows.next()?).find(|(name, _)| *name == "BusyPollRxPackets")?.1.parse().ok()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,6 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 
-pub use self::busy_poll::own_polled_packets;
 use self::sources::Sources;
 use crate::{
     collect::{Context, probes::receiving::ReceiveTimes},

@@ -13,7 +13,7 @@ use crate::collect::{
     probes::receiving::{ReceiveTimes, ReceiveTiming},
 };
 
-/// New threads and busy polling are looked for this often, when the default windows wake the machine too.
+/// New threads are looked for at each reading and at least this often, when the default windows wake the machine too.
 const LOOK_INTERVAL: Duration = Duration::from_secs(10);
 /// A thread's time goes to the CPU that it is found on, and it may move.
 const THREAD_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,8 +61,8 @@ impl Sources {
         let interval = now / LOOK_INTERVAL.as_nanos() as u64;
         if self.looked.replace(interval) != Some(interval) {
             self.threads.known.look(host);
-            self.signs.note_settings(host, now);
         }
+        self.signs.note_settings(host, now);
         if self.threads.read(host) {
             self.signs.note(now);
         }
@@ -73,7 +73,7 @@ impl Sources {
     }
 
     pub fn read(&mut self) -> ReceiveTimes {
-        self.threads.known.include_idle();
+        self.looked = None;
         self.follow();
         let mut times = self.softirq.read();
         times.add_busy(&self.threads.busy_seconds);

@@ -76,6 +76,11 @@ impl<K: Queries> NetworkReader<K> {
         }
     }
 
+    /// The packets that busy polling has received in the namespaces that exist.
+    pub fn busy_polled_packets(&self) -> u64 {
+        self.known.values().map(|known| known.busy_polled_packets).sum()
+    }
+
     /// Begins a reading. The host's links come before the tracepoint, so that what they show of the kernel's
     /// own drops has been traced by the time that is read.
     pub fn read_links(&mut self) {

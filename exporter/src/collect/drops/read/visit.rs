@@ -12,7 +12,7 @@ use super::{
     schedule::{CounterSchedule, Depth, Turn},
 };
 use crate::collect::drops::{
-    counters::{COUNTED, Counters, NETSTAT, SNMP6},
+    counters::{COUNTED, Counters, NETSTAT, SNMP6, counter},
     reading::{ConntrackCounts, Link, NamespaceCounts, QdiscCounts},
 };
 
@@ -21,6 +21,7 @@ use crate::collect::drops::{
 pub struct Known {
     /// The host's id for it; `None` until that has been asked.
     pub id: Option<i32>,
+    pub busy_polled_packets: u64,
     schedule: CounterSchedule,
     counters: Counters,
 }
@@ -59,7 +60,7 @@ impl Visit {
         let traffic = devices.as_ref().and_then(|devices| Some(devices.as_ref().ok()?.1));
         let links = devices.map_or(Ok(Vec::new()), |devices| Ok(devices?.0));
         let depth = known.schedule.due(traffic, turn).max(least);
-        let counters = (depth > Depth::Links).then(|| read_counters(files, depth));
+        let counters = (depth > Depth::Links).then(|| read_counters(files, depth, &mut known));
         let table = (depth > Depth::Links).then(|| files.read_optional(conntrack::FILE));
         let parse = |text: String| conntrack::parse(&text).context("a column is missing");
         let conntrack =
@@ -84,7 +85,7 @@ impl Visit {
     }
 }
 
-fn read_counters(files: &NetFiles, depth: Depth) -> Result<Counters> {
+fn read_counters(files: &NetFiles, depth: Depth, known: &mut Known) -> Result<Counters> {
     let (mut totals, mut texts) = (Counters::default(), BTreeMap::new());
     for (counted, total) in
         COUNTED.iter().zip(&mut totals).filter(|(own, _)| depth == Depth::All || own.files == NETSTAT)
@@ -96,5 +97,6 @@ fn read_counters(files: &NetFiles, depth: Depth) -> Result<Counters> {
             *total.get_or_insert(0) += counted.total_in(&texts[name]);
         }
     }
+    known.busy_polled_packets = counter(&texts[NETSTAT[0]], "TcpExtBusyPollRxPackets").unwrap_or(0);
     Ok(totals)
 }
