@@ -20,6 +20,8 @@ use crate::{
 const READING_INTERVAL: Duration = Duration::from_secs(1);
 /// The live table fits a terminal of 24 lines.
 const LIVE_ROWS: usize = 20;
+/// The live table has these only if `--by` names them, so that its rows are short.
+const DETAILS: [&str; 3] = ["function", "direction", "stage"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +55,9 @@ pub fn run(args: Args) -> Result<()> {
             .as_secs_f64();
         let rows = watch.rows();
         let rows = &rows[..rows.len().min(LIVE_ROWS)];
-        *live.lock() = table(&columns(&args.by, rows), &counts(rows, |row| row.latest as f64 / seconds));
+        let mut columns = columns(&args.by, rows);
+        columns.retain(|key| !(args.by.is_empty() && DETAILS.contains(key)));
+        *live.lock() = table(&columns, &counts(rows, |row| row.latest as f64 / seconds));
         read.is_ok().then_some(READING_INTERVAL)
     };
     let taken = while_ticking(tick, || {
@@ -66,6 +70,9 @@ pub fn run(args: Args) -> Result<()> {
         true => Some(run.finish()?.profile(PROFILE).map(folded::encode).unwrap_or_default()),
         false => None,
     };
+    if rows.is_empty() {
+        log::notice("no drops were counted");
+    }
     if watch.was_limited() {
         log::notice("--cpu-per-core was reached, so counts that the kernel does not keep too are estimates");
     }

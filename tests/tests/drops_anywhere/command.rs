@@ -2,10 +2,19 @@
 
 use std::{net::UdpSocket, process::Command};
 
-use pilotlight_tests::{NetNamespace, Process, Signal, pilotlight_binary, start_one_shot, wait_until};
+use pilotlight_tests::{
+    NetNamespace, Process, Signal, pilotlight_binary, run_pilotlight, start_one_shot, wait_until,
+};
 use serde_json::{Value, json};
 
 use super::traffic::*;
+
+#[test]
+fn the_command_says_so_if_its_target_dropped_nothing() {
+    let idle = Process::spawn(Command::new("sleep").arg("600"));
+    let result = run_pilotlight(&["drops", "-t", "1", "--pid", &idle.pid().to_string()]).success();
+    assert!(result.stderr.contains("no drops were counted"), "{}", result.stderr);
+}
 
 #[test]
 fn the_command_splits_drops_by_port_owner_and_peer() {
