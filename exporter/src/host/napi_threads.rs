@@ -6,11 +6,15 @@ use std::{
     time::Duration,
 };
 
+use procfs::{
+    FromRead,
+    process::{Stat, StatFlags},
+};
+
 use super::Host;
 
 /// `kthreadd`, the parent of every kernel thread.
 const PARENT: u32 = 2;
-const PF_KTHREAD: u64 = 0x0020_0000;
 const MAX_KERNEL_THREADS: usize = 65_536;
 
 /// Whether a kernel thread with this name polls for packets. `napi_thread.h` has the same names.
@@ -40,13 +44,6 @@ struct Thread {
     is_worth_reading: bool,
 }
 
-struct Stat {
-    name: Vec<u8>,
-    flags: u64,
-    ticks: u64,
-    cpu: usize,
-}
-
 impl NapiThreads {
     /// Whether there is none.
     pub fn is_empty(&self) -> bool {
@@ -62,15 +59,15 @@ impl NapiThreads {
             if self.others.binary_search(&pid).is_ok() {
                 others.push(pid);
             } else if let Entry::Vacant(new) = self.threads.entry(pid) {
-                match Stat::read(host, pid) {
-                    Some(stat) if stat.polls() => {
+                match stat_of(host, pid) {
+                    Some(stat) if polls(&stat) => {
                         new.insert(Thread {
-                            ticks: if has_looked { 0 } else { stat.ticks },
+                            ticks: if has_looked { 0 } else { stat.utime + stat.stime },
                             is_worth_reading: true,
                         });
                     }
                     // A new thread has its parent's name for a moment.
-                    Some(stat) if stat.name != b"kthreadd" => others.push(pid),
+                    Some(stat) if stat.comm != "kthreadd" => others.push(pid),
                     _ => {}
                 }
             }
@@ -86,9 +83,11 @@ impl NapiThreads {
             if !thread.is_worth_reading {
                 return true;
             }
-            let Some(Stat { ticks, cpu, .. }) = Stat::read(host, pid).filter(Stat::polls) else {
+            let Some(Stat { utime, stime, processor: Some(cpu), .. }) = stat_of(host, pid).filter(polls)
+            else {
                 return false;
             };
+            let (ticks, cpu) = (utime + stime, cpu as usize);
             let ran = ticks.saturating_sub(thread.ticks);
             *thread = Thread { ticks, is_worth_reading: ran > 0 };
             let time = Duration::from_millis(ran * 1000 / procfs::ticks_per_second());
@@ -107,21 +106,12 @@ fn kernel_threads(host: &Host) -> Vec<u32> {
     }
 }
 
-impl Stat {
-    fn read(host: &Host, pid: u32) -> Option<Self> {
-        let text = fs::read(host.proc(format_args!("{pid}/stat"))).ok()?;
-        let (open, close) =
-            (text.iter().position(|&byte| byte == b'(')?, text.iter().rposition(|&byte| byte == b')')?);
-        let fields: Vec<_> = str::from_utf8(&text[close + 1..]).ok()?.split_whitespace().collect();
-        // Numbered as in proc(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let name = text.get(open + 1..close)?.to_vec();
-        Some(Self { name, flags: field(9)?, ticks: field(14)? + field(15)?, cpu: field(39)? as usize })
-    }
+fn stat_of(host: &Host, pid: u32) -> Option<Stat> {
+    Stat::from_file(host.proc(format_args!("{pid}/stat"))).ok()
+}
 
-    fn polls(&self) -> bool {
-        self.flags & PF_KTHREAD != 0 && is_napi_thread(&self.name)
-    }
+fn polls(stat: &Stat) -> bool {
+    stat.flags & StatFlags::PF_KTHREAD.bits() != 0 && is_napi_thread(stat.comm.as_bytes())
 }
 
 #[cfg(test)]
