@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 pub use self::{
     cost::Trap,
-    tally::{HistogramTally, Tally},
+    tally::{HistogramTally, Tally, TimeTally},
 };
 use self::{
     governor::Governor,

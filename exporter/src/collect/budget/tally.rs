@@ -27,6 +27,24 @@ impl Tally {
     }
 }
 
+/// A [`Tally`] for each CPU's count of nanoseconds.
+#[derive(Clone, Debug, Default)]
+pub struct TimeTally(Vec<Tally>);
+
+impl TimeTally {
+    /// Each CPU's estimate in seconds, given the kernel's counts and the scale from [`super::Budgeted::with`].
+    pub fn read(&self, raw: &[u64], scale: f64) -> Vec<f64> {
+        let tally = |cpu: usize| self.0.get(cpu).copied().unwrap_or_default();
+        raw.iter().enumerate().map(|(cpu, &raw)| tally(cpu).read(raw, scale) / 1e9).collect()
+    }
+
+    /// Fixes the estimates so far; later counts get a scale of their own.
+    pub fn settle(&mut self, raw: &[u64], scale: f64) {
+        self.0.resize(raw.len(), Tally::default());
+        self.0.iter_mut().zip(raw).for_each(|(tally, &raw)| tally.settle(raw, scale));
+    }
+}
+
 /// A [`Tally`] for each bucket of a histogram that is counted in the kernel.
 #[derive(Clone, Debug, Default)]
 pub struct HistogramTally {

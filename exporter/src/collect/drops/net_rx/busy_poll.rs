@@ -6,7 +6,7 @@ use pilotlight_bpf::napi::BusyPollTimer;
 use crate::{
     collect::{
         Context,
-        budget::{Budgeted, Hook, Tally, Trap},
+        budget::{Budgeted, Hook, TimeTally, Trap},
         probes::receiving::ReceiveTimes,
     },
     host::Host,
@@ -84,7 +84,7 @@ impl BusyPolling {
     pub fn read(&self) -> ReceiveTimes {
         let mut times = self.earlier.clone();
         if let Some(Ok(hook)) = &self.hook {
-            times.add_busy(&hook.with(|timed, scale| timed.busy_seconds(scale)));
+            times.add_busy(&hook.with(|timed, scale| timed.busy.read(&timed.timer.busy_by_cpu(), scale)));
         }
         times
     }
@@ -96,19 +96,13 @@ impl BusyPolling {
 
 struct Timed {
     timer: BusyPollTimer,
-    busy: Vec<Tally>,
+    busy: TimeTally,
 }
 
 impl Timed {
     fn start(context: &Context) -> Result<Budgeted<Self>> {
         let timer = BusyPollTimer::load(&context.bpf)?;
-        let busy = vec![Tally::default(); timer.busy_by_cpu().len()];
-        context.budget.add("drops", "busy_poll", Self { timer, busy })
-    }
-
-    fn busy_seconds(&self, scale: f64) -> Vec<f64> {
-        let busy = self.busy.iter().zip(self.timer.busy_by_cpu());
-        busy.map(|(tally, raw)| tally.read(raw, scale) / 1e9).collect()
+        context.budget.add("drops", "busy_poll", Self { timer, busy: TimeTally::default() })
     }
 }
 
@@ -130,7 +124,7 @@ impl Hook for Timed {
     }
 
     fn settle(&mut self, scale: f64) {
-        self.busy.iter_mut().zip(self.timer.busy_by_cpu()).for_each(|(tally, raw)| tally.settle(raw, scale));
+        self.busy.settle(&self.timer.busy_by_cpu(), scale);
     }
 }
 

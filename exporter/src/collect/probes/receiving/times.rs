@@ -3,7 +3,7 @@
 use pilotlight_bpf::probe::Timer;
 
 use crate::{
-    collect::budget::{HistogramTally, Tally},
+    collect::budget::{HistogramTally, TimeTally},
     model::Histogram,
 };
 
@@ -32,30 +32,28 @@ impl ReceiveTimes {
 /// Turns a timer's counts into estimates.
 pub struct ReceiveTally {
     waits: HistogramTally,
-    busy: Vec<Tally>,
+    busy: TimeTally,
 }
 
 impl ReceiveTally {
     /// Leaves out what `timer` has counted so far.
     pub fn starting_now(timer: &Timer) -> Self {
-        let busy = vec![Tally::default(); timer.busy_by_cpu().len()];
-        let mut tally = Self { waits: HistogramTally::default(), busy };
+        let mut tally = Self { waits: HistogramTally::default(), busy: TimeTally::default() };
         tally.settle(timer, 0.0);
         tally
     }
 
-    /// See [`Tally::settle`].
+    /// See [`TimeTally::settle`].
     pub fn settle(&mut self, timer: &Timer, scale: f64) {
         self.waits.settle(&timer.waits(), scale);
-        self.busy.iter_mut().zip(timer.busy_by_cpu()).for_each(|(tally, raw)| tally.settle(raw, scale));
+        self.busy.settle(&timer.busy_by_cpu(), scale);
     }
 
-    /// See [`Tally::read`].
+    /// See [`TimeTally::read`].
     pub fn read(&self, timer: &Timer, scale: f64) -> ReceiveTimes {
-        let busy = self.busy.iter().zip(timer.busy_by_cpu());
         ReceiveTimes {
             waits: self.waits.read(&timer.waits(), scale),
-            busy_seconds: busy.map(|(tally, raw)| tally.read(raw, scale) / 1e9).collect(),
+            busy_seconds: self.busy.read(&timer.busy_by_cpu(), scale),
         }
     }
 }
