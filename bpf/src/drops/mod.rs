@@ -209,9 +209,14 @@ impl DropProgram {
         self.link = None;
     }
 
+    /// Gives each site the name that its interface has now.
+    pub fn rename_sites(&self) -> Result<()> {
+        self.instance.progs.rename_sites.test_run(ProgramInput::default())?;
+        Ok(())
+    }
+
     /// Every site.
     pub fn sites(&self) -> Result<Vec<SiteTotals>> {
-        self.instance.progs.rename_sites.test_run(ProgramInput::default())?;
         // In one batch, since libbpf-rs takes a short one for the last, and the kernel ends one at a bucket.
         let sites = self.instance.maps.sites.lookup_batch(self.slots as u32, MapFlags::ANY, MapFlags::ANY)?;
         let totals = |(key, names): (Vec<u8>, Vec<u8>)| {

@@ -59,7 +59,8 @@ pub struct Watch {
     /// The network namespaces that targets have been in, by inode; `None` if every drop counts.
     namespaces: Option<HashSet<u64>>,
     rows: SeriesTable<Labels, Row>,
-    node: String,
+    /// The `node` label of the profile; `None` if no stacks are wanted.
+    node: Option<String>,
     profile: Arc<Profile>,
     /// How drops are counted here.
     pub health: Vec<Health>,
@@ -91,7 +92,7 @@ impl Watch {
             health: health::of_counting(&accounting, &settings.config.drops, error.as_deref()),
             namespaces: (!targets.is_empty() && !targets.is_command).then(HashSet::new),
             rows: SeriesTable::new(MAX_ROWS),
-            node: settings.node.clone(),
+            node: stacks.then(|| settings.node.clone()),
             accounting,
             split,
             profile,
@@ -116,7 +117,9 @@ impl Watch {
                 |_| Row::default(),
             );
             (row.packets, row.latest) = (row.packets + dropped.packets, row.latest + dropped.packets);
-            self.profile.0.lock().counted.add(stacks::counted(dropped, &self.node));
+            if let Some(node) = &self.node {
+                self.profile.0.lock().counted.add(stacks::counted(dropped, node));
+            }
         }
         // The metrics' increases are of no use here.
         self.accounting.close_window(&mut WindowPart::default());

@@ -195,7 +195,8 @@ impl Tracer {
         self.hook.with(|hook, scale| {
             failures.check(Failure::Sites, hook.program.recycle());
             self.sites_added = hook.program.sites_added();
-            for site in failures.check(Failure::Sites, hook.program.sites()).unwrap_or_default() {
+            let sites = hook.program.rename_sites().and_then(|()| hook.program.sites());
+            for site in failures.check(Failure::Sites, sites).unwrap_or_default() {
                 let estimate =
                     hook.tallies.get(&site.key).copied().unwrap_or_default().read(site.packets, scale);
                 let has_stood_still =
