@@ -32,6 +32,8 @@ pub struct NetworkReading {
 pub struct Needs {
     /// Every counter of every namespace.
     pub all_counters: bool,
+    /// Every counter of these, by inode.
+    pub counters: BTreeSet<u64>,
     /// There is no tracepoint, so every counter of every namespace that has carried packets.
     pub is_untraced: bool,
     /// The conntrack statistics of these namespaces, by inode.

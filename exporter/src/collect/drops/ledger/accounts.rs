@@ -3,7 +3,7 @@
 //! While the tracepoint sees every drop, its counts stand. Otherwise a counter's whole increase is counted:
 //! what was seen at its own sites, and the remainder as [`super::unseen`] shares it out.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{
     Entry,
@@ -20,7 +20,7 @@ struct Account {
     /// The buffers that the counter has shown, less those that have been counted.
     owed: i64,
     /// The counter is read after the tracepoint, so of what it added last time, some may be seen now.
-    has_added: bool,
+    is_ahead: bool,
 }
 
 #[derive(Default)]
@@ -52,18 +52,21 @@ fn place(growth: &Growth) -> Option<(Counter, Option<Key>)> {
     Some((counter, key))
 }
 
+/// Whether drops were seen that only the counters can find a place for.
+pub fn is_placeless(growth: &Growth) -> bool {
+    growth.seen.buffers > 0 && place(growth).is_some_and(|(_, key)| key.is_none())
+}
+
 fn seen(growths: &[&Growth]) -> u64 {
     growths.iter().map(|growth| growth.seen.buffers).sum()
 }
 
 impl Accounts {
-    /// Whether the coming reading needs every counter.
-    pub fn needs_counters(&self, growths: &[Growth], has_gaps: bool) -> bool {
-        let is_placeless =
-            |growth: &Growth| growth.seen.buffers > 0 && place(growth).is_some_and(|(_, key)| key.is_none());
-        let has_added =
-            |(&(_, counter), account): (&Key, &Account)| account.has_added && counter.counted().is_traced;
-        has_gaps || growths.iter().any(is_placeless) || self.accounts.iter().any(has_added)
+    /// The namespaces whose counters the coming reading needs, even if every drop was seen and has a place.
+    pub fn ahead(&self) -> BTreeSet<u64> {
+        let is_ahead =
+            |&(&(_, counter), account): &(&Key, &Account)| account.is_ahead && counter.counted().is_traced;
+        self.accounts.iter().filter(is_ahead).map(|(&(inode, _), _)| inode).collect()
     }
 
     /// The drops since the last reading.
@@ -101,25 +104,33 @@ impl Accounts {
             let is_read = baselines::is_in(reading, key);
             account.owed += gained as i64;
 
-            let traced = match account.owed.max(0) as u64 {
-                _ if !is_traced => Vec::new(),
-                _ if !is_read => own.iter().map(|growth| Entry::estimated(growth)).collect(),
-                owed if account.has_added && owed < seen(&own) => spread(owed, &own, |site| site.clone()),
-                _ => own.iter().map(|growth| Entry::seen(growth)).collect(),
-            };
-            account.owed -= traced.iter().map(|entry| entry.amount.buffers as i64).sum::<i64>();
-            traced.iter().for_each(|entry| sockets.note(entry));
-            entries.extend(traced);
+            // It is not known which of these have been counted, so they are counted from what the counter shows.
+            let doubtful = if account.is_ahead && is_traced && is_read { seen(&own) } else { 0 };
+            if is_traced && doubtful == 0 {
+                let traced = own.iter().copied().map(if is_read { Entry::seen } else { Entry::estimated });
+                for entry in traced {
+                    account.owed -= entry.amount.buffers as i64;
+                    sockets.note(&entry);
+                    entries.push(entry);
+                }
+            }
             if is_read {
-                let is_partial = has_gaps || !is_traced || seen(elsewhere) > 0;
-                let unseen = victim.as_ref().filter(|_| is_partial && account.owed > 0).map(|victim| {
-                    let buffers = std::mem::take(&mut account.owed) as u64;
-                    *added.entry(counter.kind()).or_default() += buffers;
-                    Unseen { counter, victim, own: &own, placeless: elsewhere }.share(buffers, sockets)
-                });
-                // Of an excess, only what the tracepoint may yet see is kept. The rest is the counter's own.
-                account = Account { owed: account.owed.clamp(0, gained as i64), has_added: unseen.is_some() };
-                entries.extend(unseen.into_iter().flatten());
+                let is_partial = has_gaps || !is_traced || seen(elsewhere) + doubtful > 0;
+                let owed = account.owed.max(0) as u64;
+                let mut buffers = if is_partial { owed } else { 0 };
+                match victim.or_else(|| own.iter().find_map(|growth| growth.site.victim.clone())) {
+                    Some(victim) if buffers > 0 => {
+                        let unseen = Unseen { counter, victim: &victim, own: &own, placeless: elsewhere };
+                        entries.extend(unseen.share(buffers, sockets));
+                    }
+                    _ => buffers = 0,
+                }
+                *added.entry(counter.kind()).or_default() += buffers.saturating_sub(doubtful);
+                account = Account {
+                    // Of an excess, only what the tracepoint may yet see is kept. The rest is the counter's own.
+                    owed: (owed - buffers).min(gained) as i64,
+                    is_ahead: buffers > 0,
+                };
             }
             if account != Account::default() {
                 self.accounts.insert(key, account);

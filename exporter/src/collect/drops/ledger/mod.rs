@@ -151,10 +151,11 @@ impl Ledger {
     fn needs(&self, growths: &[Growth]) -> Needs {
         let grown = || growths.iter().filter(|growth| growth.seen.buffers > 0).map(|growth| &*growth.site);
         let at_sockets = grown().filter(|site| site.port != 0 && self.cause(site).is_socket_loss());
+        let is_traced = self.coverage.is_some();
         Needs {
-            is_untraced: self.coverage.is_none(),
-            all_counters: self.coverage.is_some()
-                && self.accounts.needs_counters(growths, self.sites.has_gaps),
+            is_untraced: !is_traced,
+            all_counters: is_traced && (self.sites.has_gaps || growths.iter().any(accounts::is_placeless)),
+            counters: if is_traced { self.accounts.ahead() } else { Default::default() },
             conntrack: grown().filter(|site| conntrack::is_suspect(site)).map(Site::inode).collect(),
             ports: at_sockets.map(|site| site.port).collect(),
         }

@@ -86,11 +86,17 @@ impl Sockets {
         }
     }
 
-    /// As many of a namespace's `buffers` as its sockets' counts account for, by port.
-    pub fn explain(&self, inode: u64, protocol: Protocol, buffers: u64) -> Vec<(u16, u64)> {
+    /// As many of a namespace's `buffers` as its sockets' counts account for, by port. What the last listing
+    /// left comes first: unlike this one's gains, it was all dropped before the counter was read.
+    pub fn explain(&self, inode: u64, protocol: Protocol, mut buffers: u64) -> Vec<(u16, u64)> {
         let owed = |port: &Port| if self.is_fresh { port.owed.max(0) as u64 } else { 0 };
-        let all: u64 = self.of(inode, protocol).map(|(_, port)| owed(port)).sum();
-        self.share(inode, protocol, buffers.min(all), owed)
+        let mut settle = |debt: &dyn Fn(&Port) -> u64| {
+            let paid = buffers.min(self.of(inode, protocol).map(|(_, port)| debt(port)).sum());
+            buffers -= paid;
+            self.share(inode, protocol, paid, debt)
+        };
+        [settle(&|port| owed(port).saturating_sub(port.gained)), settle(&|port| owed(port).min(port.gained))]
+            .concat()
     }
 
     /// Shares `buffers` among the ports whose counts are not known now, as those last grew.

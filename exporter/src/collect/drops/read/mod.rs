@@ -116,7 +116,7 @@ impl<K: Queries> NetworkReader<K> {
         let all = self.namespaces.clone();
         let visit = |namespace: &Namespace| {
             let least = match needs.conntrack.contains(&namespace.inode) {
-                _ if needs.all_counters => Depth::All,
+                _ if needs.all_counters || needs.counters.contains(&namespace.inode) => Depth::All,
                 true => Depth::Untraced,
                 false => Depth::Links,
             };

@@ -1,5 +1,7 @@
 //! Floods of which the tracepoint sees only a part, and the counters that carry the rest.
 
+use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
 use super::*;
 use crate::collect::drops::{reading::Owner, stacks};
 
@@ -91,6 +93,46 @@ fn drops_that_the_counter_showed_before_the_tracepoint_did_are_counted_once() {
     node.glimpse(node.site("NO_SOCKET", Some(&pod)), 1300);
     node.read();
     assert_eq!(node.drops(), ["NO_SOCKET 9000"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    /// A reading takes the tracepoint, the counter and the sockets in turn, while drops go on.
+    #[test]
+    fn wherever_bursts_fall_among_the_reads_each_socket_ends_with_its_own_count(
+        mut bursts in vec((select(&[0, 0, 1, 40, 9000, 300_000u32][..]), select(&[0, 0, 40, 5000u32][..]), any::<bool>()), 3..24),
+    ) {
+        bursts.resize(bursts.len().next_multiple_of(3) + 6, (0, 0, true));
+        let (mut node, pod) = Node::flooded();
+        node.traced.as_mut().unwrap().coverage = 1.0;
+        let (mut lost, mut seen, mut detached) = ([0; 2], [0; 2], 0);
+        for (index, (dns, statsd, is_attached)) in bursts.into_iter().enumerate() {
+            lost = [lost[0] + dns, lost[1] + statsd];
+            match is_attached {
+                true => seen = [seen[0] + dns, seen[1] + statsd],
+                false => detached += SECOND,
+            }
+            match index % 3 {
+                0 => {
+                    node.traced.as_mut().unwrap().estimated = detached;
+                    for (port, seen) in [53, 8125].into_iter().zip(seen).filter(|&(_, seen)| seen > 0) {
+                        let seen = Amount { packets: seen.into(), buffers: seen.into() };
+                        node.set_count(node.at_port("SOCKET_RCVBUFF", &pod, port), seen, seen.packets as f64);
+                    }
+                }
+                1 => node.set_counters(100, [0, u64::from(lost[0] + lost[1]), 0]),
+                _ => {
+                    node.set_socket(&pod, DNS, lost[0]);
+                    node.set_socket(&pod, STATSD, lost[1]);
+                    node.read();
+                }
+            }
+        }
+        let counted = ["dnsmasq", "statsd"].map(|comm| node.sum(SOCKET_DROPS, &[("comm", comm)]));
+        prop_assert_eq!(counted, lost.map(f64::from));
+        prop_assert_eq!(node.sum(DROPS, &[("pod", "dns")]), f64::from(lost[0] + lost[1]));
+    }
 }
 
 #[test]
