@@ -88,9 +88,11 @@ fn a_full_neighbour_table_is_a_loss() {
     let exporter = Exporter::start(&exact(""));
     let pod = NetNamespace::create();
     pod.sh(&format!("ip route add 198.19.254.0/24 dev {}", pod.inner_interface));
-    let _limit = set("net.ipv4.neigh.default.gc_thresh3", "1");
     let before = column(&sh("cat /proc/net/stat/arp_cache"), "table_fulls");
+    let limit = set("net.ipv4.neigh.default.gc_thresh3", "1");
     pod.enter(|| (1..=50).for_each(|host| send([198, 19, 254, host].into(), CLOSED_PORT, 1)));
+    // Loopback needs entries too: for our requests, and for the pod's own "host unreachable" seconds later.
+    drop(limit);
     let refused = column(&sh("cat /proc/net/stat/arp_cache"), "table_fulls") - before;
     assert!(refused >= 40.0, "{refused}");
     await_sum(
