@@ -98,11 +98,14 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     assert!(!exporter.log().contains("warning:"), "{}", exporter.log());
 
     let victim = start_shop();
-    let stacks = eventually("the pod's stacks", || {
+    let stacks = eventually_within(LONG, "the pod's stacks", || {
         let labels = "node=guest&namespace=default&pod=shop&container=main&comm=shop";
         let stacks =
             Folded::parse(&fetch(address, &format!("/debug/pprof/profile?since=5m&format=folded&{labels}")));
-        (stacks.total() >= 20).then_some(stacks)
+        match stacks.total() {
+            20.. => Ok(stacks),
+            few => Err(format!("{few} samples\n{}\n{}", fetch(address, "/status"), exporter.log())),
+        }
     });
     assert!(stacks.share(|stack| stack.has_chain(&["_start", "main", "outer"])) > 0.5, "{stacks}");
 

@@ -11,14 +11,21 @@ use crate::receive_anywhere::rig::*;
 
 #[test]
 fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are_scaled_alike() {
-    let config = "cpu: {enabled: false}\nlimits: {cpu: off, cpu_per_core: 1%}\n";
-    let exporter = Exporter::start(config);
+    let exporter = Exporter::start(EXACT);
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.connect(socket.local_addr().unwrap()).unwrap();
+    let trip = || assert_eq!((socket.send(b"x").unwrap(), socket.recv(&mut [0]).unwrap()), (1, 1));
+    pin(0);
+    // The flood keeps the pace that it has with the programs attached, so its rate does not depend on them.
+    let start = Instant::now();
+    (0..10_000).for_each(|_| trip());
+    let period = start.elapsed() / 10_000;
     let flood = |seconds| {
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(seconds) {
-            assert_eq!((socket.send(b"x").unwrap(), socket.recv(&mut [0]).unwrap()), (1, 1));
+            let next = Instant::now() + period;
+            trip();
+            while Instant::now() < next {}
         }
         exporter.metrics()
     };
@@ -26,7 +33,8 @@ fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are
         ["net_rx_action", "net_rx"].map(|hook| metrics.value(name, &[("name", hook)]))
     };
     let coverage = |metrics: &Metrics| both(metrics, "pilotlight_coverage_ratio");
-    pin(0);
+    let config = "cpu: {enabled: false}\nlimits: {cpu: off, cpu_per_core: 0.5%}\n";
+    exporter.reload(config).ok();
     wait_until(
         "the budget to step in",
         || matches!(coverage(&flood(1)), [probe, timing] if probe < 0.125 && timing == probe),
@@ -36,7 +44,7 @@ fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are
     let (last, runs) = (flood(8), softirqs() - start);
     for name in [WAITS, DURATIONS] {
         let estimate = last.histogram(name, &[]).count - first.histogram(name, &[]).count;
-        // The flood is slower while the programs are attached. A missing scale would be eightfold or more.
+        // A missing scale would be eightfold or more.
         assert!((0.5..1.5).contains(&(estimate / runs)), "{name}: {estimate} of {runs}");
     }
     let seconds = last.histogram(DURATIONS, &[]).sum - first.histogram(DURATIONS, &[]).sum;
