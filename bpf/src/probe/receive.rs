@@ -8,6 +8,9 @@ use super::{Attachment, Options, Timer, histogram::Counts, skel::types::cpu_stat
 use crate::kernel;
 
 const NET_RX: u32 = 3;
+const RAISED: usize = offset_of!(cpu_state, receive.raised);
+/// As the time of a raise, it keeps later ones out, and gives the run that clears it no wait.
+const FAR_FUTURE: u64 = i64::MAX as u64;
 
 impl Options {
     /// Programs that time no call, for when no probe has any on those tracepoints.
@@ -25,6 +28,7 @@ impl Timer {
     pub fn time_receiving(&mut self) -> Result<()> {
         if self.attached {
             self.attach_raise()?;
+            self.heed_raises();
         }
         self.times_receiving = true;
         self.set_periods();
@@ -58,10 +62,15 @@ impl Timer {
         self.fields(offset_of!(cpu_state, receive.busy_nanoseconds)).map(|busy| busy.load(Relaxed)).collect()
     }
 
-    /// A raise from before the last detach would count as one long wait.
+    /// Raises are ignored until a run is seen, or [`Self::heed_raises`]. One whose run was missed would count as a long wait.
     pub(super) fn attach_raise(&mut self) -> Result<()> {
-        self.fields(offset_of!(cpu_state, receive.raised)).for_each(|raised| raised.store(0, Relaxed));
+        self.fields(RAISED).for_each(|raised| raised.store(FAR_FUTURE, Relaxed));
         self.raise = Some(self.instance.progs.net_rx_raised.attach()?);
         Ok(())
+    }
+
+    /// For when the runs are watched too.
+    pub(super) fn heed_raises(&self) {
+        self.fields(RAISED).for_each(|raised| _ = raised.compare_exchange(FAR_FUTURE, 0, Relaxed, Relaxed));
     }
 }

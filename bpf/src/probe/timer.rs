@@ -162,6 +162,10 @@ impl Timer {
         // A softirq that was running at the last detach left its start behind.
         self.fields(offset_of!(cpu_state, start)).for_each(|start| start.store(0, Relaxed));
         self.attached = true;
+        // It comes first and goes last, so that no run that is counted lacks its wait.
+        if self.times_receiving {
+            self.attach_raise()?;
+        }
         let (programs, links) = (&self.instance.progs, &mut self.links);
         match &self.options.attachment {
             Attachment::Fentry(_) => {
@@ -171,9 +175,7 @@ impl Timer {
             Attachment::Softirq if self.options.can_time_receiving() => {
                 links.exits.push(programs.net_rx_left.attach()?);
                 links.entries.push(programs.net_rx_entered.attach()?);
-                if self.times_receiving {
-                    self.attach_raise()?;
-                }
+                self.heed_raises();
             }
             Attachment::Softirq => {
                 links.exits.push(programs.probe_softirq_end.attach()?);
@@ -196,8 +198,8 @@ impl Timer {
 
     /// Stops counting, and gives up the calls in progress.
     pub fn detach(&mut self) {
-        self.raise = None;
         self.links.entries.clear();
+        self.raise = None;
         for file in self.files.values_mut() {
             attach::close_together(file.links.values_mut().map(|links| std::mem::take(&mut links.entries)));
         }
