@@ -20,7 +20,8 @@ groups:
             {{- with printf `topk(1, sum by (reason, interface, netns, namespace, pod) (rate(pilotlight_packet_drops_total{instance=%q, direction="rx", class="loss", reason!=""}[2m])) > 0)` $labels.instance | query -}}
             {{ with first . }}, most to {{ .Labels.reason }}
             {{- with .Labels.interface }} on {{ . }}{{ end }}
-            {{- if .Labels.pod }} of pod {{ .Labels.namespace }}/{{ .Labels.pod }}{{ end }}
+            {{- if .Labels.pod }} of pod {{ .Labels.namespace }}/{{ .Labels.pod }}
+            {{- else if and .Labels.netns (ne .Labels.netns "host") }} in netns {{ .Labels.netns }}{{ end }}
             {{- end }}{{ end }}
           runbook: docs/runbooks.md#pilotlightnoderxdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
@@ -111,9 +112,20 @@ groups:
           summary: >-
             {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
             loses {{ $value | humanize }} packets a second
+            {{- $own := printf `instance=%q, namespace=~%q, pod=~%q` $labels.instance (or $labels.namespace ".*") (or $labels.pod ".*") -}}
+            {{- with printf `topk(1, rate(pilotlight_socket_drops_total{%s, comm!=""}[2m]) > 5000)` $own | query -}}
+            {{ with first . }}, at {{ .Labels.protocol }}{{ with .Labels.port }}:{{ . }}{{ end }} of {{ .Labels.comm }}{{ end }}
+            {{- end }}
+            {{- with printf `topk(1, sum by (reason, interface, netns, namespace, pod) (rate(pilotlight_packet_drops_total{%s, class="loss", reason!~"|QDISC_.*|FQ_.*|NIC_ALLOWANCE_(BW_.*|PPS)"}[2m])) > 0)` $own | query -}}
+            {{ with first . }}, most to {{ .Labels.reason }}
+            {{- with .Labels.interface }} on {{ . }}{{ end }}
+            {{- if $labels.pod }}
+            {{- else if .Labels.pod }} of pod {{ .Labels.namespace }}/{{ .Labels.pod }}
+            {{- else if and .Labels.netns (ne .Labels.netns "host") }} in netns {{ .Labels.netns }}{{ end }}
+            {{- end }}{{ end }}
           runbook: docs/runbooks.md#pilotlightheavypacketloss
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
-          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&format=svg
+          stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss{{ with $labels.pod }}&pod={{ . }}{{ end }}&format=svg
 
       - alert: PilotlightConntrackDrops
         expr: |
@@ -144,7 +156,7 @@ groups:
       # A qdisc slows TCP down by dropping some of its packets, so the floor is high.
       - alert: PilotlightQdiscDrops
         expr: |
-          sum by (cluster, job, instance, node, namespace, pod, interface) (rate(pilotlight_packet_drops_total{class="loss", reason=~"QDISC_.*|FQ_.*"}[2m])) > 2000
+          sum by (cluster, job, instance, node, netns, namespace, pod, interface) (rate(pilotlight_packet_drops_total{class="loss", reason=~"QDISC_.*|FQ_.*"}[2m])) > 2000
         for: 2m
         labels:
           severity: warning
@@ -152,6 +164,7 @@ groups:
           summary: >-
             {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
             loses {{ $value | humanize }} packets a second in the qdisc of {{ $labels.interface }}
+            {{- if and $labels.netns (ne $labels.netns "host") (not $labels.pod) }} in netns {{ $labels.netns }}{{ end }}
           runbook: docs/runbooks.md#pilotlightqdiscdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&interface={{ $labels.interface | urlquery }}&direction=tx&format=svg
@@ -173,9 +186,9 @@ groups:
       # A mismatch tells the sender nothing. The others also come from path MTU discovery, which is normal.
       - alert: PilotlightMtuDrops
         expr: |
-          sum by (cluster, job, instance, node, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason="MTU_MISMATCH"}[2m])) > 1
+          sum by (cluster, job, instance, node, netns, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason="MTU_MISMATCH"}[2m])) > 1
           or
-          sum by (cluster, job, instance, node, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason=~"PKT_TOO_BIG|FRAG.*"}[2m])) > 10
+          sum by (cluster, job, instance, node, netns, namespace, pod, interface, reason) (rate(pilotlight_packet_drops_total{class="loss", reason=~"PKT_TOO_BIG|FRAG.*"}[2m])) > 10
         for: 5m
         labels:
           severity: warning
@@ -183,6 +196,7 @@ groups:
           summary: >-
             {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}{{ or $labels.node $labels.instance }}{{ end }}
             loses {{ $value | humanize }} packets a second to their size{{ with $labels.interface }} on {{ . }}{{ end }}
+            {{- if and $labels.netns (ne $labels.netns "host") (not $labels.pod) }} in netns {{ $labels.netns }}{{ end }}
             ({{ $labels.reason }})
           runbook: docs/runbooks.md#pilotlightmtudrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}

@@ -146,10 +146,10 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, namespace: dns, pod: cache-0, severity: critical}
             exp_annotations:
-              summary: Pod dns/cache-0 loses 50k packets a second
+              summary: Pod dns/cache-0 loses 50k packets a second, at udp:53 of dnsmasq, most to SOCKET_RCVBUFF
               runbook: docs/runbooks.md#pilotlightheavypacketloss
               dashboard: /d/pilotlight-receive?var-instance=a
-              stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
+              stacks: http://a/debug/pprof/drops?since=10m&class=loss&pod=cache-0&format=svg
       - {eval_time: 7m, alertname: PilotlightHeavyPacketLoss}
       - eval_time: 9m
         alertname: PilotlightPodRxDrops
@@ -166,18 +166,62 @@ tests:
     input_series:
       - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", pod="p"}
         values: 0+480000x5
-      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", pod="q"}
-        values: 0+480000x5
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="SOCKET_RCVBUFF", direction="rx", namespace="n", pod="q"}
+        values: 0+540000x5
     alert_rule_test:
       - eval_time: 3m
         alertname: PilotlightHeavyPacketLoss
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
-              summary: a loses 16k packets a second
+              summary: a loses 17k packets a second, most to SOCKET_RCVBUFF of pod n/q
               runbook: docs/runbooks.md#pilotlightheavypacketloss
               dashboard: /d/pilotlight-receive?var-instance=a
               stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
+
+  - name: without pods, the alerts name the network namespace
+    interval: 1m
+    input_series:
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="MTU_MISMATCH", direction="tx", netns="blue", interface="eth0"}
+        values: 0+1200000x9
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="QDISC_DROP", direction="tx", netns="red", interface="eth0"}
+        values: 0+1800000x9
+      - series: pilotlight_packet_drops_total{instance="a", class="loss", reason="QDISC_DROP", direction="tx", netns="host", interface="eth0"}
+        values: 0+600000x9
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: PilotlightHeavyPacketLoss
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: a loses 20k packets a second, most to MTU_MISMATCH on eth0 in netns blue
+              runbook: docs/runbooks.md#pilotlightheavypacketloss
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
+      - eval_time: 7m
+        alertname: PilotlightMtuDrops
+        exp_alerts:
+          - exp_labels: {instance: a, reason: MTU_MISMATCH, netns: blue, interface: eth0, severity: warning}
+            exp_annotations:
+              summary: a loses 20k packets a second to their size on eth0 in netns blue (MTU_MISMATCH)
+              runbook: docs/runbooks.md#pilotlightmtudrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&reason=MTU_MISMATCH&format=svg
+      - eval_time: 7m
+        alertname: PilotlightQdiscDrops
+        exp_alerts:
+          - exp_labels: {instance: a, netns: red, interface: eth0, severity: warning}
+            exp_annotations:
+              summary: a loses 30k packets a second in the qdisc of eth0 in netns red
+              runbook: docs/runbooks.md#pilotlightqdiscdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&interface=eth0&direction=tx&format=svg
+          - exp_labels: {instance: a, netns: host, interface: eth0, severity: warning}
+            exp_annotations:
+              summary: a loses 10k packets a second in the qdisc of eth0
+              runbook: docs/runbooks.md#pilotlightqdiscdrops
+              dashboard: /d/pilotlight-receive?var-instance=a
+              stacks: http://a/debug/pprof/drops?since=10m&interface=eth0&direction=tx&format=svg
 
   - name: noise fires nothing
     interval: 1m
