@@ -49,15 +49,15 @@ pub fn run(args: Args) -> Result<()> {
     let (live, mut last_reading, mut read) = (Mutex::new(String::new()), Instant::now(), Ok(()));
     let tick = || {
         read = watch.read();
-        let seconds = std::mem::replace(&mut last_reading, Instant::now())
-            .elapsed()
-            .max(READING_INTERVAL)
-            .as_secs_f64();
-        let rows = watch.rows();
-        let rows = &rows[..rows.len().min(LIVE_ROWS)];
-        let mut columns = columns(&args.by, rows);
-        columns.retain(|key| !(args.by.is_empty() && DETAILS.contains(key)));
-        *live.lock() = table(&columns, &counts(rows, |row| row.latest as f64 / seconds));
+        let elapsed = std::mem::replace(&mut last_reading, Instant::now()).elapsed();
+        // The first reading comes at once, and has no rate.
+        if elapsed >= READING_INTERVAL {
+            let rows = watch.rows();
+            let rows = &rows[..rows.len().min(LIVE_ROWS)];
+            let mut columns = columns(&args.by, rows);
+            columns.retain(|key| !(args.by.is_empty() && DETAILS.contains(key)));
+            *live.lock() = table(&columns, &counts(rows, |row| row.latest as f64 / elapsed.as_secs_f64()));
+        }
         read.is_ok().then_some(READING_INTERVAL)
     };
     let taken = while_ticking(tick, || {
