@@ -139,11 +139,13 @@ func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
 						t.Errorf("a point at %d is not on a step from %d", point.Timestamp, start)
 					}
 				}
-				// Drops of which no stack was taken have no context, and are checked by the total.
-				for _, label := range series.Labels {
-					if want := all.total("context:" + label.Value); math.Abs(sum-float64(want)) > 0.5 {
-						t.Errorf("%v: %v, want %d", series.Labels, sum, want)
-					}
+				// Drops of which no stack was taken have no context.
+				want := all.total("") - all.total("context:")
+				if len(series.Labels) > 0 {
+					want = all.total("context:" + series.Labels[0].Value)
+				}
+				if math.Abs(sum-float64(want)) > 0.5 {
+					t.Errorf("%v: %v, want %d", series.Labels, sum, want)
 				}
 				rest += sum
 			}

@@ -3,8 +3,8 @@
 use std::{fs, net::SocketAddr, process::Command};
 
 use pilotlight_tests::{
-    Folded, Metrics, Process, Prometheus, checkout, eventually, eventually_within, http, sh, wait_until,
-    workload,
+    Folded, Metrics, PATIENCE, Process, Prometheus, checkout, eventually, eventually_within, http, sh,
+    wait_until, workload,
 };
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
@@ -98,7 +98,7 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
     assert!(!exporter.log().contains("warning:"), "{}", exporter.log());
 
     let victim = start_shop();
-    let stacks = eventually_within(LONG, "the pod's stacks", || {
+    let stacks = eventually_within(PATIENCE, "the pod's stacks", || {
         let labels = "node=guest&namespace=default&pod=shop&container=main&comm=shop";
         let stacks =
             Folded::parse(&fetch(address, &format!("/debug/pprof/profile?since=5m&format=folded&{labels}")));

@@ -42,10 +42,12 @@ fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are
 
     let (first, start) = (flood(1), softirqs());
     let (last, runs) = (flood(8), softirqs() - start);
-    let [waits, calls] =
-        [WAITS, DURATIONS].map(|name| last.histogram(name, &[]).count - first.histogram(name, &[]).count);
-    // A missing scale would be eightfold or more.
-    assert!((0.5..1.5).contains(&(calls / runs)), "{calls} of {runs}");
+    let [waits, calls] = [WAITS, DURATIONS].map(|name| {
+        let estimate = last.histogram(name, &[]).count - first.histogram(name, &[]).count;
+        // A missing scale would be eightfold or more.
+        assert!((0.5..1.5).contains(&(estimate / runs)), "{name}: {estimate} of {runs}");
+        estimate
+    });
     assert!((0.85..1.15).contains(&(waits / calls)), "{waits} waits in {calls} calls");
     let seconds = last.histogram(DURATIONS, &[]).sum - first.histogram(DURATIONS, &[]).sum;
     let busy = last.sum(BUSY, &[]) - first.sum(BUSY, &[]);
