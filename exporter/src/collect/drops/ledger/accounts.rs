@@ -117,14 +117,12 @@ impl Accounts {
             if is_read {
                 let is_partial = has_gaps || !is_traced || seen(elsewhere) + doubtful > 0;
                 let owed = account.owed.max(0) as u64;
-                let mut buffers = if is_partial { owed } else { 0 };
-                match victim.or_else(|| own.iter().find_map(|growth| growth.site.victim.clone())) {
-                    Some(victim) if buffers > 0 => {
-                        let unseen = Unseen { counter, victim: &victim, own: &own, placeless: elsewhere };
-                        entries.extend(unseen.share(buffers, sockets));
-                    }
-                    _ => buffers = 0,
-                }
+                let victim = victim.as_ref().or_else(|| own.iter().find_map(|own| own.site.victim.as_ref()));
+                let buffers = victim.filter(|_| is_partial && owed > 0).map_or(0, |victim| {
+                    let unseen = Unseen { counter, victim, own: &own, placeless: elsewhere };
+                    entries.extend(unseen.share(owed, sockets));
+                    owed
+                });
                 *added.entry(counter.kind()).or_default() += buffers.saturating_sub(doubtful);
                 account = Account {
                     // Of an excess, only what the tracepoint may yet see is kept. The rest is the counter's own.
