@@ -49,8 +49,8 @@ use crate::{
 
 /// The most `?seconds=` profiles in progress. Each gathers stacks of its own.
 const MAX_CAPTURES: usize = 16;
-/// The most scrapes in progress. They do not count towards `server.max_requests`.
-const MAX_SCRAPES: usize = 32;
+/// Room that only scrapes may use. Those past it count as other requests do.
+const RESERVED_SCRAPES: usize = 32;
 /// An answer may take this much even when memory is short: the plan sets it aside.
 const LEAST_ANSWER_BYTES: usize = 2 << 20;
 /// For the reader process, and for what the other threads take while an answer is built.
@@ -91,7 +91,7 @@ impl Server {
             credentials: settings.credentials(),
             requests: before.map_or_else(|| permits(Semaphore::MAX_PERMITS), |own| own.requests.clone()),
             captures: before.map_or_else(|| permits(MAX_CAPTURES), |own| own.captures.clone()),
-            scraping: before.map_or_else(|| permits(MAX_SCRAPES), |own| own.scraping.clone()),
+            scraping: before.map_or_else(|| permits(RESERVED_SCRAPES), |own| own.scraping.clone()),
             request_bytes: (before.filter(|own| own.plan.request_bodies == plan.request_bodies))
                 .map_or_else(|| permits(plan.request_bodies), |own| own.request_bytes.clone()),
             plan,
@@ -125,9 +125,9 @@ impl Server {
             _ => {}
         }
         auth::check(&self.credentials, header_text(&request, header::AUTHORIZATION))?;
-        if ["/metrics", "/status"].contains(&request.uri().path()) {
-            let busy = |_| Refusal::busy(format!("{MAX_SCRAPES} scrapes are in progress; try again"));
-            let _permit = self.scraping.try_acquire().map_err(busy)?;
+        if ["/metrics", "/status"].contains(&request.uri().path())
+            && let Ok(_permit) = self.scraping.try_acquire()
+        {
             return self.route(request, client).await;
         }
         let _permits = (self.count_request()?, self.weigh_request(&request)?);

@@ -39,3 +39,17 @@ async fn scrapes_and_health_checks_have_room_when_queries_have_none() {
         assert_eq!(node.get(path).await.0, 200, "{path}");
     }
 }
+
+#[tokio::test]
+async fn scrapes_past_their_own_room_wait_as_other_requests_do_up_to_the_same_limit() {
+    let node = TestNode::start(&format!("{ANY_PORT}server: {{max_requests: 8, timeout: 10m}}"));
+    let gate = node.scrape_gate.lock().await;
+    let mut scrapes: task::JoinSet<_> = (0..50).map(|_| ask(node.address(), "GET /metrics", "")).collect();
+    for _ in 32 + 8..50 {
+        let (status, body) = timeout(PATIENCE, scrapes.join_next()).await.unwrap().unwrap().unwrap();
+        assert!(status == 429 && body.contains("server.max_requests"), "{status}: {body}");
+    }
+    drop(gate);
+    let statuses: Vec<_> = scrapes.join_all().await.into_iter().map(|(status, _)| status).collect();
+    assert_eq!(statuses, [200; 32 + 8]);
+}

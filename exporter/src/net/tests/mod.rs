@@ -27,10 +27,13 @@ struct TestNode {
     /// The text of its config file.
     config: Mutex<String>,
     captures: Mutex<Vec<oneshot::Sender<Profile>>>,
+    /// Scrapes stay in progress while a test holds this.
+    scrape_gate: tokio::sync::Mutex<()>,
 }
 
 impl Node for TestNode {
     fn metrics(&self) -> Metrics {
+        drop(self.scrape_gate.blocking_lock());
         let (mut metrics, labels) = (Metrics::default(), Labels::from([("class", "loss")]));
         metrics.counter("pilotlight_packet_drops_total", "Drops.", labels.clone(), 5.0);
         let start = Start { time: 1, age: Duration::ZERO, zero_for: Duration::ZERO };
@@ -77,7 +80,9 @@ impl TestNode {
         history.register(ProfileKind { route: "waits", ..KIND });
         history.register_counters(&["drops_total", "busy_total"]);
         let (config, captures) = (Mutex::new(config.to_owned()), Mutex::default());
-        let node = Arc::new_cyclic(|own| Self { net, own: own.clone(), history, config, captures });
+        let scrape_gate = Default::default();
+        let node =
+            Arc::new_cyclic(|own| Self { net, own: own.clone(), history, config, captures, scrape_gate });
         node.reload().unwrap();
         node
     }
