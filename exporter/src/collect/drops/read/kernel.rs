@@ -29,10 +29,12 @@ use crate::{
         Context,
         drops::reading::{ConntrackCounts, Link, Owner, Protocol, QdiscCounts, SocketCounts},
     },
-    model::text::printable,
+    model::{SECOND, text::printable},
 };
 
 const MAX_SOCKETS: usize = 8192;
+/// A child holds its parent's sockets until it runs its own program, and a helper may until it exits.
+const PASSING: u64 = 2 * SECOND;
 
 /// The questions, so that a replay can answer them.
 pub trait Queries {
@@ -128,10 +130,9 @@ impl Queries for Kernel {
             let is_connection = i32::from(record.protocol) == libc::IPPROTO_TCP && record.is_listening == 0;
             let has_room = found.len() < MAX_SOCKETS;
             match found.get_mut(&record.inode) {
-                // Of the processes that share a socket, the youngest was given it to read, as by systemd.
                 Some(known) => {
                     let is_target = known.is_target | record.is_target;
-                    if record.process_start > known.process_start {
+                    if claim(&record, now) > claim(known, now) {
                         *known = record;
                     }
                     known.is_target = is_target;
@@ -145,6 +146,13 @@ impl Queries for Kernel {
         self.pace.charge(now, thread_cpu_time()? - began);
         Ok(Some(found.into_values().filter_map(|record| self.counts(record)).collect()))
     }
+}
+
+/// Of the processes that share a socket, the youngest that has stayed was given it to read, as by systemd.
+/// If all are new, it is the oldest's.
+fn claim(holder: &SocketRecord, now: u64) -> i64 {
+    let start = holder.process_start as i64;
+    if holder.process_start + PASSING <= now { start } else { -start }
 }
 
 fn thread_cpu_time() -> Result<Duration> {
