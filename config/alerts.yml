@@ -283,6 +283,24 @@ groups:
           runbook: docs/runbooks.md#pilotlightsinkbehind
           dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
 
+      # The second part is for a window that was lost before the counter's first scrape.
+      - alert: PilotlightSinkLostWindows
+        expr: |
+          sum by (cluster, job, instance, node, source, reason) (
+            increase(pilotlight_lost_total{source=~"pyroscope|otlp_profiles"}[15m]) > 0
+            or
+            pilotlight_lost_total{source=~"pyroscope|otlp_profiles"} > 0
+              and on (job, instance) time() - process_start_time_seconds < 900
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Profiles of {{ or $labels.node $labels.instance }} did not reach {{ $labels.source }}
+            ({{ $labels.reason }})
+          runbook: docs/runbooks.md#pilotlightsinklostwindows
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
+
       - alert: PilotlightReloadFailed
         expr: |
           max by (cluster, job, instance, node) (pilotlight_config_last_reload_successful) == 0

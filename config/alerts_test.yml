@@ -346,6 +346,33 @@ tests:
           - {labels: '{alertname="PilotlightSinkBehind"}', value: 2}
           - {labels: '{alertname="PilotlightReloadFailed"}', value: 1}
 
+  - name: one window that a sink gave up fires for a quarter of an hour
+    interval: 1m
+    input_series:
+      - {series: 'pilotlight_lost_total{instance="a", source="pyroscope", reason="rejected"}', values: 0x19 1x30}
+      - {series: 'pilotlight_lost_total{instance="a", source="pyroscope", reason="evicted"}', values: 0x50}
+      - {series: 'pilotlight_lost_total{instance="a", source="otlp_metrics", reason="rejected"}', values: 0x19 1x30}
+      - {series: 'process_start_time_seconds{instance="a"}', values: 0x50}
+      # It lost the window before its first scrape.
+      - {series: 'pilotlight_lost_total{instance="b", source="otlp_profiles", reason="evicted"}', values: _x18 1x30}
+      - {series: 'process_start_time_seconds{instance="b"}', values: _x18 1050x30}
+    alert_rule_test:
+      - {eval_time: 17m, alertname: PilotlightSinkLostWindows}
+      - eval_time: 21m
+        alertname: PilotlightSinkLostWindows
+        exp_alerts:
+          - exp_labels: {instance: a, source: pyroscope, reason: rejected, severity: warning}
+            exp_annotations:
+              summary: Profiles of a did not reach pyroscope (rejected)
+              runbook: docs/runbooks.md#pilotlightsinklostwindows
+              dashboard: /d/pilotlight-health?var-instance=a
+          - exp_labels: {instance: b, source: otlp_profiles, reason: evicted, severity: warning}
+            exp_annotations:
+              summary: Profiles of b did not reach otlp_profiles (evicted)
+              runbook: docs/runbooks.md#pilotlightsinklostwindows
+              dashboard: /d/pilotlight-health?var-instance=b
+      - {eval_time: 36m, alertname: PilotlightSinkLostWindows}
+
   - name: no exporter at all fires
     interval: 1m
     input_series:

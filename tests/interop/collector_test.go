@@ -31,13 +31,15 @@ type collector struct {
 	// What the pipeline answers to profiles.
 	failure  error
 	refusals []time.Time
-	headers  client.Metadata
-	metrics  []pmetric.Metrics
+	// The ends of the windows of which it refused a part.
+	incomplete map[time.Time]bool
+	headers    client.Metadata
+	metrics    []pmetric.Metrics
 }
 
 func startCollector(t *testing.T, transport string, settings map[string]any) *collector {
 	t.Helper()
-	c := &collector{address: freeAddress()}
+	c := &collector{address: freeAddress(), incomplete: map[time.Time]bool{}}
 	if settings == nil {
 		settings = map[string]any{}
 	}
@@ -68,6 +70,12 @@ func (c *collector) refused() []time.Time {
 	c.state.Lock()
 	defer c.state.Unlock()
 	return c.refusals
+}
+
+func (c *collector) incompleteWindows() int {
+	c.state.Lock()
+	defer c.state.Unlock()
+	return len(c.incomplete)
 }
 
 func (c *collector) header(name string) string {
@@ -106,16 +114,20 @@ func (c *collector) takeProfiles(context context.Context, profiles pprofile.Prof
 	c.headers = client.FromContext(context).Metadata
 	if c.failure != nil {
 		c.refusals = append(c.refusals, time.Now())
+		c.incomplete[decodeAllOTLP(profiles)[0].end] = true
 		return c.failure
 	}
-	var taken []delivery
+	c.put(decodeAllOTLP(profiles))
+	return nil
+}
+
+func decodeAllOTLP(profiles pprofile.Profiles) (taken []delivery) {
 	for _, resource := range profiles.ResourceProfiles().All() {
 		for _, profile := range resource.ScopeProfiles().At(0).Profiles().All() {
 			taken = append(taken, decodeOTLP(profiles.Dictionary(), resource.Resource().Attributes(), profile))
 		}
 	}
-	c.put(taken)
-	return nil
+	return taken
 }
 
 // Types, values and labels are derived as Pyroscope derives them.

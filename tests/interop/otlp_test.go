@@ -180,19 +180,20 @@ func TestRejectedWindowsAreCountedAndARotatedSecretIsUsedButNeverShown(t *testin
 		token := writeFile(t, "token", "first-secret\n")
 		more := fmt.Sprintf("metrics: false, bearer_token_file: %q, headers: {x-key: inline-secret}", token)
 		e := start(t, setup{config: usualConfig() + otlpConfig(c, transport, more)})
-		eventually(t, "two rejections", func() bool { return len(c.refused()) >= 2 })
+		eventually(t, "two rejections", func() bool { return c.incompleteWindows() >= 2 })
 		shown := string(e.get(t, "/status").body) + e.output.String()
-		if strings.Contains(shown, "-secret") || strings.Count(shown, "token <secret> and key <secret> are unknown") != 2 {
+		// In the log, as the error and as the last rejection.
+		if strings.Contains(shown, "-secret") || strings.Count(shown, "token <secret> and key <secret> are unknown") != 3 {
 			t.Errorf("the status and the log:\n%s", shown)
 		}
 
 		c.failWith(nil)
 		check(t, os.Rename(writeFile(t, "token", "second-secret"), token))
 		eventually(t, "the new token", func() bool { return c.header("authorization") == "[Bearer second-secret]" })
-		eventually(t, "a delivery", func() bool { return len(c.ofType(cpuType)) > 0 })
+		eventually(t, "a delivery", func() bool { return len(c.settled(cpuType)) > 0 })
 		lost := e.metric(t, "pilotlight_lost_total", `source="otlp_profiles"`, `reason="rejected"`)
-		if int(lost) != len(c.refused()) {
-			t.Errorf("%v counted, %d rejected", lost, len(c.refused()))
+		if int(lost) != c.incompleteWindows() {
+			t.Errorf("%v counted, %d rejected", lost, c.incompleteWindows())
 		}
 	})
 }

@@ -1,75 +1,15 @@
 package interop
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"connectrpc.com/connect"
-	"github.com/google/pprof/profile"
-	pushv1 "github.com/grafana/pyroscope/api/gen/proto/go/push/v1"
-	"github.com/grafana/pyroscope/api/gen/proto/go/push/v1/pushv1connect"
 )
-
-// The server side of Pyroscope's push API, as generated for Pyroscope.
-type pyroscope struct {
-	inbox
-	t      *testing.T
-	url    string
-	header atomic.Value
-	// The Connect code that requests fail with; 0 to take them.
-	failure atomic.Uint32
-	// While set, connections are dropped without an answer.
-	down atomic.Bool
-}
-
-func startPyroscope(t *testing.T) *pyroscope {
-	p := &pyroscope{t: t}
-	_, handler := pushv1connect.NewPusherServiceHandler(p)
-	server := httptest.NewServer(http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
-		if p.down.Load() {
-			panic(http.ErrAbortHandler)
-		}
-		handler.ServeHTTP(writer, request)
-	}))
-	t.Cleanup(server.Close)
-	p.url = server.URL
-	return p
-}
-
-func (p *pyroscope) Push(_ context.Context, request *connect.Request[pushv1.PushRequest]) (*connect.Response[pushv1.PushResponse], error) {
-	if code := p.failure.Load(); code != 0 {
-		return nil, connect.NewError(connect.Code(code), errors.New("not now"))
-	}
-	p.header.Store(request.Header())
-	var taken []delivery
-	for _, series := range request.Msg.Series {
-		labels := map[string]string{}
-		for _, pair := range series.Labels {
-			labels[pair.Name] = pair.Value
-		}
-		parsed, err := profile.ParseUncompressed(series.Samples[0].RawProfile)
-		if err != nil || parsed.CheckValid() != nil || labels["service_name"] == "" || labels["__delta__"] != "false" {
-			p.t.Errorf("series %v: %v", labels, err)
-			continue
-		}
-		values, period := parsed.SampleType[0], parsed.PeriodType
-		typeID := strings.Join([]string{labels["__name__"], values.Type, values.Unit, period.Type, period.Unit}, ":")
-		delete(labels, "__name__")
-		delete(labels, "__delta__")
-		start := time.Unix(0, parsed.TimeNanos)
-		taken = append(taken, delivery{typeID, start, start.Add(time.Duration(parsed.DurationNanos)), pprofStacks(parsed, labels)})
-	}
-	p.put(taken)
-	return connect.NewResponse(&pushv1.PushResponse{}), nil
-}
 
 func (e *exporter) waitForBacklog(t *testing.T, windows float64) {
 	t.Helper()

@@ -1,7 +1,6 @@
 package interop
 
 import (
-	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -109,21 +108,8 @@ func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
 	for typeID := range routes {
 		start, end, parsed := e.closedWindows(t, typeID)
 		t.Run("the flame graph equals the pprof of "+routes[typeID], func(t *testing.T) {
-			want, got := stacks{}, stacks{}
-			for _, sample := range parsed.Sample {
-				want.add(append(functionNames(sample), "total"), nil, sample.Value[len(sample.Value)-1])
-			}
-			var path []string
-			for _, box := range depthFirst(t, e.flameGraph(t, &querierv1.SelectMergeStacktracesRequest{
-				ProfileTypeID: typeID, LabelSelector: `{cluster="test", node=~"test-.*"}`, Start: start, End: end})) {
-				path = append([]string{box.Label}, path[len(path)-box.Level:]...)
-				if box.Self > 0 {
-					got.add(path, nil, box.Self)
-				}
-			}
-			if !maps.Equal(got, want) {
-				t.Errorf("got %v\nwant %v", got, want)
-			}
+			graphStacks(t, e.flameGraph(t, &querierv1.SelectMergeStacktracesRequest{ProfileTypeID: typeID,
+				LabelSelector: `{cluster="test", node=~"test-.*"}`, Start: start, End: end})).assertEquals(t, stacksUnder(parsed))
 		})
 
 		t.Run("the series add up to the pprof of "+routes[typeID], func(t *testing.T) {
@@ -174,7 +160,7 @@ func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
 				t.Errorf("%s: %v", cause, err)
 			}
 		}
-		if _, err := client.Diff(t.Context(), connect.NewRequest(&querierv1.DiffRequest{})); connect.CodeOf(err) != connect.CodeUnimplemented {
+		if _, err := client.SelectHeatmap(t.Context(), connect.NewRequest(&querierv1.SelectHeatmapRequest{})); connect.CodeOf(err) != connect.CodeUnimplemented {
 			t.Error(err)
 		}
 	})

@@ -120,8 +120,8 @@ func (i *inbox) settled(typeID string) []delivery {
 	if len(all) == 0 {
 		return nil
 	}
-	last := all[len(all)-1].start
-	return slices.DeleteFunc(all, func(one delivery) bool { return one.start.Equal(last) })
+	last := all[len(all)-1].end
+	return slices.DeleteFunc(all, func(one delivery) bool { return one.end.Equal(last) })
 }
 
 func (i *inbox) waitForWindowAfter(t *testing.T, moment time.Time) {
@@ -138,7 +138,7 @@ func (i *inbox) waitForWindowAfter(t *testing.T, moment time.Time) {
 func (i *inbox) assertEqualsHistory(t *testing.T, e *exporter, typeID string, labels map[string]string) {
 	t.Helper()
 	taken, got := i.settled(typeID), stacks{}
-	if !slices.IsSortedFunc(taken, func(a, b delivery) int { return a.start.Compare(b.start) }) {
+	if !slices.IsSortedFunc(taken, func(a, b delivery) int { return a.end.Compare(b.end) }) {
 		t.Errorf("%s: windows arrived out of order", typeID)
 	}
 	for _, one := range taken {

@@ -129,7 +129,7 @@ sink_section! {
         pub protocol: Option<Protocol>,
         /// Whether profiles are pushed; they are by default.
         pub profiles: Option<bool>,
-        /// Whether metrics are pushed; they are by default.
+        /// Whether metrics are pushed. By default they are, unless the receiver takes only profiles.
         pub metrics: Option<bool>,
         /// The time between pushes of metrics; 1m by default.
         pub metrics_interval: Option<Span>,

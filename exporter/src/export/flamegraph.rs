@@ -27,7 +27,9 @@ pub fn svg(profile: &Profile, title: &str, room: usize) -> Result<Vec<u8>> {
         Measure::Count => (profile.kind.counted, 1),
     };
     let (mut path, mut stacks) = (Vec::new(), Vec::new());
-    for node in call_tree_within(profile, MAX_NODES, true, room, drawing_bytes).iter().skip(1) {
+    for node in
+        call_tree_within(std::slice::from_ref(profile), MAX_NODES, true, room, drawing_bytes).iter().skip(1)
+    {
         path.truncate(node.depth - 1);
         path.push((node.name, node.is_kernel));
         if node.own > 0 {

@@ -1,10 +1,11 @@
 //! Google's pprof format.
 
-use std::{borrow::Borrow, mem, sync::Arc};
+use std::{borrow::Borrow, mem, sync::Arc, time::SystemTime};
 
 use pprof::protos::{self, Message};
 
 use super::{
+    batch::Part,
     gzip::Gzip,
     table::{Strings, Table},
     time::unix_nanos,
@@ -37,28 +38,34 @@ impl From<ProfileKind> for ProfileType {
 pub fn encode(profile: &Profile) -> Vec<u8> {
     let count = (profile.kind.measure != Measure::Count).then_some(profile.kind.counted);
     let mut gzip = Gzip::default();
-    write(profile, &profile.samples, count, |bytes| gzip.write(bytes));
+    write(profile, profile.start, &profile.samples, count, |piece| gzip.write(&piece.encode_to_vec()));
     gzip.finish()
 }
 
 /// Some of a profile's samples, uncompressed and with only the value that its type ID names.
-pub fn encode_values(profile: &Profile, samples: &[&Sample]) -> Vec<u8> {
+pub fn encode_values(part: &Part) -> Vec<u8> {
     let mut message = Vec::new();
-    write(profile, samples, None, |bytes| message.extend_from_slice(bytes));
+    write(part.profile, part.start, part.samples, None, |piece| message.extend(piece.encode_to_vec()));
     message
+}
+
+/// The same for all of them, in pieces.
+pub fn write_values(profile: &Profile, out: impl FnMut(protos::Profile)) {
+    write(profile, profile.start, &profile.samples, None, out);
 }
 
 /// Protobuf messages that follow each other merge, so each batch of samples takes its new rows along.
 fn write(
     profile: &Profile,
+    start: SystemTime,
     samples: &[impl Borrow<Sample>],
     count: Option<&'static str>,
-    mut out: impl FnMut(&[u8]),
+    mut out: impl FnMut(protos::Profile),
 ) {
     let mut tables = Tables::default();
     for batch in samples.chunks(BATCH) {
         let sample = batch.iter().map(|sample| tables.sample(sample.borrow(), count.is_some())).collect();
-        out(&protos::Profile { sample, ..tables.take_rows() }.encode_to_vec());
+        out(protos::Profile { sample, ..tables.take_rows() });
     }
     let types = ProfileType::from(profile.kind);
     let sample_types = count.map(|name| (name, "count")).into_iter().chain([types.sample]);
@@ -66,12 +73,12 @@ fn write(
         sample_type: sample_types.map(|names| tables.value_type(names)).collect(),
         period_type: Some(tables.value_type(types.period)),
         period: profile.period as i64,
-        time_nanos: unix_nanos(profile.start) as i64,
-        duration_nanos: profile.duration().as_nanos() as i64,
+        time_nanos: unix_nanos(start) as i64,
+        duration_nanos: profile.end.duration_since(start).unwrap_or_default().as_nanos() as i64,
         mapping: mem::take(&mut tables.mappings.rows),
         ..tables.take_rows()
     };
-    out(&rest.encode_to_vec());
+    out(rest);
 }
 
 /// A row's ID is its index plus one.

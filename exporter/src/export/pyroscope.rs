@@ -1,24 +1,22 @@
 //! The requests of Pyroscope's push API.
 
 use prost::Message;
+use serde::Serialize;
 
-use super::{batch::Series, pprof};
+use super::{batch::Part, pprof};
 use crate::model::Labels;
 
 /// A `push.v1.PushRequest`. The samples' own labels travel inside each pprof, from where Pyroscope
 /// adds those that the series lacks. It never lacks `service_name`, hence a series for each service.
-pub fn encode(series: &[Series], common: &Labels) -> Vec<u8> {
-    let series = series.iter().map(|series| {
-        let labels = common
-            .clone()
-            .with("__name__", pprof::ProfileType::from(series.profile.kind).name)
-            .with("__delta__", "false")
-            .with("service_name", series.service);
-        let profile =
-            RawSample { pprof: pprof::encode_values(series.profile, &series.samples), id: random_uuid() };
-        RawProfileSeries { labels: labels.iter().map(LabelPair::from).collect(), samples: vec![profile] }
-    });
-    PushRequest { series: series.collect() }.encode_to_vec()
+pub fn encode(part: &Part, common: &Labels) -> Vec<u8> {
+    let labels = common
+        .clone()
+        .with("__name__", pprof::ProfileType::from(part.profile.kind).name)
+        .with("__delta__", "false")
+        .with("service_name", part.service);
+    let samples = vec![RawSample { pprof: pprof::encode_values(part), id: random_uuid() }];
+    let series = RawProfileSeries { labels: labels.iter().map(LabelPair::from).collect(), samples };
+    PushRequest { series: vec![series] }.encode_to_vec()
 }
 
 fn random_uuid() -> String {
@@ -49,7 +47,7 @@ struct RawSample {
 }
 
 /// `types.v1.LabelPair`.
-#[derive(Message)]
+#[derive(Message, Serialize)]
 pub struct LabelPair {
     #[prost(string, tag = 1)]
     name: String,

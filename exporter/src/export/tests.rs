@@ -73,7 +73,7 @@ fn only_unnamed_frames_are_left_for_pprof_to_name() {
 #[test]
 fn pruning_keeps_the_heaviest_calls_and_folds_the_rest() {
     let profile =
-        profile([calls(&["a"], 2), calls(&["a", "b"], 7), calls(&["a", "c"], 1), calls(&["d", "e"], 3)]);
+        [profile([calls(&["a"], 2), calls(&["a", "b"], 7), calls(&["a", "c"], 1), calls(&["d", "e"], 3)])];
     let nodes = tree::call_tree(&profile, 3, false);
     let boxes: Vec<_> = nodes.iter().map(|node| (node.depth, node.name, node.total, node.own)).collect();
     assert_eq!(
@@ -95,11 +95,8 @@ fn a_large_window_is_split_within_pyroscopes_limits_and_loses_nothing() {
         latencies: Vec::new(),
         increases: Vec::new(),
     };
-    let encode = |series: &[batch::Series]| {
-        series.iter().flat_map(|one| pprof::encode_values(one.profile, &one.samples)).collect()
-    };
     let mut total = 0;
-    batch::split(&window, &Labels::new(), &encode, &mut |request| {
+    batch::split(&window, &Labels::new(), &pprof::encode_values, &mut |request| {
         let samples = protos::Profile::decode(&*request).unwrap().sample;
         assert!(request.len() < 2 << 20 && samples.len() < 16_000, "{} bytes", request.len());
         total += samples.iter().map(|sample| sample.value[0] as u64).sum::<u64>();

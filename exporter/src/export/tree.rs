@@ -1,4 +1,4 @@
-//! A profile as a call tree of bounded size.
+//! A profile, or two that are compared, as a call tree of bounded size.
 
 use std::{collections::BinaryHeap, ops::Range, sync::Arc};
 
@@ -18,6 +18,24 @@ pub struct Node<'a> {
     pub total: u64,
     /// The value of the stacks that end here.
     pub own: u64,
+    /// What the second profile adds to `total` and to `own`.
+    second: (u64, u64),
+}
+
+impl Node<'_> {
+    pub fn root() -> Self {
+        Self { name: "total", ..Self::default() }
+    }
+
+    /// Each profile's total and own value.
+    pub fn sides(&self) -> [(u64, u64); 2] {
+        [(self.total - self.second.0, self.own - self.second.1), self.second]
+    }
+
+    fn with_total(self, samples: &[Descent]) -> Self {
+        let (total, second) = weight(samples);
+        Self { total, second: (second, 0), ..self }
+    }
 }
 
 /// What is left of one sample's stack below the node that it has reached.
@@ -25,7 +43,8 @@ struct Descent<'a> {
     comm: Option<&'a str>,
     frames: &'a [Arc<Frame>],
     /// The functions of the outermost frame that are already passed.
-    passed: usize,
+    passed: u32,
+    is_second: bool,
     value: u64,
 }
 
@@ -33,14 +52,14 @@ impl<'a> Descent<'a> {
     fn next(&self) -> Option<(&'a str, bool)> {
         self.comm.map(|comm| (comm, false)).or_else(|| {
             let frame = self.frames.last()?;
-            Some((&*frame.lines.iter().nth_back(self.passed)?.function, frame.is_kernel()))
+            Some((&*frame.lines.iter().nth_back(self.passed as usize)?.function, frame.is_kernel()))
         })
     }
 
     fn descend(&mut self) {
         if let (None, Some((outermost, rest))) = (self.comm.take(), self.frames.split_last()) {
             self.passed += 1;
-            if self.passed >= outermost.lines.len() {
+            if self.passed as usize >= outermost.lines.len() {
                 (self.frames, self.passed) = (rest, 0);
             }
         }
@@ -60,18 +79,21 @@ struct Branch<'a> {
 /// `by_process`, the root's children are process names.
 ///
 /// The tree grows from the root, heaviest first, so what is pruned is never built.
-pub fn call_tree(profile: &Profile, most: usize, by_process: bool) -> Vec<Node<'_>> {
-    let samples = profile.samples.iter().filter(|sample| sample.value > 0).map(|sample| Descent {
-        comm: sample.process().filter(|_| by_process),
-        frames: sample.stack.frames(),
-        passed: 0,
-        value: sample.value,
+pub fn call_tree(profiles: &[Profile], most: usize, by_process: bool) -> Vec<Node<'_>> {
+    let samples = profiles.iter().enumerate().flat_map(|(side, profile)| {
+        profile.samples.iter().filter(|sample| sample.value > 0).map(move |sample| Descent {
+            comm: sample.process().filter(|_| by_process),
+            frames: sample.stack.frames(),
+            passed: 0,
+            is_second: side > 0,
+            value: sample.value,
+        })
     });
     let mut samples: Vec<_> = samples.collect();
     if samples.is_empty() {
         return Vec::new();
     }
-    let root = Node { name: "total", total: weight(&samples), ..Node::default() };
+    let root = Node::root().with_total(&samples);
     let mut candidates = BinaryHeap::from([(root.total, 0)]);
     let mut branches = vec![Branch { node: root, samples: 0..samples.len(), children: None }];
     for _ in 0..most.max(1) {
@@ -84,14 +106,14 @@ pub fn call_tree(profile: &Profile, most: usize, by_process: bool) -> Vec<Node<'
 
 /// The tree, with fewer than `most` nodes if their `cost` would not fit in `room`.
 pub fn call_tree_within(
-    profile: &Profile,
+    profiles: &[Profile],
     mut most: usize,
     by_process: bool,
     room: usize,
     cost: impl Fn(&[Node]) -> usize,
 ) -> Vec<Node<'_>> {
     loop {
-        let nodes = call_tree(profile, most, by_process);
+        let nodes = call_tree(profiles, most, by_process);
         if most <= 1 || cost(&nodes) <= room {
             return nodes;
         }
@@ -99,8 +121,10 @@ pub fn call_tree_within(
     }
 }
 
-fn weight(samples: &[Descent]) -> u64 {
-    samples.iter().map(|sample| sample.value).sum()
+/// That of all the samples, and of the second profile's.
+fn weight(samples: &[Descent]) -> (u64, u64) {
+    let second = samples.iter().filter(|sample| sample.is_second);
+    (samples.iter().map(|sample| sample.value).sum(), second.map(|sample| sample.value).sum())
 }
 
 /// Sorts a branch's samples into its children.
@@ -111,9 +135,9 @@ fn grow<'a>(branches: &mut Vec<Branch<'a>>, index: usize, samples: &mut [Descent
     samples.sort_unstable_by_key(Descent::next);
     for same in samples.chunk_by_mut(|left, right| left.next() == right.next()) {
         match same[0].next() {
-            None => branches[index].node.own = weight(same),
+            None => (branches[index].node.own, branches[index].node.second.1) = weight(same),
             Some((name, is_kernel)) => {
-                let node = Node { name, is_kernel, depth, total: weight(same), own: 0 };
+                let node = Node { name, is_kernel, depth, ..Node::default() }.with_total(same);
                 branches.push(Branch { node, samples: start..start + same.len(), children: None });
                 same.iter_mut().for_each(Descent::descend);
             }
@@ -129,11 +153,11 @@ fn flatten<'a>(branches: &[Branch<'a>]) -> Vec<Node<'a>> {
     let mut pending = vec![(branches[0].node.clone(), branches[0].children.clone())];
     while let Some((node, children)) = pending.pop() {
         let children = &branches[children.unwrap_or_default()];
-        let pruned =
-            children.iter().filter(|child| child.children.is_none()).map(|child| child.node.total).sum();
-        if pruned > 0 {
-            let other =
-                Node { name: OTHER, is_kernel: false, depth: node.depth + 1, total: pruned, own: pruned };
+        let pruned = children.iter().filter(|child| child.children.is_none()).map(|child| &child.node);
+        let (total, second) = pruned.fold((0, 0), |sums, node| (sums.0 + node.total, sums.1 + node.second.0));
+        if total > 0 {
+            let (depth, second) = (node.depth + 1, (second, second));
+            let other = Node { name: OTHER, is_kernel: false, depth, total, own: total, second };
             pending.push((other, None));
         }
         let kept = children.iter().rev().filter(|child| child.children.is_some());

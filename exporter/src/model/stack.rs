@@ -90,6 +90,12 @@ impl Stack {
     pub fn functions_from_root(&self) -> impl DoubleEndedIterator<Item = (&Frame, &Line)> {
         self.0.iter().rev().flat_map(|frame| frame.lines.iter().rev().map(move |line| (&**frame, line)))
     }
+
+    /// Whether these are its first functions from the root.
+    pub fn begins_with(&self, functions: &[String]) -> bool {
+        let own = self.functions_from_root().map(|(_, line)| &*line.function);
+        own.take(functions.len()).eq(functions)
+    }
 }
 
 impl FromIterator<Arc<Frame>> for Stack {

@@ -23,7 +23,7 @@ pub fn download(url: &str, to: &mut File, most_bytes: u64, deadline: Duration) -
 
 async fn fetch(mut url: Uri, to: &mut File, most_bytes: u64) -> Result<bool> {
     for _ in 0..=MAX_REDIRECTS {
-        let client = Client::new(&ClientTls::default(), false);
+        let client = Client::new(&url, &ClientTls::default(), false)?;
         let response = client.send(Request::get(&url).body(Bytes::new())?).await?;
         match response.status() {
             StatusCode::OK => return save(response.into_body(), to, most_bytes).await.map(|()| true),

@@ -58,7 +58,7 @@ fn load(files: &ServerTls) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// A client's side of TLS.
+/// A client's side of TLS. It offers HTTP/2, and with `http2` nothing else.
 pub fn client_config(settings: &ClientTls, http2: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &settings.ca_file {
@@ -76,7 +76,8 @@ pub fn client_config(settings: &ClientTls, http2: bool) -> Result<ClientConfig> 
         (None, None) => builder.with_no_client_auth(),
         _ => bail!("a client certificate and its key go together; add the other"),
     };
-    config.alpn_protocols = vec![if http2 { "h2" } else { "http/1.1" }.into()];
+    config.alpn_protocols = vec!["h2".into()];
+    config.alpn_protocols.extend((!http2).then(|| "http/1.1".into()));
     Ok(config)
 }
 

@@ -11,7 +11,7 @@ use prost::Message;
 use super::{attribute, scope, string};
 use crate::{
     export::{
-        batch::Series,
+        batch::Part,
         pprof::{MAPPING_LIMIT, ProfileType},
         table::{Strings, Table},
         time::unix_nanos,
@@ -19,26 +19,22 @@ use crate::{
     model::{Frame, Labels, Line, Measure, Module, ModuleKind, Sample, Stack},
 };
 
-/// An `ExportProfilesServiceRequest`. Each service is a resource, with the attributes in `common`.
-pub fn encode(series: &[Series], common: &Labels) -> Vec<u8> {
+/// An `ExportProfilesServiceRequest`. The service is its resource, with the attributes in `common`.
+pub fn encode(part: &Part, common: &Labels) -> Vec<u8> {
     let mut dictionary = Dictionary::default();
-    let services = series.chunk_by(|left, right| left.service == right.service).map(|same| {
-        let attributes = common.clone().with("service_name", "").with("service.name", same[0].service);
-        let profiles = same.iter().map(|series| dictionary.profile(series, common)).collect();
-        otlp::ResourceProfiles {
-            resource: Some(Resource {
-                attributes: attributes.iter().map(attribute).collect(),
-                ..Default::default()
-            }),
-            scope_profiles: vec![otlp::ScopeProfiles {
-                scope: Some((scope(), None).into()),
-                profiles,
-                ..Default::default()
-            }],
+    let attributes = common.clone().with("service_name", "").with("service.name", part.service);
+    let resource_profiles = vec![otlp::ResourceProfiles {
+        resource: Some(Resource {
+            attributes: attributes.iter().map(attribute).collect(),
             ..Default::default()
-        }
-    });
-    let resource_profiles = services.collect();
+        }),
+        scope_profiles: vec![otlp::ScopeProfiles {
+            scope: Some((scope(), None).into()),
+            profiles: vec![dictionary.profile(part, common)],
+            ..Default::default()
+        }],
+        ..Default::default()
+    }];
     ExportProfilesServiceRequest { resource_profiles, dictionary: Some(dictionary.finish()) }.encode_to_vec()
 }
 
@@ -76,8 +72,8 @@ impl<'a> Dictionary<'a> {
         }
     }
 
-    fn profile(&mut self, series: &Series<'a>, common: &Labels) -> otlp::Profile {
-        let (profile, types) = (series.profile, ProfileType::from(series.profile.kind));
+    fn profile(&mut self, part: &Part<'a>, common: &Labels) -> otlp::Profile {
+        let (profile, types) = (part.profile, ProfileType::from(part.profile.kind));
         // Receivers know a CPU profile by the type samples/count, and multiply by the period.
         let (sample_type, per_value) = match profile.kind.measure {
             Measure::SampledTime => ((profile.kind.counted, "count"), profile.period.max(1)),
@@ -87,9 +83,9 @@ impl<'a> Dictionary<'a> {
             sample_type: self.value_type(sample_type),
             period_type: self.value_type(types.period),
             period: profile.period as i64,
-            time_unix_nano: unix_nanos(profile.start),
-            duration_nano: profile.duration().as_nanos() as u64,
-            samples: series.samples.iter().map(|sample| self.sample(sample, per_value, common)).collect(),
+            time_unix_nano: unix_nanos(part.start),
+            duration_nano: part.duration().as_nanos() as u64,
+            samples: part.samples.iter().map(|sample| self.sample(sample, per_value, common)).collect(),
             profile_id: fastrand::u128(1..).to_be_bytes().into(),
             ..Default::default()
         }

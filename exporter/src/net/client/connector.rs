@@ -1,61 +1,66 @@
-//! From a URL to an open stream: the resolver, TCP and TLS.
+//! From a URL to an open stream, with TLS if it asks for that.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
     pin::Pin,
     sync::Arc,
     task::{self, Poll},
     thread,
-    time::Duration,
-    vec,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use hyper::Uri;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, MaybeHttpsStream};
-use hyper_util::{
-    client::legacy::connect::{HttpConnector, dns::Name},
-    rt::TokioIo,
-};
-use rustls::pki_types::ServerName;
-use tokio::{
-    net::TcpStream,
-    sync::{Semaphore, oneshot},
-};
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::sync::{Mutex, Semaphore, oneshot};
 use tower_service::Service;
 
+use super::route::{self, Route};
 use crate::{config::export::ClientTls, net::tls};
 
-/// A host's addresses share this, so that one that never answers does not hide the others.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Connections that are opened within this time share one reading of the certificates.
+const CERTIFICATES_KEPT: Duration = Duration::from_secs(5);
 /// A permit for each thread that may be waiting for the resolver.
 static THREADS: Semaphore = Semaphore::const_new(32);
 
-type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
-type Pending<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+type Stream = MaybeHttpsStream<route::Stream>;
+type Reading = (Instant, Arc<ClientConfig>);
+pub type Pending<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
-/// Reads the certificates for each connection, so that they can be renewed.
+/// Reads the certificates anew for later connections, so that they can be renewed.
 #[derive(Clone, Debug)]
 pub struct Connector {
+    route: Route,
     tls: ClientTls,
     http2: bool,
+    certificates: Arc<Mutex<Option<Reading>>>,
 }
 
 impl Connector {
-    pub fn new(tls: &ClientTls, http2: bool) -> Self {
-        Self { tls: tls.clone(), http2 }
+    pub fn new(route: Route, tls: &ClientTls, http2: bool) -> Self {
+        Self { route, tls: tls.clone(), http2, certificates: Arc::default() }
     }
 
-    async fn connect(self, url: Uri) -> Result<Stream> {
+    async fn connect(mut self, url: Uri) -> Result<Stream> {
         if url.scheme_str() != Some("https") {
-            return Ok(MaybeHttpsStream::Http(tcp().call(url).await?));
+            return Ok(MaybeHttpsStream::Http(self.route.call(url).await?));
         }
         let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
         let name = self.tls.server_name.as_deref().unwrap_or(host).to_owned();
         let name = FixedServerNameResolver::new(ServerName::try_from(name).context("bad server name")?);
-        let config = on_own_thread(move || tls::client_config(&self.tls, self.http2)).await?;
-        let mut https = HttpsConnector::new(tcp(), config, true, Arc::new(name));
+        let config = self.tls_config().await?;
+        let mut https = HttpsConnector::new(self.route, config, true, Arc::new(name));
         https.call(url).await.map_err(anyhow::Error::from_boxed)
+    }
+
+    async fn tls_config(&self) -> Result<Arc<ClientConfig>> {
+        let mut last = self.certificates.lock().await;
+        if let Some((_, config)) = last.as_ref().filter(|(read, _)| read.elapsed() < CERTIFICATES_KEPT) {
+            return Ok(config.clone());
+        }
+        let (tls, http2) = (self.tls.clone(), self.http2);
+        let config = Arc::new(on_own_thread(move || tls::client_config(&tls, http2)).await?);
+        Ok(last.insert((Instant::now(), config)).1.clone())
     }
 }
 
@@ -73,37 +78,11 @@ impl Service<Uri> for Connector {
     }
 }
 
-/// What opens every outgoing connection, below TLS.
-fn tcp() -> HttpConnector<Resolver> {
-    let mut tcp = HttpConnector::new_with_resolver(Resolver);
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    tcp
-}
-
-#[derive(Clone)]
-struct Resolver;
-
-impl Service<Name> for Resolver {
-    type Response = vec::IntoIter<SocketAddr>;
-    type Error = anyhow::Error;
-    type Future = Pending<Self::Response>;
-
-    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, host: Name) -> Self::Future {
-        Box::pin(on_own_thread(move || {
-            (host.as_str(), 0).to_socket_addrs().with_context(|| format!("cannot resolve {host}"))
-        }))
-    }
-}
-
 /// A resolver may hang for longer than any deadline of ours, so it gets none of the runtime's
 /// threads, which scrapes need and an exit waits for.
-async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (permit, (sender, receiver)) = (THREADS.acquire().await?, oneshot::channel());
     thread::Builder::new().name("resolve".into()).spawn(move || drop((sender.send(work()), permit)))?;
     receiver.await?

@@ -1,14 +1,16 @@
 //! The HTTP client of the sinks and the downloads.
 
 mod connector;
+mod proxy;
+mod route;
 
-use std::sync::Arc;
+use std::{env, sync::Arc};
 
 use anyhow::Result;
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{
-    Request, Response,
+    Request, Response, Uri,
     body::Incoming,
     header::{self, HeaderValue},
     rt::Executor,
@@ -17,33 +19,44 @@ use hyper_util::client::legacy;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use self::connector::Connector;
+use self::{connector::Connector, route::Route};
 use crate::config::export::ClientTls;
 
 const USER_AGENT: &str = concat!("pilotlight/", env!("CARGO_PKG_VERSION"));
 
-/// Connects when it must, and closes its connections when it is dropped. The caller sets the deadlines.
+/// Connects when it must, and closes its connections when it is dropped. The caller sets the deadlines, and
+/// bounds the connections by the number of its requests in progress.
 #[derive(Debug)]
 pub struct Client {
     pool: legacy::Client<Connector, Full<Bytes>>,
+    route: Route,
     tasks: Tasks,
 }
 
 impl Client {
-    /// A client that speaks only HTTP/2 if `http2` is set, else only HTTP/1.1.
-    pub fn new(tls: &ClientTls, http2: bool) -> Self {
+    /// A client for the server of `url`. It speaks only HTTP/2 if `http2` is set, else what TLS agrees on,
+    /// or HTTP/1.1.
+    pub fn new(url: &Uri, tls: &ClientTls, http2: bool) -> Result<Self> {
+        let route = match proxy::for_url(url, |name| env::var(name).ok())? {
+            None => Route::Direct,
+            Some(proxy) if http2 || url.scheme_str() == Some("https") => Route::Tunnel(proxy),
+            Some(proxy) => Route::Forward(proxy),
+        };
         let tasks = Tasks::default();
-        let pool = legacy::Client::builder(tasks.clone())
-            .http2_only(http2)
-            .pool_idle_timeout(None)
-            .pool_max_idle_per_host(1)
-            .build(Connector::new(tls, http2));
-        Self { pool, tasks }
+        let connector = Connector::new(route.clone(), tls, http2);
+        let pool =
+            legacy::Client::builder(tasks.clone()).http2_only(http2).pool_idle_timeout(None).build(connector);
+        Ok(Self { pool, route, tasks })
     }
 
     /// Sends a request whose URI is a whole URL.
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
         request.headers_mut().entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
+        if let Route::Forward(proxy) = &self.route
+            && let Some(credential) = proxy.basic_auth()
+        {
+            request.headers_mut().insert(header::PROXY_AUTHORIZATION, credential.clone());
+        }
         Ok(self.pool.request(request.map(Full::new)).await?)
     }
 }

@@ -17,7 +17,10 @@ use tonic::{
 };
 use tonic_types::StatusExt;
 
-use super::wire::{Answer, Failure, MAX_ANSWER_BYTES, Retry};
+use super::{
+    causes,
+    wire::{Answer, Failure, MAX_ANSWER_BYTES, Retry},
+};
 
 const DETAILS: &str = "grpc-status-details-bin";
 
@@ -55,7 +58,7 @@ pub fn frame(message: Vec<u8>, gzip: bool) -> Result<Bytes> {
 /// alone says that the request was taken.
 pub async fn response(answer: &Answer) -> Result<Bytes, Failure> {
     let Some(status) = status(answer.headers()) else {
-        return Err(Failure { retry: Retry::FewTimes, message: "the answer has no gRPC status".into() });
+        return Err(Failure::new(Retry::FewTimes, "the answer has no gRPC status".into()));
     };
     let delay = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let retry = match status.code() {
@@ -71,11 +74,15 @@ pub async fn response(answer: &Answer) -> Result<Bytes, Failure> {
         | Code::OutOfRange
         | Code::Unavailable
         | Code::DataLoss => Retry::After(delay.unwrap_or_default()),
+        Code::Unknown | Code::Internal | Code::ResourceExhausted if causes::is_passing(status.message()) => {
+            Retry::After(delay.unwrap_or_default())
+        }
         // Without a delay it means that the request is too large.
         Code::ResourceExhausted => delay.map_or(Retry::Never, Retry::After),
         _ => Retry::Never,
     };
-    Err(Failure { retry, message: format!("gRPC status {} {}", status.code() as i32, status.message()) })
+    let message = format!("gRPC status {} {}", status.code() as i32, status.message());
+    Err(Failure { retry, message, is_unserved: status.code() == Code::Unimplemented })
 }
 
 fn status(headers: &HeaderMap) -> Option<Status> {

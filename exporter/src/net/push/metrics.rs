@@ -1,6 +1,10 @@
 //! The sink of OTLP metrics.
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
@@ -15,15 +19,21 @@ use prost::Message;
 use tokio::task;
 
 use super::{
-    backoff::{Backoff, jittered},
+    backoff::{Backoff, Tries, jittered},
     instruments,
     sink::{Settings, Sink, Target},
     wire::{Answer, Failure, Retry, Wire},
 };
 use crate::{export::otlp, model::Metrics};
 
+/// A back end without a route for metrics is asked again after so many intervals, in case the refusal came
+/// from a proxy that did not know it yet.
+const PAUSED_INTERVALS: u32 = 10;
+
 /// Reads all metrics. It may block.
 pub type Gather = Arc<dyn Fn() -> Metrics + Send + Sync>;
+
+type Retries = (Tries, Backoff);
 
 pub struct MetricPusher {
     pub sink: Arc<Sink>,
@@ -36,7 +46,7 @@ impl MetricPusher {
     /// Pushes at each interval and once more at the stop. A retry sends fresh values: they are
     /// cumulative, so they hold all that the failed push did.
     pub async fn run(self) {
-        let (mut target, mut backoff) = (self.sink.target(), Backoff::default());
+        let (mut target, mut retries) = (self.sink.target(), Retries::default());
         let mut wait = jittered(target.settings.interval, 0.1, 1.0);
         loop {
             let before = target;
@@ -48,28 +58,38 @@ impl MetricPusher {
             target = self.sink.target();
             let (interval, is_last) = (target.settings.interval, self.sink.is_stopping());
             if is_changed(&target.settings) && !is_last {
-                (wait, backoff) = (jittered(interval, 0.1, 1.0), Backoff::default());
+                (wait, retries) = (jittered(interval, 0.1, 1.0), Retries::default());
                 continue;
             }
-            let retry = self.push(&target).await.unwrap_or_else(|error| {
+            let failure = self.push(&target).await.unwrap_or_else(|error| {
                 tracing::warn!("sink {}: {error:#}", self.sink.name);
-                Some(Retry::Never)
+                Some(Failure::new(Retry::Never, format!("{error:#}")))
             });
             if is_last {
                 return;
             }
-            wait = retry.and_then(|retry| backoff.after(retry)).unwrap_or_else(|| {
-                if retry.is_some() {
-                    self.sink.note_rejected();
-                }
-                backoff = Backoff::default();
-                interval
-            });
+            wait = self.conclude(failure, interval, &mut retries);
         }
     }
 
+    /// Records what came of a push, and says how long to wait for the next.
+    fn conclude(&self, failure: Option<Failure>, interval: Duration, retries: &mut Retries) -> Duration {
+        match failure {
+            None => self.sink.note_delivered(),
+            Some(failure) if failure.is_unserved && self.sink.is_paused() => {
+                return interval * PAUSED_INTERVALS;
+            }
+            Some(failure) => match retries.0.after(failure.retry) {
+                Some(asked) => return retries.1.wait(asked),
+                None => self.sink.note_rejected(failure.message),
+            },
+        }
+        *retries = Retries::default();
+        interval
+    }
+
     /// `None` if the back end took everything.
-    async fn push(&self, target: &Arc<Target>) -> Result<Option<Retry>> {
+    async fn push(&self, target: &Arc<Target>) -> Result<Option<Failure>> {
         let (gather, sink, target, started) =
             (self.gather.clone(), self.sink.clone(), target.clone(), self.started);
         let collecting = task::spawn_blocking(move || {
@@ -82,11 +102,10 @@ impl MetricPusher {
             ))
         });
         let (push, numbers) = collecting.await??;
-        let failure = match push.target.settings.backend.wire {
-            Wire::Grpc => push.over_grpc(numbers).await?,
-            Wire::OtlpHttp | Wire::Connect => push.over_http(numbers).await?,
-        };
-        Ok(failure.map(|failure| failure.retry))
+        match push.target.settings.backend.wire {
+            Wire::Grpc => push.over_grpc(numbers).await,
+            Wire::OtlpHttp | Wire::Connect => push.over_http(numbers).await,
+        }
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod backend;
 mod backoff;
+mod causes;
 mod grpc;
 mod instruments;
 mod metrics;
 mod otlp_settings;
+mod parcel;
 mod profiles;
 mod sink;
 mod sinks;
@@ -120,7 +122,7 @@ impl Sinks {
             Content::Profiles(encode) => {
                 let cursor = Arc::new(self.history.cursor());
                 let sink = Arc::new(Sink::new(kind.name, target, Some(cursor.clone())));
-                let pusher = ProfilePusher { sink: sink.clone(), cursor, encode };
+                let pusher = ProfilePusher::new(sink.clone(), cursor, encode);
                 Running { sink, task: self.runtime.spawn(pusher.run()) }
             }
             Content::Metrics => {

@@ -1,71 +1,67 @@
 //! A sink of profiles: a cursor that follows the history.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use bytes::Bytes;
-use tokio::task;
+use futures_util::future::join_all;
+use tokio::time::{self, Instant};
 
 use super::{
     backoff::{Backoff, jittered},
-    sink::{Sink, Target},
-    wire::Wire,
+    parcel::{Encoder, Parcel},
+    sink::Sink,
 };
-use crate::{
-    export::batch::{self, Series},
-    model::{Labels, Window},
-    record::Cursor,
-};
+use crate::{model::Window, record::Cursor};
 
-/// A sink that is behind sends about this many windows in the time of one.
+/// A sink that is behind pauses for about this part of a window, and takes about as long to send one.
 const CATCH_UP_SPEED: u32 = 10;
-
-/// Makes one request's message, given the labels that everything gets.
-pub type Encoder = fn(&[Series], &Labels) -> Vec<u8>;
+/// Pyroscope answers only when it has written its next segment, which it does twice a second.
+const MAX_CONCURRENT: usize = 64;
+/// A long window is sent no slower, so that the last one fits in the time for the flush.
+const LONGEST_DELIVERY: Duration = Duration::from_secs(1);
 
 pub struct ProfilePusher {
-    pub sink: Arc<Sink>,
-    pub cursor: Arc<Cursor>,
-    pub encode: Encoder,
+    sink: Arc<Sink>,
+    cursor: Arc<Cursor>,
+    encode: Encoder,
+    /// How long the last requests took; zero after a failure, so that a single one tries again.
+    latency: Duration,
 }
 
 enum Delivery {
     Taken,
-    Refused,
+    /// In part or in whole, for this reason.
+    Refused(String),
     /// The history let go of the window meanwhile, and the cursor has counted it.
     Evicted,
-    /// The back end failed while pilotlight is stopping.
+    /// The back end did not answer while pilotlight is stopping.
     Abandoned,
 }
 
-/// A window on its way. Each attempt sends the same bytes, profile IDs included, unless a reload
-/// has changed what they should be.
-struct Parts {
-    window: Arc<Window>,
-    bodies: Vec<Bytes>,
-    /// What the bodies were made with: the labels, the protocol, and whether they are compressed.
-    made_with: Option<(Labels, Wire, bool)>,
-    /// How many of them the back end has taken or refused.
-    settled: usize,
-}
-
 impl ProfilePusher {
+    pub fn new(sink: Arc<Sink>, cursor: Arc<Cursor>, encode: Encoder) -> Self {
+        Self { sink, cursor, encode, latency: Duration::ZERO }
+    }
+
     /// Delivers each window in order, until none is left after the stop.
-    pub async fn run(self) {
+    pub async fn run(mut self) {
         while let Some(window) = self.next_window().await {
-            let delivery = self.deliver(window).await.unwrap_or_else(|error| {
+            if window.profiles.is_empty() {
+                self.sink.note_idle();
+                self.cursor.advance();
+                continue;
+            }
+            let delivery = self.deliver(Parcel::new(window, self.encode)).await.unwrap_or_else(|error| {
                 tracing::warn!("sink {}: cannot encode a window: {error:#}", self.sink.name);
-                Delivery::Refused
+                Delivery::Refused(format!("{error:#}"))
             });
             match delivery {
-                Delivery::Taken => self.cursor.advance(),
-                Delivery::Refused => {
-                    self.sink.note_rejected();
-                    self.cursor.advance();
-                }
-                Delivery::Evicted => {}
+                Delivery::Taken => self.sink.note_delivered(),
+                Delivery::Refused(cause) => self.sink.note_rejected(cause),
+                Delivery::Evicted => continue,
                 Delivery::Abandoned => return,
             }
+            self.cursor.advance();
         }
     }
 
@@ -82,59 +78,52 @@ impl ProfilePusher {
     }
 
     /// Tries each of the window's requests until it is settled.
-    async fn deliver(&self, window: Arc<Window>) -> Result<Delivery> {
-        if window.profiles.is_empty() {
-            self.sink.note_idle();
-            return Ok(Delivery::Taken);
-        }
-        let mut parts = Parts { window, bodies: Vec::new(), made_with: None, settled: 0 };
+    async fn deliver(&mut self, mut parcel: Parcel) -> Result<Delivery> {
         let (mut delivery, mut backoff) = (Delivery::Taken, Backoff::default());
         loop {
-            let (target, is_last_try) = (self.sink.target(), self.sink.is_stopping());
+            let (target, is_stopping) = (self.sink.target(), self.sink.is_stopping());
             let backend = &target.settings.backend;
-            self.encode_for(&target, &mut parts).await?;
-            let Some(body) = parts.bodies.get(parts.settled) else { return Ok(delivery) };
-            let outcome = self.sink.send(&target, backend.request(body.clone())).await.outcome;
-            let wait = outcome.as_ref().err().and_then(|failure| backoff.after(failure.retry));
-            let Some(wait) = wait else {
-                if outcome.is_err() {
-                    delivery = Delivery::Refused;
-                }
-                (parts.settled, backoff) = (parts.settled + 1, Backoff::default());
-                continue;
-            };
-            if is_last_try {
-                return Ok(Delivery::Abandoned);
+            parcel.encode_for(&target).await?;
+            let round = parcel.take(self.concurrency(parcel.len(), target.settings.interval));
+            if round.is_empty() {
+                return Ok(delivery);
             }
-            self.sink.pause(wait, |now| !now.backend.is_same_server(backend)).await;
+            let began = Instant::now();
+            let sending = round.iter().map(|own| self.sink.send(&target, backend.request(parcel.body(own))));
+            let attempts = join_all(sending).await;
+            self.latency = began.elapsed();
+            let is_answered = attempts.iter().any(|attempt| attempt.answer.is_some());
+
+            let mut asked = None;
+            for (mut request, attempt) in round.into_iter().zip(attempts) {
+                match attempt.outcome.map_err(|failure| (request.tries.after(failure.retry), failure)) {
+                    Ok(()) => backoff = Backoff::default(),
+                    Err((None, failure)) => delivery = Delivery::Refused(failure.message),
+                    Err((wait, _)) => {
+                        asked = asked.max(wait);
+                        parcel.put_back(request);
+                    }
+                }
+            }
+            let Some(asked) = asked else { continue };
+            self.latency = Duration::ZERO;
+            match (is_stopping, is_answered) {
+                (true, false) => return Ok(Delivery::Abandoned),
+                (true, true) => time::sleep(backoff.wait(asked)).await,
+                _ => self.sink.pause(backoff.wait(asked), |now| !now.backend.is_same_server(backend)).await,
+            }
             if !self.sink.target().settings.backend.is_same_server(backend) {
                 backoff = Backoff::default();
             }
-            if !self.cursor.peek().is_some_and(|oldest| Arc::ptr_eq(&oldest, &parts.window)) {
+            if !self.cursor.peek().is_some_and(|oldest| Arc::ptr_eq(&oldest, &parcel.window)) {
                 return Ok(Delivery::Evicted);
             }
         }
     }
 
-    /// Makes the bodies, unless those at hand suit the target.
-    async fn encode_for(&self, target: &Arc<Target>, parts: &mut Parts) -> Result<()> {
-        // The labels decide where a window is cut, so one that has partly arrived keeps its own.
-        let labels = match &parts.made_with {
-            Some((labels, ..)) if parts.settled > 0 => labels.clone(),
-            _ => target.settings.labels.clone(),
-        };
-        let wanted = Some((labels.clone(), target.settings.backend.wire, target.settings.backend.gzip));
-        if parts.made_with == wanted {
-            return Ok(());
-        }
-        let (target, window, encode) = (target.clone(), parts.window.clone(), self.encode);
-        let encoding = task::spawn_blocking(move || {
-            let mut bodies = Vec::new();
-            let mut keep = |message| bodies.push(target.settings.backend.body(message));
-            batch::split(&window, &labels, &|series| encode(series, &labels), &mut keep);
-            bodies.into_iter().collect::<Result<_>>()
-        });
-        (parts.bodies, parts.made_with) = (encoding.await??, wanted);
-        Ok(())
+    /// As few requests at a time as deliver a window of so many in time: one, to a quick back end.
+    fn concurrency(&self, requests: usize, interval: Duration) -> usize {
+        let time = (interval / CATCH_UP_SPEED).min(LONGEST_DELIVERY);
+        ((requests as f64 * self.latency.div_duration_f64(time)).ceil() as usize).clamp(1, MAX_CONCURRENT)
     }
 }

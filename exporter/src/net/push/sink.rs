@@ -30,6 +30,8 @@ pub struct Settings {
     pub labels: Labels,
     /// The time between two windows, or between two pushes of metrics.
     pub interval: Duration,
+    /// Nobody asked for this sink by name, so it is no failure if the back end has no route for it.
+    pub is_optional: bool,
 }
 
 /// A sink's settings, and the connection that goes with them.
@@ -62,8 +64,12 @@ pub struct Attempt {
 #[derive(Default)]
 struct Record {
     last_success: Option<SystemTime>,
-    /// Why the latest request failed; `None` after a success.
+    /// Why the latest failed request did; `None` once a whole window or push has arrived.
     error: Option<String>,
+    /// When something was last given up, and why.
+    last_rejection: Option<(SystemTime, String)>,
+    /// Whether this server has the sink's route; `None` until it has shown that.
+    is_served: Option<bool>,
     requests: u64,
     failures: u64,
     sent_bytes: u64,
@@ -86,7 +92,8 @@ impl Sink {
         let backend = &target.settings.backend;
         if !backend.is_same_server(&self.target().settings.backend) {
             tracing::info!("sink {}: pushing to {}", self.name, backend.address());
-            self.record.lock().error = None;
+            let mut record = self.record.lock();
+            (record.error, record.is_served) = (None, None);
         }
         self.state.send_modify(|state| state.target = Arc::new(target));
     }
@@ -129,11 +136,11 @@ impl Sink {
         };
         let outcome = match &answer {
             Ok(answer) => backend.wire.judge(answer).await,
-            Err(error) => Err(Failure { retry: Retry::SOON, message: format!("{error:#}") }),
+            Err(error) => Err(Failure::new(Retry::SOON, format!("{error:#}"))),
         };
         let outcome =
             outcome.map_err(|failure| Failure { message: backend.fit_to_show(&failure.message), ..failure });
-        self.note_request(backend, size, &outcome);
+        self.note_request(&target.settings, size, &outcome);
         Attempt { answer: answer.ok(), outcome }
     }
 
@@ -148,31 +155,47 @@ impl Sink {
         time::timeout(timeout, shortened).await.unwrap_or(timeout)
     }
 
-    /// The log hears of the first failure and of the recovery.
-    fn note_request(&self, backend: &Backend, size: usize, outcome: &Result<(), Failure>) {
-        let mut record = self.record.lock();
+    /// The log hears of the first failure.
+    fn note_request(&self, settings: &Settings, size: usize, outcome: &Result<(), Failure>) {
+        let (mut record, address) = (self.record.lock(), || settings.backend.address());
         record.requests += 1;
-        match (outcome, record.error.take()) {
-            (Ok(()), before) => {
-                record.last_success = Some(SystemTime::now());
+        match outcome {
+            Ok(()) => {
+                (record.last_success, record.is_served) = (Some(SystemTime::now()), Some(true));
                 record.sent_bytes += size as u64;
-                if before.is_some() {
-                    tracing::info!("sink {}: delivering again", self.name);
+            }
+            Err(failure) if failure.is_unserved && settings.is_optional && record.is_served != Some(true) => {
+                record.error = None;
+                if record.is_served.replace(false).is_none() {
+                    tracing::info!("sink {}: paused, since the back end has no {}", self.name, address());
                 }
             }
-            (Err(failure), before) => {
+            Err(failure) => {
                 record.failures += 1;
-                record.error = Some(failure.message.clone());
-                if before.is_none() {
-                    tracing::warn!("sink {}: {}: {}", self.name, backend.address(), failure.message);
+                if record.error.replace(failure.message.clone()).is_none() {
+                    tracing::warn!("sink {}: {}: {}", self.name, address(), failure.message);
                 }
             }
         }
     }
 
+    /// Whether it is optional, and the back end has no route for it.
+    pub fn is_paused(&self) -> bool {
+        self.target().settings.is_optional && self.record.lock().is_served == Some(false)
+    }
+
+    /// A window, or a push of metrics, has arrived whole.
+    pub fn note_delivered(&self) {
+        if self.record.lock().error.take().is_some() {
+            tracing::info!("sink {}: delivering again", self.name);
+        }
+    }
+
     /// Counts a window, or a push of metrics, of which the back end refused a part for good.
-    pub fn note_rejected(&self) {
-        self.record.lock().rejected += 1;
+    pub fn note_rejected(&self, cause: String) {
+        let mut record = self.record.lock();
+        record.rejected += 1;
+        record.last_rejection = Some((SystemTime::now(), cause));
     }
 
     /// Having nothing to send is a success, or an idle node would look like a broken sink.
@@ -184,10 +207,13 @@ impl Sink {
     }
 
     pub fn metrics(&self, out: &mut Metrics) {
+        let is_paused = self.is_paused();
         let (record, labels) = (self.record.lock(), || Labels::from([("sink", self.name)]));
         let last_success = record.last_success.map_or(0.0, |time| unix(time).as_secs_f64());
         let help = "When the sink last delivered, or was healthy with nothing to send; 0 if never.";
-        out.gauge("pilotlight_sink_last_success_timestamp_seconds", help, labels(), last_success);
+        if !is_paused {
+            out.gauge("pilotlight_sink_last_success_timestamp_seconds", help, labels(), last_success);
+        }
         for (name, help, value) in [
             ("pilotlight_sink_requests_total", "Requests tried.", record.requests),
             ("pilotlight_sink_failures_total", "Requests that failed, retried or not.", record.failures),
@@ -204,13 +230,17 @@ impl Sink {
     }
 
     pub fn status(&self) -> serde_json::Value {
-        let (endpoint, record) = (self.target().settings.backend.address(), self.record.lock());
+        let (endpoint, is_paused) = (self.target().settings.backend.address(), self.is_paused());
+        let record = self.record.lock();
+        let rejection = |(time, error): &(_, _)| json!({"time": unix(*time).as_secs_f64(), "error": error});
         json!({
             "name": self.name,
             "endpoint": endpoint,
             "behind_windows": self.cursor.as_deref().map(Cursor::behind),
             "last_success": record.last_success.map(|time| unix(time).as_secs_f64()),
             "error": record.error,
+            "last_rejection": record.last_rejection.as_ref().map(rejection),
+            "paused": is_paused,
         })
     }
 }

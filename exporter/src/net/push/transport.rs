@@ -1,6 +1,6 @@
-//! A sink's connection.
+//! A sink's connections.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,22 +20,34 @@ pub type Connect = Box<dyn Fn(&Backend) -> Arc<dyn HttpClient> + Send + Sync>;
 
 pub fn over_network(backend: &Backend) -> Arc<dyn HttpClient> {
     let (tls, http2) = (backend.access.tls.clone(), backend.wire == Wire::Grpc);
-    Arc::new(Network { tls, http2, proven: Mutex::default() })
+    Arc::new(Network { tls, http2, client: Mutex::default() })
 }
 
 #[derive(Debug)]
 struct Network {
     tls: ClientTls,
     http2: bool,
-    /// The client whose last request was answered in full. After a timeout the pool would go on
-    /// using an HTTP/2 connection whose peer may be gone, so the next request starts afresh.
-    proven: Mutex<Option<Client>>,
+    client: Mutex<Option<Arc<Client>>>,
+}
+
+/// Retires the client unless its request is answered in full. After a timeout the pool would go on using
+/// an HTTP/2 connection whose peer may be gone, so the next request starts afresh.
+struct Unanswered<'a>(&'a Network);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        *self.0.client.lock() = None;
+    }
 }
 
 #[async_trait]
 impl HttpClient for Network {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Answer, HttpError> {
-        let client = self.proven.lock().take().unwrap_or_else(|| Client::new(&self.tls, self.http2));
+        let client = match &mut *self.client.lock() {
+            Some(client) => client.clone(),
+            none => none.insert(Arc::new(Client::new(request.uri(), &self.tls, self.http2)?)).clone(),
+        };
+        let unanswered = Unanswered(self);
         let (mut head, mut frames) = client.send(request).await?.into_parts();
         let mut body = Vec::new();
         while body.len() < MAX_ANSWER_BYTES {
@@ -43,7 +55,7 @@ impl HttpClient for Network {
                 Some(Ok(data)) => body.extend_from_slice(&data),
                 Some(Err(frame)) => head.headers.extend(frame.into_trailers().unwrap_or_default()),
                 None => {
-                    *self.proven.lock() = Some(client);
+                    mem::forget(unanswered);
                     break;
                 }
             }
@@ -65,7 +77,7 @@ mod tests {
     async fn start(http2: bool) -> (TcpListener, impl Fn() -> JoinHandle<Result<Answer, HttpError>>) {
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", server.local_addr().unwrap());
-        let network = Arc::new(Network { tls: ClientTls::default(), http2, proven: Mutex::default() });
+        let network = Arc::new(Network { tls: ClientTls::default(), http2, client: Mutex::default() });
         (server, move || {
             let (network, request) = (network.clone(), Request::post(&url).body(Bytes::new()).unwrap());
             tokio::spawn(async move { network.send_bytes(request).await })

@@ -8,11 +8,11 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 use flate2::read::GzDecoder;
-use hyper::Response;
+use hyper::{Response, StatusCode};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 use prost::Message;
 
-use super::grpc;
+use super::{causes, grpc};
 use crate::export::gzip;
 
 /// The most of an answer that is read.
@@ -31,6 +31,14 @@ pub enum Wire {
 pub struct Failure {
     pub retry: Retry,
     pub message: String,
+    /// The server has no such route or method.
+    pub is_unserved: bool,
+}
+
+impl Failure {
+    pub fn new(retry: Retry, message: String) -> Self {
+        Self { retry, message, is_unserved: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,15 +81,18 @@ impl Wire {
 
     /// Whether the request was taken in full.
     pub async fn judge(self, answer: &Answer) -> Result<(), Failure> {
+        let message = format!("{} {}", answer.status(), explanation(answer));
         let retry = match (self, answer.status().as_u16()) {
             (Self::Grpc, 200) => return partial_success(&grpc::response(answer).await?),
             (Self::OtlpHttp, 200..=299) => return partial_success(&content(answer)),
             (Self::Connect, 200..=299) => return Ok(()),
+            _ if causes::is_final(&message) => Retry::Never,
+            (_, 500) if causes::is_passing(&message) => Retry::After(retry_after(answer)),
             (_, 429 | 502..=504) | (Self::Connect, 408) => Retry::After(retry_after(answer)),
             (Self::Connect, 500) => Retry::FewTimes,
             _ => Retry::Never,
         };
-        Err(Failure { retry, message: format!("{} {}", answer.status(), explanation(answer)) })
+        Err(Failure { retry, message, is_unserved: answer.status() == StatusCode::NOT_FOUND })
     }
 }
 
@@ -116,13 +127,10 @@ fn explanation(answer: &Answer) -> String {
 /// The response for profiles has the same shape as that for metrics.
 fn partial_success(response: &[u8]) -> Result<(), Failure> {
     match ExportMetricsServiceResponse::decode(response).ok().and_then(|response| response.partial_success) {
-        Some(part) if part.rejected_data_points > 0 => Err(Failure {
-            retry: Retry::Never,
-            message: format!(
-                "partial success, {} rejected: {}",
-                part.rejected_data_points, part.error_message
-            ),
-        }),
+        Some(part) if part.rejected_data_points > 0 => Err(Failure::new(
+            Retry::Never,
+            format!("partial success, {} rejected: {}", part.rejected_data_points, part.error_message),
+        )),
         _ => Ok(()),
     }
 }

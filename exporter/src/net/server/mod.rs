@@ -107,7 +107,8 @@ impl Server {
     }
 
     async fn respond(self: &Arc<Self>, request: Request<Incoming>, client: &Arc<Client>) -> Response<Unsent> {
-        let connect = request.uri().path().starts_with(querier::PREFIX);
+        let path = request.uri().path();
+        let connect = querier::is_call(path) || path.starts_with(querier::RENDER);
         self.admit(request, client)
             .await
             .map_or_else(|refusal| refusal.into_response(connect), Reply::into_response)
@@ -183,8 +184,8 @@ impl Server {
         let path = request.uri().path();
         let gzip = accepts_gzip(header_text(&request, header::ACCEPT_ENCODING));
         let own = self.clone();
-        if let Some(method) = path.strip_prefix(querier::PREFIX) {
-            return self.query(method.to_owned(), request, gzip).await;
+        if querier::is_call(path) {
+            return self.query(path.to_owned(), request, gzip).await;
         }
         if path == "/-/reload" {
             allow(&request, &[Method::POST, Method::PUT], "POST, PUT")?;
@@ -197,6 +198,11 @@ impl Server {
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
             return self.queries.run(move || Ok(page::data(&own, &name, query())?.compressed(gzip))).await;
+        }
+        if let Some(route) = path.strip_prefix(querier::RENDER).map(str::to_owned) {
+            let work =
+                move || Ok(querier::render(&own.view, &route, query(), own.answer_room())?.compressed(gzip));
+            return self.queries.run(work).await;
         }
         if let Some(file) = page::file(&self.view, path) {
             return Ok(file);
@@ -225,20 +231,13 @@ impl Server {
         Reply::new(format.content_type(), format.encode(&metrics))
     }
 
-    async fn query(self: &Arc<Self>, method: String, request: Request<Incoming>, gzip: bool) -> Outcome {
+    async fn query(self: &Arc<Self>, path: String, request: Request<Incoming>, gzip: bool) -> Outcome {
         allow(&request, &[Method::POST], "POST")?;
-        if header_text(&request, header::CONTENT_TYPE) != querier::CONTENT_TYPE {
-            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/proto"));
-        }
+        let codec = querier::Codec::of(header_text(&request, header::CONTENT_TYPE))?;
         let (message, own) =
             (body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?, self.clone());
-        let work = move || {
-            Ok(Reply::new(
-                querier::CONTENT_TYPE,
-                querier::call(&own.view, &method, &message, own.answer_room())?,
-            )
-            .compressed(gzip))
-        };
+        let work =
+            move || Ok(querier::call(&own.view, &path, codec, &message, own.answer_room())?.compressed(gzip));
         self.queries.run(work).await
     }
 

@@ -20,6 +20,8 @@ pub struct SeriesQuery<'a> {
     pub kind: ProfileKind,
     pub range: Range,
     pub selector: &'a Selector,
+    /// The functions with which a stack must begin.
+    pub call_site: &'a [String],
     pub group_by: &'a [String],
     /// Milliseconds between points, at least 1.
     pub step: i64,
@@ -75,7 +77,7 @@ fn sums<'a>(
 ) -> FxHashMap<Vec<&'a str>, u64> {
     let mut sums = FxHashMap::default();
     let samples = window.profile(query.kind).into_iter().flat_map(|profile| &profile.samples);
-    for sample in samples.filter(|sample| is_selected(sample)) {
+    for sample in samples.filter(|sample| is_selected(sample) && sample.stack.begins_with(query.call_site)) {
         let group = query.group_by.iter().map(|name| view.label(query.kind, &sample.labels, name));
         *sums.entry(group.collect()).or_default() += sample.value;
     }

@@ -6,7 +6,7 @@ mod pyroscope;
 
 use anyhow::Result;
 
-use super::{otlp_settings::Environment, profiles::Encoder, sink::Settings};
+use super::{otlp_settings::Environment, parcel::Encoder, sink::Settings};
 use crate::config::Config;
 
 pub const ALL: &[SinkKind] = &[pyroscope::SINK, otlp_profiles::SINK, otlp_metrics::SINK];

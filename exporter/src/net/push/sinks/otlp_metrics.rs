@@ -26,5 +26,10 @@ fn settings(&Inputs { config, node, environment }: &Inputs) -> Result<Option<Set
     labels.extend(otlp_settings::resource_attributes(config).iter());
     let service = environment("OTEL_SERVICE_NAME").filter(|name| !name.is_empty());
     labels.extend(service.map(|name| ("service.name", name)));
-    Ok(Some(Settings { backend, labels, interval: otlp_settings::metrics_interval(section, environment)? }))
+    // An endpoint that was given for profiles may be Pyroscope, which takes no metrics.
+    let profiles = otlp_settings::backend(section, &otlp_settings::PROFILES, environment)?;
+    let is_optional = section.is_none_or(|section| section.metrics.is_none())
+        && profiles.is_some_and(|profiles| profiles.url.authority() == backend.url.authority());
+    let interval = otlp_settings::metrics_interval(section, environment)?;
+    Ok(Some(Settings { backend, labels, interval, is_optional }))
 }

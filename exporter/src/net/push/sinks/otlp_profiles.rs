@@ -17,5 +17,6 @@ fn settings(&Inputs { config, environment, .. }: &Inputs) -> Result<Option<Setti
         backend,
         labels: otlp_settings::resource_attributes(config),
         interval: config.window.0,
+        is_optional: false,
     }))
 }

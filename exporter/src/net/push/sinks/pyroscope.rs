@@ -27,5 +27,10 @@ fn settings(&Inputs { config, .. }: &Inputs) -> Result<Option<Settings>> {
         timeout: section.timeout.map_or(DEFAULT_TIMEOUT, |span| span.0),
         gzip: section.compression != Some(Compression::None),
     };
-    Ok(Some(Settings { backend, labels: config.labels.iter().collect(), interval: config.window.0 }))
+    Ok(Some(Settings {
+        backend,
+        labels: config.labels.iter().collect(),
+        interval: config.window.0,
+        is_optional: false,
+    }))
 }

@@ -66,6 +66,20 @@ async fn a_failed_push_is_retried_with_fresh_values_and_a_refused_one_is_counted
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_missing_route_pauses_metrics_until_it_appears_and_is_a_failure_after_that() {
+    let rig = Rig::start("export: {otlp: {endpoint: 'http://a'}}");
+    let is_paused = || rig.sinks.list()[1].status()["paused"] == true;
+    rig.react(&[Status(404), Take], Status(404));
+    rig.count(1, 1.0);
+    pass(600).await;
+    assert_eq!((rig.seen().len(), is_paused(), rig.lost("rejected")), (1, true, 0.0));
+    rig.next_request().await;
+    assert!(!is_paused());
+    rig.next_request().await;
+    assert_eq!((is_paused(), rig.lost("rejected")), (false, 1.0));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_start_time_survives_a_new_server_protocol_and_resource() {
     let mut rig = Rig::start(&config("old", "http/protobuf"));
     rig.count(1, 1.0);

@@ -35,6 +35,8 @@ enum Reaction {
     TakeAfter(u64),
     Unreachable,
     Status(u16),
+    /// A status with this explanation.
+    Explain(u16, &'static str),
     /// 429, with these seconds in `Retry-After`.
     Throttle(u64),
     /// 200, with three items rejected.
@@ -75,6 +77,7 @@ impl HttpClient for Receiver {
             }
             Reaction::Unreachable => return Err("connection refused".into()),
             Reaction::Status(status) => answer.status(status).body("no".into()),
+            Reaction::Explain(status, words) => answer.status(status).body(words.into()),
             Reaction::Throttle(seconds) => {
                 answer.status(429).header("retry-after", seconds).body(Bytes::new())
             }

@@ -7,7 +7,7 @@ use prost::Message;
 use super::{Reaction::*, *};
 use crate::{
     export::tests::{KIND, calls},
-    model::{Profile, Window},
+    model::{Profile, Sample, Window},
 };
 
 fn config(host: &str, more: &str) -> String {
@@ -17,8 +17,20 @@ fn config(host: &str, more: &str) -> String {
 impl Rig {
     /// Closes the window of 10 s with that number.
     fn close(&self, number: u64, stacks: usize) {
+        self.close_with(number, (0..stacks).map(|index| calls(&[&format!("f{index}")], 1)).collect());
+    }
+
+    /// The same, with one stack in each service.
+    fn close_services(&self, number: u64, services: usize) {
+        let sample = |index| {
+            let labels = Arc::new(Labels::from([("service_name", format!("s{index}"))]));
+            Sample { labels, ..calls(&[&format!("f{index}")], 1) }
+        };
+        self.close_with(number, (0..services).map(sample).collect());
+    }
+
+    fn close_with(&self, number: u64, samples: Vec<Sample>) {
         let [start, end] = [number, number + 1].map(|n| SystemTime::UNIX_EPOCH + Duration::from_secs(n * 10));
-        let samples = (0..stacks).map(|index| calls(&[&format!("f{index}")], 1)).collect();
         let profiles = vec![Profile { kind: KIND, start, end, period: 1, samples }];
         self.history.push(Window { start, end, profiles, latencies: Vec::new(), increases: Vec::new() });
     }
@@ -28,6 +40,18 @@ impl Rig {
             self.close(number, 1);
             pass(10).await;
         }
+    }
+
+    /// The most requests that were sent at one moment.
+    fn most_at_once(&self) -> usize {
+        self.seen().chunk_by(|left, right| left.at == right.at).map(<[_]>::len).max().unwrap()
+    }
+
+    /// Whether exactly the stacks of `close_services` have been taken, each once.
+    fn has_each_once(&self, services: usize) -> bool {
+        let mut names: Vec<_> = self.taken().iter().flat_map(|seen| seen.content().1).collect();
+        names.sort_by_key(|name| name[1..].parse::<u32>().unwrap());
+        names == Vec::from_iter((0..services).map(|index| format!("f{index}")))
     }
 
     fn windows_taken(&self) -> Vec<u64> {
@@ -120,6 +144,67 @@ async fn pyroscope_gets_five_tries_at_an_internal_error() {
     rig.close(0, 1);
     pass(600).await;
     assert_eq!((rig.seen().len(), rig.lost("rejected")), (5, 1.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pyroscopes_words_decide_where_its_status_misleads() {
+    for (status, words, requests, lost) in [
+        (500, "unknown: rpc error: code = Unavailable desc = service is unavailable", 11, 0.0),
+        (500, "at least 1 live replicas required, could only find 0", 11, 0.0),
+        (500, r#"{"code":"internal","message":"push rate limit (4.0 MiB) exceeded"}"#, 11, 0.0),
+        (429, "Maximum active series limit exceeded (5000/5000), reduce the number", 1, 1.0),
+    ] {
+        for config in [config("a", ""), "export: {pyroscope: {url: 'http://a'}}".into()] {
+            let rig = Rig::start(&config);
+            rig.react(&[Explain(status, words); 10], Take);
+            rig.close(0, 1);
+            pass(600).await;
+            assert_eq!((rig.seen().len(), rig.lost("rejected")), (requests, lost), "{words}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_back_end_gets_many_services_at_once_and_only_the_refused_ones_again() {
+    let rig = Rig::start(&config("a", ""));
+    rig.react(&[TakeAfter(1), TakeAfter(1), Throttle(0), TakeAfter(1), Status(503)], TakeAfter(1));
+    rig.close_services(0, 200);
+    pass(10).await;
+    assert!(rig.has_each_once(200));
+    assert_eq!((rig.seen().len(), rig.most_at_once()), (202, 64));
+    assert_eq!((rig.metric("pilotlight_sink_behind_windows", ""), rig.lost("rejected")), (0.0, 0.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_back_end_that_fails_gets_one_request_at_a_time() {
+    let rig = Rig::start(&config("a", ""));
+    rig.react(&[], Status(503));
+    rig.close_services(0, 200);
+    pass(100).await;
+    assert_eq!(rig.most_at_once(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_refused_service_costs_no_other_and_its_cause_stays_in_the_status() {
+    let rig = Rig::start(&config("a", ""));
+    rig.react(&[Take, Explain(400, "label too long")], Take);
+    rig.close_services(0, 5);
+    pass(10).await;
+    let status = || rig.sinks.list()[0].status();
+    assert_eq!((rig.taken().len(), rig.lost("rejected")), (4, 1.0));
+    assert_eq!(status()["error"], "400 Bad Request label too long");
+    rig.run_windows(1..2).await;
+    assert!(status()["error"].is_null());
+    assert_eq!(status()["last_rejection"]["error"], "400 Bad Request label too long");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_stop_waits_out_a_rate_limit() {
+    let mut rig = Rig::start(&config("a", ""));
+    rig.react(&[Take, Status(429), Take, Status(429)], Take);
+    rig.close_services(0, 5);
+    rig.sinks.flush(Duration::from_secs(5)).await;
+    assert!(rig.has_each_once(5));
 }
 
 #[tokio::test(start_paused = true)]

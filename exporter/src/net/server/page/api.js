@@ -11,7 +11,7 @@
  * @property {{window_seconds: number, from: number | null, until: number | null}} history
  * @property {{name: string, at: number, from: number, until: number}[]} snapshots
  * @property {Probe[]} [probes]
- * @property {{name: string, endpoint: string, behind_windows: number | null, error: string | null}[]} sinks
+ * @property {{name: string, endpoint: string, behind_windows: number | null, error: string | null, paused: boolean}[]} sinks
  */
 
 /**

@@ -96,7 +96,7 @@ fn flame(view: &View, kind: ProfileKind, (from, until): Range, selector: &Select
     let seconds: Duration = windows.iter().map(|window| between(window.start, window.end)).sum();
     let kept: Duration =
         windows.iter().map(|window| between(window.start.max(from), window.end.min(until))).sum();
-    let profile = view.profile(kind, (from, until), selector);
+    let profile = [view.profile(kind, (from, until), selector)];
     // The text is there twice, and quoting may double a name.
     let cost = |nodes: &[Node]| nodes.iter().map(|node| 256 + 4 * node.name.len()).sum();
     let nodes = call_tree_within(&profile, MAX_NODES, true, room, cost);
@@ -119,7 +119,10 @@ fn step(view: &View, (from, until): Range) -> i64 {
 
 fn timeline(view: &View, kind: ProfileKind, range: Range, selector: &Selector) -> Result<Value, Refusal> {
     let step = step(view, range);
-    let series = series::select(view, &SeriesQuery { kind, range, selector, group_by: &[], step, most: 1 })?;
+    let series = series::select(
+        view,
+        &SeriesQuery { kind, range, selector, call_site: &[], group_by: &[], step, most: 1 },
+    )?;
     let points: Vec<_> =
         series.iter().flat_map(|(_, points)| points).map(|(end, sum)| (*end as f64 / 1e3, sum)).collect();
     let label_sets = view.label_sets(kind, range);

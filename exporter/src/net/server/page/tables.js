@@ -63,7 +63,7 @@ export function drawStatus({ node, kernel, version, probes = [], snapshots, sink
   const snapshotRows = snapshots.map(({ name, at, from, until }) =>
     [name, clock(at), html("a", { href: linkTo({ range: [from, until], zoom: [] }) }, span([from, until]))]);
   drawTable("snapshots", ["Event", "At", "Range"], [], snapshotRows.reverse());
-  const sinkRows = sinks.map(({ name, endpoint, error, behind_windows: behind }) =>
-    [name, endpoint, state(error, "no errors"), behind === null ? "" : count(behind)]);
+  const sinkRows = sinks.map(({ name, endpoint, error, paused, behind_windows: behind }) =>
+    [name, endpoint, state(error, paused ? "paused: the back end takes no metrics" : "no errors"), behind === null ? "" : count(behind)]);
   drawTable("sinks", ["Sink", "Endpoint", "State"], ["Windows behind"], sinkRows);
 }

@@ -1,0 +1,17 @@
+//! Failures whose status misleads, and whose cause Pyroscope gives only in words. Alloy passes those on,
+//! with the status 500 for all of them.
+
+/// A 1.x server has stored the stacks that came before the limit, and would store them again.
+const SERIES_LIMIT: &str = "active series limit";
+/// Nothing was stored, and the same request will be taken later.
+const PASSING: [&str; 5] =
+    ["rate limit", "next reset at", "unavailable", "live replicas required", "empty ring"];
+
+pub fn is_passing(explanation: &str) -> bool {
+    let explanation = explanation.to_lowercase();
+    PASSING.iter().any(|words| explanation.contains(words))
+}
+
+pub fn is_final(explanation: &str) -> bool {
+    explanation.contains(SERIES_LIMIT)
+}

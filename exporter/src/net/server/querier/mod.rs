@@ -1,0 +1,125 @@
+//! Pyroscope's query API, as far as Grafana's data source and Profiles Drilldown use it.
+
+mod labels;
+mod render;
+mod stacks;
+
+use std::time::SystemTime;
+
+use hyper::StatusCode;
+use prost::Message;
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::render::render;
+use super::{
+    reply::{JSON, Outcome, Refusal, Reply},
+    view::{Range, View},
+};
+use crate::{
+    export::{querier::Empty, selector::Selector, time::from_unix_millis},
+    model::ProfileKind,
+};
+
+/// Where the routes for GET lie.
+pub const RENDER: &str = "/pyroscope/";
+const QUERIER: &str = "/querier.v1.QuerierService/";
+const SETTINGS: &str = "/settings.v1.";
+const PROTOBUF: &str = "application/proto";
+/// The most selectors, or labels to group by, in one request.
+const MAX_TERMS: usize = 16;
+
+/// Whether a path is that of a call in the Connect protocol.
+pub fn is_call(path: &str) -> bool {
+    path.starts_with(QUERIER) || path.starts_with(SETTINGS)
+}
+
+/// How a call's request and response are written.
+#[derive(Clone, Copy)]
+pub enum Codec {
+    Protobuf,
+    Json,
+}
+
+impl Codec {
+    pub fn of(content_type: &str) -> Result<Self, Refusal> {
+        match content_type.split(';').next().unwrap_or_default().trim() {
+            PROTOBUF => Ok(Self::Protobuf),
+            JSON => Ok(Self::Json),
+            _ => Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("send {PROTOBUF} or {JSON}"))),
+        }
+    }
+
+    fn decode<M: Message + Default + DeserializeOwned>(self, request: &[u8]) -> Result<M, Refusal> {
+        match self {
+            Self::Protobuf => M::decode(request).map_err(|error| Refusal::bad_request(error.to_string())),
+            Self::Json => {
+                serde_json::from_slice(request).map_err(|error| Refusal::bad_request(error.to_string()))
+            }
+        }
+    }
+
+    fn encode(self, response: &(impl Message + Serialize)) -> Vec<u8> {
+        match self {
+            Self::Protobuf => response.encode_to_vec(),
+            Self::Json => serde_json::to_vec(response).expect("the messages are JSON"),
+        }
+    }
+}
+
+/// The response to one call, built in `room` bytes.
+pub fn call(view: &View, path: &str, codec: Codec, request: &[u8], room: usize) -> Outcome {
+    let response = match path.strip_prefix(QUERIER).unwrap_or(path) {
+        "ProfileTypes" => codec.encode(&labels::profile_types(view)),
+        "GetProfileStats" => codec.encode(&labels::profile_stats(view)),
+        "LabelNames" => codec.encode(&labels::names(view, codec.decode(request)?)?),
+        "LabelValues" => codec.encode(&labels::values(view, codec.decode(request)?)?),
+        "Series" => codec.encode(&labels::series(view, codec.decode(request)?, room)?),
+        "SelectSeries" => codec.encode(&stacks::over_time(view, codec.decode(request)?)?),
+        "SelectMergeStacktraces" => stacks::merged(view, codec.decode(request)?, codec, room)?,
+        "SelectMergeProfile" => stacks::merged_profile(view, codec.decode(request)?, codec, room)?,
+        "Diff" => codec.encode(&stacks::compared(view, codec.decode(request)?, room)?),
+        // None can be stored. With this answer Drilldown takes its defaults; without, it hides features.
+        "/settings.v1.SettingsService/Get" => codec.encode(&Empty {}),
+        method => return Err(unserved(method)),
+    };
+    Ok(Reply::new(if matches!(codec, Codec::Json) { JSON } else { PROTOBUF }, response))
+}
+
+fn unserved(what: &str) -> Refusal {
+    Refusal::new(
+        StatusCode::NOT_IMPLEMENTED,
+        format!("pilotlight does not serve {what}; a Pyroscope server does"),
+    )
+}
+
+fn too_large() -> Refusal {
+    Refusal::bad_request("the answer would not fit in limits.memory; ask for less")
+}
+
+fn kind(view: &View, type_id: &str) -> Result<ProfileKind, Refusal> {
+    let wanted = type_id.strip_suffix(":delta").unwrap_or(type_id);
+    view.history.kinds().into_iter().find(|kind| kind.type_id == wanted).ok_or_else(|| {
+        let known = view.history.kinds().iter().map(|kind| kind.type_id).collect::<Vec<_>>().join(", ");
+        Refusal::bad_request(format!("no profile type {type_id:?}; there are {known}"))
+    })
+}
+
+fn selector(text: &str) -> Result<Selector, Refusal> {
+    text.parse().map_err(Refusal::bad_request)
+}
+
+fn few(terms: &[String]) -> Result<&[String], Refusal> {
+    if terms.len() > MAX_TERMS {
+        return Err(Refusal::bad_request(format!("more than {MAX_TERMS} selectors or labels")));
+    }
+    Ok(terms)
+}
+
+/// Label look-ups may leave the times out, to mean all that is kept.
+fn range(start: i64, end: i64) -> Result<Range, Refusal> {
+    match end {
+        0 => Ok((from_unix_millis(start), SystemTime::now())),
+        _ if start > end => Err(Refusal::bad_request("start is after end")),
+        _ => Ok((from_unix_millis(start), from_unix_millis(end))),
+    }
+}
