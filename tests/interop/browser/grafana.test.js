@@ -3,20 +3,13 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
-import { build } from "esbuild";
+import { bundle } from "./bundle.js";
 import { PATIENCE, launch } from "./chromium.js";
 
 const ROW_PIXELS = 22;
 
 test("each wide box is drawn where its values put it", async (context) => {
   const rows = JSON.parse(readFileSync(process.env.ROWS, "utf8"));
-  const bundle = await build({
-    entryPoints: ["grafana-panel.cjs"],
-    bundle: true,
-    write: false,
-    loader: { ".css": "empty" },
-    define: { "process.env.NODE_ENV": '"production"', global: "globalThis" },
-  });
   const browser = await launch();
   context.after(() => browser.close());
   const page = await browser.newPage({ viewport: { width: 1600, height: 1200 } });
@@ -25,7 +18,7 @@ test("each wide box is drawn where its values put it", async (context) => {
   // An origin of its own, for the component's localStorage; nothing leaves the browser.
   await page.route("**/*", (route) => route.fulfill({ contentType: "text/html", body: "<main></main>" }));
   await page.goto("http://localhost/");
-  await page.addScriptTag({ content: bundle.outputFiles[0].text });
+  await page.addScriptTag({ content: await bundle("grafana-panel.cjs") });
   await page.evaluate((rows) => globalThis.drawRows(rows), rows);
 
   const canvas = page.getByTestId("flameGraph");
