@@ -69,7 +69,7 @@ affinity: {}
 podAnnotations: {}
 podLabels: {}
 
-# Such as OTEL_EXPORTER_OTLP_HEADERS from a Secret, or a volume of certificates.
+# Such as HTTPS_PROXY, OTEL_EXPORTER_OTLP_HEADERS from a Secret, or a volume of certificates.
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
