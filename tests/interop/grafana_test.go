@@ -3,27 +3,9 @@ package interop
 import (
 	"encoding/json"
 	"fmt"
-	"net/http"
-	"os/exec"
 	"strings"
 	"testing"
 )
-
-func startPrometheusOfFleet(t *testing.T, addresses []string, features string) string {
-	t.Helper()
-	config := writeFile(t, "prometheus.yml", fmt.Sprintf(`
-global: {scrape_interval: 1s}
-scrape_configs: [{job_name: pilotlight, static_configs: [{targets: ["%s"]}]}]
-`, strings.Join(addresses, `", "`)))
-	address := freeAddress()
-	spawn(t, exec.Command("prometheus", "--enable-feature="+features, "--config.file="+config,
-		"--storage.tsdb.path="+t.TempDir(), "--web.listen-address="+address))
-	eventually(t, "Prometheus", func() bool {
-		response, err := http.Get("http://" + address + "/-/ready")
-		return err == nil && response.Body.Close() == nil && response.StatusCode == 200
-	})
-	return "http://" + address
-}
 
 func TestTheDashboardsWorkInGrafanasScenes(t *testing.T) {
 	t.Parallel()
@@ -43,7 +25,7 @@ func TestTheDashboardsWorkInGrafanasScenes(t *testing.T) {
 
 	sources := []dataSource{provisioned(t, "grafana-pyroscope-datasource", map[string]string{"PYROSCOPE_URL": busy.url})}
 	for _, server := range [][2]string{{"classic", "exemplar-storage"}, {"native", "exemplar-storage,native-histograms"}} {
-		source := provisioned(t, "prometheus", map[string]string{"PROMETHEUS_URL": startPrometheusOfFleet(t, instances, server[1])})
+		source := provisioned(t, "prometheus", map[string]string{"PROMETHEUS_URL": startPrometheus(t, instances, "--enable-feature="+server[1]).url})
 		source.Name, source.UID = server[0], server[0]
 		sources = append(sources, source)
 	}

@@ -153,12 +153,12 @@ func TestTheCurrentPrometheusParserReadsEveryFormatAlike(t *testing.T) {
 // Debian's Prometheus, scraping one exporter every second.
 type prometheus struct{ url string }
 
-func startPrometheus(t *testing.T, e *exporter, flags ...string) prometheus {
+func startPrometheus(t *testing.T, addresses []string, flags ...string) prometheus {
 	t.Helper()
 	config := writeFile(t, "prometheus.yml", fmt.Sprintf(`
 global: {scrape_interval: 1s}
-scrape_configs: [{job_name: pilotlight, static_configs: [{targets: [%q]}]}]
-`, e.address))
+scrape_configs: [{job_name: pilotlight, static_configs: [{targets: ["%s"]}]}]
+`, strings.Join(addresses, `", "`)))
 	address := freeAddress()
 	spawn(t, exec.Command("prometheus", append(flags, "--config.file="+config, "--storage.tsdb.path="+t.TempDir(), "--web.listen-address="+address)...))
 	p := prometheus{"http://" + address}
@@ -208,7 +208,7 @@ func (p prometheus) waitFor(t *testing.T, query string) (value float64) {
 func TestDebiansPrometheusFindsTheQuantilesOfNativeHistograms(t *testing.T) {
 	t.Parallel()
 	e := start(t, setup{config: usualConfig(), mode: "calls"})
-	p := startPrometheus(t, e, "--enable-feature=native-histograms,exemplar-storage")
+	p := startPrometheus(t, []string{e.address}, "--enable-feature=native-histograms,exemplar-storage")
 	calls := e.makeKnownCalls(t)
 	const series = `pilotlight_probe_duration_seconds{probe="wait_for_disk"}`
 	p.waitFor(t, fmt.Sprintf("histogram_count(%s) == %d", series, knownCalls))
