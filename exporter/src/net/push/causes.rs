@@ -3,9 +3,16 @@
 
 /// A 1.x server has stored the stacks that came before the limit, and would store them again.
 const SERIES_LIMIT: &str = "active series limit";
-/// Nothing was stored, and the same request will be taken later.
-const PASSING: [&str; 5] =
-    ["rate limit", "next reset at", "unavailable", "live replicas required", "empty ring"];
+/// Its limits on rate and volume, and the stages of a restart. The same request will be taken later.
+const PASSING: [&str; 7] = [
+    "rate limit",
+    "next reset at",
+    "unavailable",
+    "live replicas required",
+    "empty ring",
+    "context deadline exceeded",
+    "context canceled",
+];
 
 pub fn is_passing(explanation: &str) -> bool {
     let explanation = explanation.to_lowercase();
