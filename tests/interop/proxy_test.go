@@ -1,7 +1,6 @@
 package interop
 
 import (
-	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -67,23 +66,19 @@ func TestPushesGoThroughTheProxyOfTheirScheme(t *testing.T) {
 			t.Run(name+" over "+scheme, func(t *testing.T) {
 				t.Parallel()
 				p, server := newPyroscope(t)
-				files := newCertificates(t)
+				trust := ""
 				if scheme == "https" {
-					pair, err := tls.LoadX509KeyPair(files.certificate, files.key)
-					check(t, err)
-					server.TLS, server.EnableHTTP2 = &tls.Config{Certificates: []tls.Certificate{pair}}, true
-					server.StartTLS()
+					trust = startWithTLS(t, server)
 				} else {
 					server.Start()
 				}
-				trust := fmt.Sprintf("tls: {ca_file: %q, server_name: localhost}", files.authority)
 				e := start(t, setup{
 					config:      usualConfig() + fmt.Sprintf(protocol.config, scheme+"://"+farHost, trust),
 					environment: []string{variable + "=" + startProxy(t, server.Listener.Addr().String()).url, "NO_PROXY=.svc"},
 				})
 				p.waitForWindowAfter(t, time.Time{})
 				p.assertEqualsHistory(t, e, cpuType, nil)
-				if header := p.header.Load().(http.Header); header.Get("Proxy-Authorization") != "" {
+				if header := p.request.Load().Header; header.Get("Proxy-Authorization") != "" {
 					t.Errorf("the back end got the proxy's password: %v", header)
 				}
 			})

@@ -3,7 +3,6 @@ package interop
 import (
 	"fmt"
 	"net"
-	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -39,7 +38,7 @@ export:
 	for typeID := range routes {
 		p.assertEqualsHistory(t, e, typeID, map[string]string{"cluster": "test"})
 	}
-	request := http.Request{Header: p.header.Load().(http.Header)}
+	request := p.request.Load()
 	if user, password, _ := request.BasicAuth(); user != "user" || password != "open sesame" || request.Header.Get("X-Scope-OrgID") != "team-a" {
 		t.Errorf("headers %v", request.Header)
 	}
@@ -91,5 +90,18 @@ func TestARequestThatIsNeverAnsweredTimesOut(t *testing.T) {
 	eventually(t, "two failures", func() bool { return e.metric(t, "pilotlight_sink_failures_total") >= 2 })
 	if status := string(e.get(t, "/status").body); !strings.Contains(status, "no answer within 200ms") {
 		t.Error(status)
+	}
+}
+
+func TestTLSBringsHTTP2UnlessThatWouldLoseAHostHeader(t *testing.T) {
+	t.Parallel()
+	for headers, want := range map[string]string{"{}": "HTTP/2.0 127.0.0.1:", "{Host: profiles.example}": "HTTP/1.1 profiles.example"} {
+		p, server := newPyroscope(t)
+		more := startWithTLS(t, server) + ", headers: " + headers
+		start(t, setup{config: usualConfig() + fmt.Sprintf(pushProtocols["connect"].config, server.URL, more)})
+		p.waitForWindowAfter(t, time.Time{})
+		if request := p.request.Load(); !strings.HasPrefix(request.Proto+" "+request.Host, want) {
+			t.Errorf("with %s: %s %s", headers, request.Proto, request.Host)
+		}
 	}
 }

@@ -3,6 +3,7 @@ package interop
 import (
 	"compress/gzip"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -30,9 +31,10 @@ import (
 type pyroscope struct {
 	inbox
 	pprofileotlp.UnimplementedGRPCServer
-	t      *testing.T
-	url    string
-	header atomic.Value
+	t   *testing.T
+	url string
+	// The latest request.
+	request atomic.Pointer[http.Request]
 	// The Connect code that requests fail with; 0 to take them.
 	failure atomic.Uint32
 	// While set, connections are dropped without an answer.
@@ -64,6 +66,16 @@ func startPyroscope(t *testing.T) *pyroscope {
 	return p
 }
 
+// Offers HTTP/2 and HTTP/1.1, and returns the key of a sink that trusts it.
+func startWithTLS(t *testing.T, server *httptest.Server) string {
+	files := newCertificates(t)
+	pair, err := tls.LoadX509KeyPair(files.certificate, files.key)
+	check(t, err)
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{pair}, NextProtos: []string{"h2", "http/1.1"}}
+	server.StartTLS()
+	return fmt.Sprintf("tls: {ca_file: %q, server_name: localhost}", files.authority)
+}
+
 func newPyroscope(t *testing.T) (*pyroscope, *httptest.Server) {
 	p, routes, overGRPC := &pyroscope{t: t}, http.NewServeMux(), grpc.NewServer()
 	pprofileotlp.RegisterGRPCServer(overGRPC, p)
@@ -74,7 +86,7 @@ func newPyroscope(t *testing.T) (*pyroscope, *httptest.Server) {
 		if p.down.Load() {
 			panic(http.ErrAbortHandler)
 		}
-		p.header.Store(request.Header)
+		p.request.Store(request.Clone(context.Background()))
 		routes.ServeHTTP(writer, request)
 	}))
 	server.Config.Protocols = new(http.Protocols)
@@ -98,6 +110,8 @@ func (p *pyroscope) ingest(series []delivery) (failure error) {
 			err = connect.NewError(connect.CodeResourceExhausted, errors.New("push rate limit (4.0 MiB) exceeded while adding 9 KiB"))
 		default:
 			p.put([]delivery{p.withoutReplicas(one)})
+			// It answers when it has written its next segment, so a sink has to send several requests at once.
+			time.Sleep(100 * time.Millisecond)
 			continue
 		}
 		count, _ := p.refusals.LoadOrStore(fmt.Sprint(one), new(atomic.Int64))

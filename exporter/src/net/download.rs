@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{Request, StatusCode, Uri, body::Incoming, header};
 
-use super::client::Client;
+use super::{client::Client, tls::Http};
 use crate::config::export::{ClientTls, parse_url};
 
 const MAX_REDIRECTS: usize = 5;
@@ -23,7 +23,7 @@ pub fn download(url: &str, to: &mut File, most_bytes: u64, deadline: Duration) -
 
 async fn fetch(mut url: Uri, to: &mut File, most_bytes: u64) -> Result<bool> {
     for _ in 0..=MAX_REDIRECTS {
-        let client = Client::new(&url, &ClientTls::default(), false)?;
+        let client = Client::new(&url, &ClientTls::default(), Http::One)?;
         let response = client.send(Request::get(&url).body(Bytes::new())?).await?;
         match response.status() {
             StatusCode::OK => return save(response.into_body(), to, most_bytes).await.map(|()| true),

@@ -58,8 +58,17 @@ fn load(files: &ServerTls) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// A client's side of TLS. It offers HTTP/2, and with `http2` nothing else.
-pub fn client_config(settings: &ClientTls, http2: bool) -> Result<ClientConfig> {
+/// The versions of HTTP that a client speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Http {
+    One,
+    Two,
+    /// HTTP/2 where TLS agrees on it.
+    Either,
+}
+
+/// A client's side of TLS.
+pub fn client_config(settings: &ClientTls, http: Http) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &settings.ca_file {
         Some(path) => certificates(path)?,
@@ -76,8 +85,11 @@ pub fn client_config(settings: &ClientTls, http2: bool) -> Result<ClientConfig> 
         (None, None) => builder.with_no_client_auth(),
         _ => bail!("a client certificate and its key go together; add the other"),
     };
-    config.alpn_protocols = vec!["h2".into()];
-    config.alpn_protocols.extend((!http2).then(|| "http/1.1".into()));
+    config.alpn_protocols = match http {
+        Http::One => vec!["http/1.1".into()],
+        Http::Two => vec!["h2".into()],
+        Http::Either => vec!["h2".into(), "http/1.1".into()],
+    };
     Ok(config)
 }
 

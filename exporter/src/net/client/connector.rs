@@ -16,7 +16,10 @@ use tokio::sync::{Mutex, Semaphore, oneshot};
 use tower_service::Service;
 
 use super::route::{self, Route};
-use crate::{config::export::ClientTls, net::tls};
+use crate::{
+    config::export::ClientTls,
+    net::tls::{self, Http},
+};
 
 /// Connections that are opened within this time share one reading of the certificates.
 const CERTIFICATES_KEPT: Duration = Duration::from_secs(5);
@@ -32,13 +35,13 @@ pub type Pending<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 pub struct Connector {
     route: Route,
     tls: ClientTls,
-    http2: bool,
+    http: Http,
     certificates: Arc<Mutex<Option<Reading>>>,
 }
 
 impl Connector {
-    pub fn new(route: Route, tls: &ClientTls, http2: bool) -> Self {
-        Self { route, tls: tls.clone(), http2, certificates: Arc::default() }
+    pub fn new(route: Route, tls: &ClientTls, http: Http) -> Self {
+        Self { route, tls: tls.clone(), http, certificates: Arc::default() }
     }
 
     async fn connect(mut self, url: Uri) -> Result<Stream> {
@@ -58,8 +61,8 @@ impl Connector {
         if let Some((_, config)) = last.as_ref().filter(|(read, _)| read.elapsed() < CERTIFICATES_KEPT) {
             return Ok(config.clone());
         }
-        let (tls, http2) = (self.tls.clone(), self.http2);
-        let config = Arc::new(on_own_thread(move || tls::client_config(&tls, http2)).await?);
+        let (tls, http) = (self.tls.clone(), self.http);
+        let config = Arc::new(on_own_thread(move || tls::client_config(&tls, http)).await?);
         Ok(last.insert((Instant::now(), config)).1.clone())
     }
 }

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use self::{connector::Connector, route::Route};
-use crate::config::export::ClientTls;
+use crate::{config::export::ClientTls, net::tls::Http};
 
 const USER_AGENT: &str = concat!("pilotlight/", env!("CARGO_PKG_VERSION"));
 
@@ -34,18 +34,19 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client for the server of `url`. It speaks only HTTP/2 if `http2` is set, else what TLS agrees on,
-    /// or HTTP/1.1.
-    pub fn new(url: &Uri, tls: &ClientTls, http2: bool) -> Result<Self> {
+    /// A client for the server of `url`.
+    pub fn new(url: &Uri, tls: &ClientTls, http: Http) -> Result<Self> {
         let route = match proxy::for_url(url, |name| env::var(name).ok())? {
             None => Route::Direct,
-            Some(proxy) if http2 || url.scheme_str() == Some("https") => Route::Tunnel(proxy),
+            Some(proxy) if http == Http::Two || url.scheme_str() == Some("https") => Route::Tunnel(proxy),
             Some(proxy) => Route::Forward(proxy),
         };
         let tasks = Tasks::default();
-        let connector = Connector::new(route.clone(), tls, http2);
-        let pool =
-            legacy::Client::builder(tasks.clone()).http2_only(http2).pool_idle_timeout(None).build(connector);
+        let connector = Connector::new(route.clone(), tls, http);
+        let pool = legacy::Client::builder(tasks.clone())
+            .http2_only(http == Http::Two)
+            .pool_idle_timeout(None)
+            .build(connector);
         Ok(Self { pool, route, tasks })
     }
 

@@ -21,9 +21,16 @@ pub fn for_url(url: &Uri, environment: impl Fn(&str) -> Option<String>) -> Resul
     if is_exempt || is_loopback(url) {
         return Ok(None);
     }
-    let found = Matcher::builder().all(proxy).build().intercept(url);
-    let found = found.filter(|proxy| proxy.uri().scheme_str() == Some("http"));
-    found.map(Some).with_context(|| format!("{name} is not of the form http://[user:password@]host:port"))
+    let found = Matcher::builder().all(&proxy).build().intercept(url).filter(|found| {
+        // With a stray `@`, a part of the password has been taken for the address, which errors show.
+        found.uri().scheme_str() == Some("http")
+            && proxy.matches('@').count() == usize::from(found.basic_auth().is_some())
+    });
+    found.map(Some).with_context(|| {
+        format!(
+            "{name} is not of the form http://[user:password@]host:port, with the password percent-encoded"
+        )
+    })
 }
 
 fn is_loopback(url: &Uri) -> bool {
@@ -73,7 +80,9 @@ mod tests {
 
     #[test]
     fn a_proxy_that_cannot_be_used_is_an_error_only_where_it_applies() {
-        for value in ["socks5://user:sesame@p", "https://p", "two words"] {
+        for value in
+            ["socks5://u:sesame@p", "https://p", "two words", "http://u:a@sesame@p", "http://u:sesame#1@p"]
+        {
             let error = proxy("https://a", &[("HTTPS_PROXY", value)]).unwrap_err().to_string();
             assert!(error.starts_with("HTTPS_PROXY") && !error.contains("sesame"), "{error}");
             assert_eq!(proxy("https://a", &[("HTTPS_PROXY", value), ("NO_PROXY", "a")]).unwrap(), None);

@@ -50,7 +50,7 @@ impl Backend {
     pub fn check(&self) -> Result<()> {
         self.headers()?;
         if self.url.scheme_str() == Some("https") {
-            tls::client_config(&self.access.tls, false)?;
+            tls::client_config(&self.access.tls, tls::Http::One)?;
         }
         Ok(())
     }

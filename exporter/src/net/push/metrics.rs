@@ -51,7 +51,7 @@ impl MetricPusher {
         loop {
             let before = target;
             let is_changed = |now: &Settings| {
-                now.interval != before.settings.interval
+                (now.interval, now.is_optional) != (before.settings.interval, before.settings.is_optional)
                     || !now.backend.is_same_server(&before.settings.backend)
             };
             self.sink.pause(wait, is_changed).await;

@@ -74,6 +74,13 @@ pub fn backend(section: Option<&Otlp>, signal: &Signal, environment: Environment
     }))
 }
 
+/// Whether a key or a variable asks for this signal in particular.
+pub fn is_named(section: Option<&Otlp>, signal: &Signal, environment: Environment) -> bool {
+    let own =
+        [format!("OTEL_EXPORTER_OTLP_{}_ENDPOINT", signal.name), format!("OTEL_{}_EXPORTER", signal.name)];
+    section.and_then(signal.enabled).is_some() || own.iter().any(|name| variable(environment, name).is_some())
+}
+
 pub fn metrics_interval(section: Option<&Otlp>, environment: Environment) -> Result<Duration> {
     match section.and_then(|section| section.metrics_interval) {
         Some(span) => Ok(span.0),
@@ -210,6 +217,17 @@ mod tests {
         assert!(
             url(None, &METRICS, &bare).unwrap().starts_with("https://collector:4317/opentelemetry.proto.")
         );
+    }
+
+    #[test]
+    fn a_signal_is_named_by_its_own_variables_and_not_by_the_general_ones() {
+        for (set, wanted) in [
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", false),
+            ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", true),
+            ("OTEL_METRICS_EXPORTER", true),
+        ] {
+            assert_eq!(is_named(None, &METRICS, &|name| (name == set).then(|| "x".into())), wanted, "{set}");
+        }
     }
 
     #[test]

@@ -109,7 +109,8 @@ impl ProfilePusher {
             self.latency = Duration::ZERO;
             match (is_stopping, is_answered) {
                 (true, false) => return Ok(Delivery::Abandoned),
-                (true, true) => time::sleep(backoff.wait(asked)).await,
+                // A wait that has grown would outlast the flush.
+                (true, true) => time::sleep(Backoff::default().wait(asked)).await,
                 _ => self.sink.pause(backoff.wait(asked), |now| !now.backend.is_same_server(backend)).await,
             }
             if !self.sink.target().settings.backend.is_same_server(backend) {

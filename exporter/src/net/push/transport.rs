@@ -13,20 +13,30 @@ use super::{
     backend::Backend,
     wire::{Answer, MAX_ANSWER_BYTES, Wire},
 };
-use crate::{config::export::ClientTls, net::client::Client};
+use crate::{
+    config::export::ClientTls,
+    net::{client::Client, tls::Http},
+};
 
 /// Makes what carries the requests to a back end.
 pub type Connect = Box<dyn Fn(&Backend) -> Arc<dyn HttpClient> + Send + Sync>;
 
 pub fn over_network(backend: &Backend) -> Arc<dyn HttpClient> {
-    let (tls, http2) = (backend.access.tls.clone(), backend.wire == Wire::Grpc);
-    Arc::new(Network { tls, http2, client: Mutex::default() })
+    // HTTP/2 would send the URL's host in its place.
+    let has_own_host = backend.access.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("host"));
+    let http = match backend.wire {
+        Wire::Grpc => Http::Two,
+        _ if has_own_host => Http::One,
+        _ => Http::Either,
+    };
+    let tls = backend.access.tls.clone();
+    Arc::new(Network { tls, http, client: Mutex::default() })
 }
 
 #[derive(Debug)]
 struct Network {
     tls: ClientTls,
-    http2: bool,
+    http: Http,
     client: Mutex<Option<Arc<Client>>>,
 }
 
@@ -45,7 +55,7 @@ impl HttpClient for Network {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Answer, HttpError> {
         let client = match &mut *self.client.lock() {
             Some(client) => client.clone(),
-            none => none.insert(Arc::new(Client::new(request.uri(), &self.tls, self.http2)?)).clone(),
+            none => none.insert(Arc::new(Client::new(request.uri(), &self.tls, self.http)?)).clone(),
         };
         let unanswered = Unanswered(self);
         let (mut head, mut frames) = client.send(request).await?.into_parts();
@@ -74,10 +84,10 @@ mod tests {
 
     use super::*;
 
-    async fn start(http2: bool) -> (TcpListener, impl Fn() -> JoinHandle<Result<Answer, HttpError>>) {
+    async fn start(http: Http) -> (TcpListener, impl Fn() -> JoinHandle<Result<Answer, HttpError>>) {
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", server.local_addr().unwrap());
-        let network = Arc::new(Network { tls: ClientTls::default(), http2, client: Mutex::default() });
+        let network = Arc::new(Network { tls: ClientTls::default(), http, client: Mutex::default() });
         (server, move || {
             let (network, request) = (network.clone(), Request::post(&url).body(Bytes::new()).unwrap());
             tokio::spawn(async move { network.send_bytes(request).await })
@@ -93,7 +103,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_connection_is_kept_until_an_answer_has_no_end() {
-        let (server, send) = start(false).await;
+        let (server, send) = start(Http::Either).await;
         let (first, (mut stream, _)) = (send(), server.accept().await.unwrap());
         read_head(&mut stream).await;
         stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").await.unwrap();
@@ -109,8 +119,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_request_that_is_given_up_closes_its_connection_and_the_next_opens_another() {
-        for http2 in [false, true] {
-            let (server, send) = start(http2).await;
+        for http in [Http::Either, Http::Two] {
+            let (server, send) = start(http).await;
             for _ in 0..2 {
                 let (request, (mut stream, _)) = (send(), server.accept().await.unwrap());
                 read_head(&mut stream).await;

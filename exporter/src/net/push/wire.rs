@@ -88,7 +88,8 @@ impl Wire {
             (Self::Connect, 200..=299) => return Ok(()),
             _ if causes::is_final(&message) => Retry::Never,
             (_, 500) if causes::is_passing(&message) => Retry::After(retry_after(answer)),
-            (_, 429 | 502..=504) | (Self::Connect, 408) => Retry::After(retry_after(answer)),
+            // A 407 is a proxy's, so the back end has not seen the request.
+            (_, 407 | 429 | 502..=504) | (Self::Connect, 408) => Retry::After(retry_after(answer)),
             (Self::Connect, 500) => Retry::FewTimes,
             _ => Retry::Never,
         };
@@ -146,7 +147,7 @@ mod tests {
 
     #[tokio::test]
     async fn only_what_the_protocol_calls_retryable_is_retried() {
-        for status in [429, 502, 503, 504] {
+        for status in [407, 429, 502, 503, 504] {
             assert_eq!(retry(Wire::OtlpHttp, status, "", b"").await, Some(Retry::SOON));
         }
         for status in [301, 400, 401, 404, 413, 500] {

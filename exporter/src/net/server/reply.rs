@@ -53,9 +53,7 @@ impl Reply {
             for piece in pieces {
                 stream.write(piece.as_bytes());
                 if stream.written() > most_bytes {
-                    return Err(Refusal::bad_request(
-                        "the answer would not fit in limits.memory; ask for less",
-                    ));
+                    return Err(Refusal::too_large());
                 }
             }
             return Ok(Self::new(content_type, stream.finish()).with_header(header::CONTENT_ENCODING, "gzip"));
@@ -111,6 +109,10 @@ impl Refusal {
 
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn too_large() -> Self {
+        Self::bad_request("the answer would not fit in limits.memory; ask for less")
     }
 
     pub fn busy(message: impl Into<String>) -> Self {

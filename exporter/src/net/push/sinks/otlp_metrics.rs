@@ -28,7 +28,7 @@ fn settings(&Inputs { config, node, environment }: &Inputs) -> Result<Option<Set
     labels.extend(service.map(|name| ("service.name", name)));
     // An endpoint that was given for profiles may be Pyroscope, which takes no metrics.
     let profiles = otlp_settings::backend(section, &otlp_settings::PROFILES, environment)?;
-    let is_optional = section.is_none_or(|section| section.metrics.is_none())
+    let is_optional = !otlp_settings::is_named(section, &otlp_settings::METRICS, environment)
         && profiles.is_some_and(|profiles| profiles.url.authority() == backend.url.authority());
     let interval = otlp_settings::metrics_interval(section, environment)?;
     Ok(Some(Settings { backend, labels, interval, is_optional }))

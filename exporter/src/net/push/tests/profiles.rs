@@ -153,6 +153,7 @@ async fn pyroscopes_words_decide_where_its_status_misleads() {
         (500, "at least 1 live replicas required, could only find 0", 11, 0.0),
         (500, r#"{"code":"internal","message":"push rate limit (4.0 MiB) exceeded"}"#, 11, 0.0),
         (429, "Maximum active series limit exceeded (5000/5000), reduce the number", 1, 1.0),
+        (429, "limit of 1 GiB/day reached for usage group web, next reset at 2027-01-01T00:00:00Z", 1, 1.0),
     ] {
         for config in [config("a", ""), "export: {pyroscope: {url: 'http://a'}}".into()] {
             let rig = Rig::start(&config);
@@ -173,6 +174,19 @@ async fn a_slow_back_end_gets_many_services_at_once_and_only_the_refused_ones_ag
     assert!(rig.has_each_once(200));
     assert_eq!((rig.seen().len(), rig.most_at_once()), (202, 64));
     assert_eq!((rig.metric("pilotlight_sink_behind_windows", ""), rig.lost("rejected")), (0.0, 0.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_requests_of_one_moment_are_together_within_pyroscopes_burst() {
+    let rig = Rig::start(&config("a", "compression: none"));
+    rig.react(&[], TakeAfter(1));
+    rig.close_with(0, (0..40_000).map(|index| calls(&[&format!("{index:0>60}")], 1)).collect());
+    pass(60).await;
+    let seen = rig.seen();
+    for round in seen.chunk_by(|left, right| left.at == right.at) {
+        assert!(round.iter().map(|one| one.request.body().len()).sum::<usize>() <= 1 << 20);
+    }
+    assert_eq!((seen.len(), rig.most_at_once()), (10, 2));
 }
 
 #[tokio::test(start_paused = true)]
@@ -201,8 +215,10 @@ async fn one_refused_service_costs_no_other_and_its_cause_stays_in_the_status() 
 #[tokio::test(start_paused = true)]
 async fn the_stop_waits_out_a_rate_limit() {
     let mut rig = Rig::start(&config("a", ""));
-    rig.react(&[Take, Status(429), Take, Status(429)], Take);
+    rig.react(&[], Status(429));
     rig.close_services(0, 5);
+    pass(100).await;
+    rig.react(&[Status(429), Take, Status(429)], Take);
     rig.sinks.flush(Duration::from_secs(5)).await;
     assert!(rig.has_each_once(5));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{few, range, selector, too_large};
+use super::{few, range, selector};
 use crate::{
     export::{pprof::ProfileType, querier as wire, time::unix_millis},
     model::{Labels, ProfileKind},
@@ -94,7 +94,7 @@ pub fn series(
         }
     })?;
     if bytes > room {
-        return Err(too_large());
+        return Err(Refusal::too_large());
     }
     let sets = found.into_iter().map(|set| wire::LabelSet { labels: set.iter().map(Into::into).collect() });
     Ok(wire::SeriesResponse { labels_set: sets.collect() })

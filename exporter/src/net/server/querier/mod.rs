@@ -74,7 +74,7 @@ pub fn call(view: &View, path: &str, codec: Codec, request: &[u8], room: usize) 
         "LabelNames" => codec.encode(&labels::names(view, codec.decode(request)?)?),
         "LabelValues" => codec.encode(&labels::values(view, codec.decode(request)?)?),
         "Series" => codec.encode(&labels::series(view, codec.decode(request)?, room)?),
-        "SelectSeries" => codec.encode(&stacks::over_time(view, codec.decode(request)?)?),
+        "SelectSeries" => codec.encode(&stacks::over_time(view, codec.decode(request)?, codec, room)?),
         "SelectMergeStacktraces" => stacks::merged(view, codec.decode(request)?, codec, room)?,
         "SelectMergeProfile" => stacks::merged_profile(view, codec.decode(request)?, codec, room)?,
         "Diff" => codec.encode(&stacks::compared(view, codec.decode(request)?, room)?),
@@ -90,10 +90,6 @@ fn unserved(what: &str) -> Refusal {
         StatusCode::NOT_IMPLEMENTED,
         format!("pilotlight does not serve {what}; a Pyroscope server does"),
     )
-}
-
-fn too_large() -> Refusal {
-    Refusal::bad_request("the answer would not fit in limits.memory; ask for less")
 }
 
 fn kind(view: &View, type_id: &str) -> Result<ProfileKind, Refusal> {
@@ -121,5 +117,48 @@ fn range(start: i64, end: i64) -> Result<Range, Refusal> {
         0 => Ok((from_unix_millis(start), SystemTime::now())),
         _ if start > end => Err(Refusal::bad_request("start is after end")),
         _ => Ok((from_unix_millis(start), from_unix_millis(end))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use super::*;
+    use crate::{
+        export::tests::{KIND, calls},
+        model::{Labels, Profile, Sample, Window},
+        record::History,
+    };
+
+    #[test]
+    fn an_answer_fits_its_room_by_pruning_or_is_refused() {
+        let history = History::new(Duration::from_secs(3600));
+        history.register(KIND);
+        let sample = |index| {
+            let name = format!("{index:0100}");
+            Sample { labels: Arc::new(Labels::from([("pod", &name)])), ..calls(&[&name], 1) }
+        };
+        let (start, end) = (from_unix_millis(1000), from_unix_millis(11_000));
+        let profile = Profile { kind: KIND, start, end, period: 1, samples: (0..2000).map(sample).collect() };
+        history.push(Window { start, end, profiles: vec![profile], latencies: vec![], increases: vec![] });
+        let view = View { history, common: Labels::new() };
+        let side = format!(r#""profileTypeID": "{}", "step": 1, "groupBy": ["pod"]"#, KIND.type_id);
+        let request = format!(r#"{{{side}, "left": {{{side}}}, "right": {{{side}}}}}"#);
+        for (method, is_pruned) in [
+            ("SelectMergeStacktraces", true),
+            ("Diff", true),
+            ("Series", false),
+            ("SelectSeries", false),
+            ("SelectMergeProfile", false),
+        ] {
+            let size =
+                |room| call(&view, method, Codec::Json, request.as_bytes(), room).map(|own| own.size());
+            assert!(size(16 << 20).unwrap() > 100_000, "{method}");
+            match size(100_000) {
+                Ok(size) => assert!(is_pruned && size <= 100_000, "{method}: {size}"),
+                Err(refusal) => assert!(!is_pruned && refusal.message.contains("limits.memory"), "{method}"),
+            }
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use prost::encoding::{WireType, encode_key, encode_varint};
 use rustc_hash::FxHashSet;
 
-use super::{Codec, few, kind, range, selector, too_large, unserved};
+use super::{Codec, few, kind, range, selector, unserved};
 use crate::{
     export::{
         querier::{self as wire, FlameGraph},
@@ -23,6 +23,7 @@ use crate::{
 const DEFAULT_NODES: usize = 8192;
 const MAX_NODES: usize = 32_768;
 const MAX_SERIES: usize = 256;
+const JSON_POINT_BYTES: usize = 64;
 
 fn call_site(selector: Option<wire::StackSelector>) -> Result<Vec<String>, Refusal> {
     let selector = selector.unwrap_or_default();
@@ -52,6 +53,8 @@ fn select(view: &View, request: wire::MergeRequest) -> Result<Profile, Refusal> 
 pub fn over_time(
     view: &View,
     request: wire::SelectSeriesRequest,
+    codec: Codec,
+    room: usize,
 ) -> Result<wire::SelectSeriesResponse, Refusal> {
     if !(0.001..=1e9).contains(&request.step) {
         return Err(Refusal::bad_request("step must be a positive number of seconds"));
@@ -68,7 +71,12 @@ pub fn over_time(
         step: (request.step * 1000.0).round() as i64,
         most: if request.limit > 0 { MAX_SERIES.min(request.limit as usize) } else { MAX_SERIES },
     };
-    let series = series::select(view, &query)?.into_iter().map(|(values, points)| {
+    let series = series::select(view, &query)?;
+    let points: usize = series.iter().map(|(_, points)| points.len()).sum();
+    if matches!(codec, Codec::Json) && points * JSON_POINT_BYTES > room {
+        return Err(Refusal::too_large());
+    }
+    let series = series.into_iter().map(|(values, points)| {
         let labels: Labels = request.group_by.iter().zip(values).collect();
         wire::Series {
             labels: labels.iter().map(Into::into).collect(),
@@ -152,12 +160,12 @@ fn pprof(view: &View, request: wire::MergeRequest, codec: Codec, room: usize) ->
     let (profile, none) = (select(view, request)?, Arc::new(Labels::new()));
     let samples = profile.samples.into_iter().map(|sample| Sample { labels: none.clone(), ..sample });
     let profile = Profile { samples: samples.collect::<ProfileBuilder>().into_samples(), ..profile };
-    // It is copied once more.
+    // It is copied twice on its way into the answer.
     let encoded = match codec {
-        Codec::Protobuf => wire::profile::protobuf(&profile, room / 2),
-        Codec::Json => wire::profile::json(&profile, room / 2),
+        Codec::Protobuf => wire::profile::protobuf(&profile, room / 3),
+        Codec::Json => wire::profile::json(&profile, room / 3),
     };
-    encoded.ok_or_else(too_large)
+    encoded.ok_or_else(Refusal::too_large)
 }
 
 /// An encoded profile as the field `pprof.profile` of the answer to `SelectMergeStacktraces`.
