@@ -308,12 +308,19 @@ func TestProfilesDrilldownsCallsAreAnsweredFromTheHistory(t *testing.T) {
 			"same profile type": {"rightQuery", slowType},
 			"bad selector":      {"leftQuery", cpuType + "{a="},
 			"leftFrom":          {"leftFrom", "yesterday"},
+			"rightUntil":        {"rightUntil", fmt.Sprint(time.Now().UnixNano())},
+			"spanSelector":      {"spanSelector", "00f067aa0ba902b7"},
+			"averages":          {"aggregation", "avg"},
 		} {
 			wrong := maps.Clone(comparison)
 			wrong.Set(change[0], change[1])
 			got := e.request(t, "GET", "/pyroscope/render-diff?"+wrong.Encode(), nil)
 			var refusal struct{ Message string }
-			if json.Unmarshal(got.body, &refusal) != nil || got.status != 400 || !strings.Contains(refusal.Message, cause) {
+			status := 400
+			if !comparison.Has(change[0]) {
+				status = 501
+			}
+			if json.Unmarshal(got.body, &refusal) != nil || got.status != status || !strings.Contains(refusal.Message, cause) {
 				t.Errorf("%s: %d %s", cause, got.status, got.body)
 			}
 		}

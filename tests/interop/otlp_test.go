@@ -182,7 +182,7 @@ func TestRejectedWindowsAreCountedAndARotatedSecretIsUsedButNeverShown(t *testin
 		e := start(t, setup{config: usualConfig() + otlpConfig(c, transport, more)})
 		eventually(t, "two rejections", func() bool { return c.incompleteWindows() >= 2 })
 		shown := string(e.get(t, "/status").body) + e.output.String()
-		// In the log, as the error and as the last rejection.
+		// In the log, as the error and as the last loss.
 		if strings.Contains(shown, "-secret") || strings.Count(shown, "token <secret> and key <secret> are unknown") != 3 {
 			t.Errorf("the status and the log:\n%s", shown)
 		}

@@ -24,7 +24,14 @@ type proxy struct {
 
 func startProxy(t *testing.T, behind string) *proxy {
 	p := &proxy{}
-	forward := &httputil.ReverseProxy{Rewrite: func(request *httputil.ProxyRequest) { request.Out.URL.Host = behind }}
+	forward := &httputil.ReverseProxy{
+		Rewrite: func(request *httputil.ProxyRequest) { request.Out.URL.Host = behind },
+		// As tinyproxy answers.
+		ErrorHandler: func(writer http.ResponseWriter, _ *http.Request, _ error) {
+			writer.Header().Set("Content-Type", "text/html")
+			writer.WriteHeader(http.StatusInternalServerError)
+		},
+	}
 	server := httptest.NewServer(http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
 		p.requests.Add(1)
 		credentials := http.Request{Header: http.Header{"Authorization": request.Header["Proxy-Authorization"]}}
@@ -84,6 +91,21 @@ func TestPushesGoThroughTheProxyOfTheirScheme(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAProxysOwnErrorDuringAnOutageLosesNoWindow(t *testing.T) {
+	t.Parallel()
+	p := startPyroscope(t)
+	p.down.Store(true)
+	e := start(t, setup{
+		config:      usualConfig() + fmt.Sprintf(pushProtocols["http"].config, "http://"+farHost, "metrics: false"),
+		environment: []string{"HTTP_PROXY=" + startProxy(t, strings.TrimPrefix(p.url, "http://")).url},
+	})
+	eventually(t, "the error", func() bool {
+		return strings.Contains(e.output.String(), "500 Internal Server Error, through the proxy")
+	})
+	p.down.Store(false)
+	p.assertNothingIsLost(t, e, `"otlp_profiles"`)
 }
 
 func TestLoopbackIsNeverProxied(t *testing.T) {

@@ -91,6 +91,17 @@ impl Stack {
         self.0.iter().rev().flat_map(|frame| frame.lines.iter().rev().map(move |line| (&**frame, line)))
     }
 
+    /// The frames of its first `functions` from the root, and `leaf` in place of any others.
+    pub fn cut(&self, functions: usize, leaf: &Arc<Frame>) -> Self {
+        let mut passed = 0;
+        let kept = self.0.iter().rev().take_while(|frame| {
+            passed += frame.lines.len();
+            passed - frame.lines.len() < functions
+        });
+        let (cut, kept) = self.0.split_at(self.0.len() - kept.count());
+        cut.first().map(|_| leaf).into_iter().chain(kept).cloned().collect()
+    }
+
     /// Whether these are its first functions from the root.
     pub fn begins_with(&self, functions: &[String]) -> bool {
         let own = self.functions_from_root().map(|(_, line)| &*line.function);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer};
 use serde_with::{As, DefaultOnNull, DisplayFromStr, PickFirst, Same};
 
-/// A 64-bit integer is written as a string, and read from a string or a number.
+/// A 64-bit integer is written as a string. Any number is read from a string or a number.
 pub type Long = As<DefaultOnNull<PickFirst<(DisplayFromStr, Same)>>>;
 pub type Longs = As<Vec<DisplayFromStr>>;
 

@@ -157,6 +157,7 @@ pub struct SelectSeriesRequest {
     pub group_by: Vec<String>,
     /// In seconds.
     #[prost(double, tag = 6)]
+    #[serde(with = "Long")]
     pub step: f64,
     /// 0 for sums.
     #[prost(int32, tag = 7)]

@@ -6,7 +6,7 @@ mod route;
 
 use std::{env, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{
@@ -53,13 +53,23 @@ impl Client {
     /// Sends a request whose URI is a whole URL.
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
         request.headers_mut().entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
-        if let Route::Forward(proxy) = &self.route
-            && let Some(credential) = proxy.basic_auth()
-        {
-            request.headers_mut().insert(header::PROXY_AUTHORIZATION, credential.clone());
-        }
-        Ok(self.pool.request(request.map(Full::new)).await?)
+        let Route::Forward(proxy) = &self.route else {
+            return Ok(self.pool.request(request.map(Full::new)).await?);
+        };
+        let credential = proxy.basic_auth().map(|value| (header::PROXY_AUTHORIZATION, value.clone()));
+        request.headers_mut().extend(credential);
+        let response = self.pool.request(request.map(Full::new)).await?;
+        ensure!(!is_proxys_page(&response), "{}, through the proxy {}", response.status(), proxy.uri());
+        Ok(response)
     }
+}
+
+/// A proxy that refuses us or cannot reach the server says so in HTML, which no back end speaks. That is a
+/// failure to connect, as it is in a tunnel.
+fn is_proxys_page(response: &Response<Incoming>) -> bool {
+    let content_type = response.headers().get(header::CONTENT_TYPE);
+    matches!(response.status().as_u16(), 401 | 403 | 407 | 500..)
+        && content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/html"))
 }
 
 impl Drop for Client {

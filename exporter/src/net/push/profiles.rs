@@ -46,6 +46,7 @@ impl ProfilePusher {
     /// Delivers each window in order, until none is left after the stop.
     pub async fn run(mut self) {
         while let Some(window) = self.next_window().await {
+            self.sink.note_evicted(self.cursor.missed());
             if window.profiles.is_empty() {
                 self.sink.note_idle();
                 self.cursor.advance();

@@ -1,6 +1,7 @@
 //! What every sink has: a target that a reload may replace, a record of how it is doing, and a way to wait.
 
 use std::{
+    mem,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -22,6 +23,10 @@ use crate::{
     model::{Labels, Metrics},
     record::Cursor,
 };
+
+const EVICTED: &str = "windows left the history before the back end had taken them";
+/// A loss this long after the last one is news.
+const QUIET: Duration = Duration::from_secs(900);
 
 /// What the config says about a sink.
 pub struct Settings {
@@ -67,13 +72,14 @@ struct Record {
     /// Why the latest failed request did; `None` once a whole window or push has arrived.
     error: Option<String>,
     /// When something was last given up, and why.
-    last_rejection: Option<(SystemTime, String)>,
+    last_loss: Option<(SystemTime, String)>,
     /// Whether this server has the sink's route; `None` until it has shown that.
     is_served: Option<bool>,
     requests: u64,
     failures: u64,
     sent_bytes: u64,
     rejected: u64,
+    evicted: u64,
 }
 
 impl Sink {
@@ -195,7 +201,19 @@ impl Sink {
     pub fn note_rejected(&self, cause: String) {
         let mut record = self.record.lock();
         record.rejected += 1;
-        record.last_rejection = Some((SystemTime::now(), cause));
+        record.last_loss = Some((SystemTime::now(), cause));
+    }
+
+    /// Follows the cursor's count of evicted windows. The log hears of the first of a run.
+    pub fn note_evicted(&self, total: u64) {
+        let mut record = self.record.lock();
+        if mem::replace(&mut record.evicted, total) == total {
+            return;
+        }
+        let before = record.last_loss.replace((SystemTime::now(), EVICTED.into()));
+        if before.is_none_or(|(time, _)| time.elapsed().unwrap_or_default() > QUIET) {
+            tracing::warn!("sink {}: {EVICTED}", self.name);
+        }
     }
 
     /// Having nothing to send is a success, or an idle node would look like a broken sink.
@@ -232,14 +250,14 @@ impl Sink {
     pub fn status(&self) -> serde_json::Value {
         let (endpoint, is_paused) = (self.target().settings.backend.address(), self.is_paused());
         let record = self.record.lock();
-        let rejection = |(time, error): &(_, _)| json!({"time": unix(*time).as_secs_f64(), "error": error});
+        let loss = |(time, error): &(_, _)| json!({"time": unix(*time).as_secs_f64(), "error": error});
         json!({
             "name": self.name,
             "endpoint": endpoint,
             "behind_windows": self.cursor.as_deref().map(Cursor::behind),
             "last_success": record.last_success.map(|time| unix(time).as_secs_f64()),
             "error": record.error,
-            "last_rejection": record.last_rejection.as_ref().map(rejection),
+            "last_loss": record.last_loss.as_ref().map(loss),
             "paused": is_paused,
         })
     }

@@ -71,6 +71,10 @@ impl Query {
         self.0.remove(name).unwrap_or_default()
     }
 
+    pub fn first_unread(&self) -> Option<&str> {
+        self.0.keys().next().map(String::as_str)
+    }
+
     /// A parameter that is a number of seconds, with or without a fraction.
     pub fn seconds(&mut self, name: &str) -> Result<Option<Duration>, Refusal> {
         let Some(text) = self.take(name)? else { return Ok(None) };

@@ -209,7 +209,7 @@ async fn one_refused_service_costs_no_other_and_its_cause_stays_in_the_status() 
     assert_eq!(status()["error"], "400 Bad Request label too long");
     rig.run_windows(1..2).await;
     assert!(status()["error"].is_null());
-    assert_eq!(status()["last_rejection"]["error"], "400 Bad Request label too long");
+    assert_eq!(status()["last_loss"]["error"], "400 Bad Request label too long");
 }
 
 #[tokio::test(start_paused = true)]
@@ -232,6 +232,9 @@ async fn windows_evicted_while_retrying_are_counted_and_the_rest_arrive() {
     rig.react(&[], Take);
     pass(60).await;
     assert_eq!((rig.windows_taken(), rig.lost("evicted"), rig.lost("rejected")), (vec![7, 8, 9], 7.0, 0.0));
+    assert!(
+        rig.sinks.list()[0].status()["last_loss"]["error"].as_str().unwrap().contains("left the history")
+    );
 }
 
 #[tokio::test(start_paused = true)]

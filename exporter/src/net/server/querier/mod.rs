@@ -53,7 +53,8 @@ impl Codec {
         match self {
             Self::Protobuf => M::decode(request).map_err(|error| Refusal::bad_request(error.to_string())),
             Self::Json => {
-                serde_json::from_slice(request).map_err(|error| Refusal::bad_request(error.to_string()))
+                serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(request))
+                    .map_err(|error| Refusal::bad_request(error.to_string()))
             }
         }
     }
@@ -131,26 +132,50 @@ mod tests {
         record::History,
     };
 
-    #[test]
-    fn an_answer_fits_its_room_by_pruning_or_is_refused() {
+    /// 2,000 pods, in each of which `main` calls a function of its own once.
+    fn view() -> View {
         let history = History::new(Duration::from_secs(3600));
         history.register(KIND);
+        let main = calls(&["main"], 1).stack;
         let sample = |index| {
             let name = format!("{index:0100}");
-            Sample { labels: Arc::new(Labels::from([("pod", &name)])), ..calls(&[&name], 1) }
+            let stack = calls(&[&name], 1).stack.frames().iter().chain(main.frames()).cloned().collect();
+            Sample { stack, labels: Arc::new(Labels::from([("pod", &name)])), count: 1, value: 1 }
         };
         let (start, end) = (from_unix_millis(1000), from_unix_millis(11_000));
         let profile = Profile { kind: KIND, start, end, period: 1, samples: (0..2000).map(sample).collect() };
         history.push(Window { start, end, profiles: vec![profile], latencies: vec![], increases: vec![] });
-        let view = View { history, common: Labels::new() };
-        let side = format!(r#""profileTypeID": "{}", "step": 1, "groupBy": ["pod"]"#, KIND.type_id);
+        View { history, common: Labels::new() }
+    }
+
+    #[test]
+    fn a_pruned_pprof_keeps_its_total_and_its_call_site() {
+        let request = format!(
+            r#"{{"profileTypeID": "{}", "stackTraceSelector": {{"callSite": [{{"name": "main"}}]}}}}"#,
+            KIND.type_id
+        );
+        let request = Codec::Json.decode(request.as_bytes()).unwrap();
+        let answer = stacks::merged_profile(&view(), request, Codec::Protobuf, 100_000).unwrap();
+        let profile: pprof::protos::Profile = pprof::protos::Message::decode(&*answer).unwrap();
+        assert_eq!(profile.sample.iter().map(|sample| sample.value[0]).sum::<i64>(), 2000);
+        assert!(
+            (100..2000).contains(&profile.sample.len()) && profile.string_table.contains(&"other".into())
+        );
+        let main = profile.sample[0].location_id[1];
+        assert!(profile.sample.iter().all(|sample| sample.location_id[1..] == [main]));
+    }
+
+    #[test]
+    fn an_answer_fits_its_room_by_pruning_or_is_refused() {
+        let view = view();
+        let side = format!(r#""profileTypeID": "{}", "step": "1", "groupBy": ["pod"]"#, KIND.type_id);
         let request = format!(r#"{{{side}, "left": {{{side}}}, "right": {{{side}}}}}"#);
         for (method, is_pruned) in [
             ("SelectMergeStacktraces", true),
             ("Diff", true),
             ("Series", false),
             ("SelectSeries", false),
-            ("SelectMergeProfile", false),
+            ("SelectMergeProfile", true),
         ] {
             let size =
                 |room| call(&view, method, Codec::Json, request.as_bytes(), room).map(|own| own.size());

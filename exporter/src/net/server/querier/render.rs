@@ -35,7 +35,14 @@ pub fn render(view: &View, route: &str, mut query: Query, room: usize) -> Outcom
         let (start, end) = (time(&mut query, from, now)?, time(&mut query, until, now)?);
         Ok(MergeRequest { type_id, selector, start, end, max_nodes, ..Default::default() })
     };
-    let (graph, kind) = flame_graph(view, parameters.iter().map(side).collect::<Result<_, _>>()?, room)?;
+    let sides = parameters.iter().map(side).collect::<Result<_, _>>()?;
+    if query.take("aggregation")?.is_some_and(|aggregation| aggregation != "sum") {
+        return Err(unserved("averages, only sums"));
+    }
+    if let Some(name) = query.first_unread() {
+        return Err(unserved(&format!("the parameter {name:?}")));
+    }
+    let (graph, kind) = flame_graph(view, sides, room)?;
     Ok(Reply::new(JSON, graph.flamebearer(kind)))
 }
 
@@ -46,8 +53,12 @@ fn time(query: &mut Query, name: &str, now: i64) -> Result<i64, Refusal> {
         || Some(now.saturating_sub(text.strip_prefix("now-")?.parse::<Span>().ok()?.0.as_millis() as i64));
     match text.parse() {
         Ok(seconds @ 0..FIRST_MILLISECOND) => Ok(seconds * 1000),
-        parsed => parsed.ok().or_else(ago).ok_or_else(|| {
-            Refusal::bad_request(format!("{name}={text:?}: write Unix seconds or milliseconds, or now-1h"))
-        }),
+        parsed => {
+            parsed.ok().filter(|&millis| millis < FIRST_MILLISECOND * 1000).or_else(ago).ok_or_else(|| {
+                Refusal::bad_request(format!(
+                    "{name}={text:?}: write Unix seconds or milliseconds, or now-1h"
+                ))
+            })
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The calls that sum stacks.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use prost::encoding::{WireType, encode_key, encode_varint};
 use rustc_hash::FxHashSet;
@@ -9,9 +9,9 @@ use super::{Codec, few, kind, range, selector, unserved};
 use crate::{
     export::{
         querier::{self as wire, FlameGraph},
-        tree::{Node, call_tree_within},
+        tree::{Node, OTHER, call_tree_within},
     },
-    model::{Labels, Profile, ProfileBuilder, ProfileKind, Sample},
+    model::{Frame, Labels, Line, Module, ModuleKind, Profile, ProfileBuilder, ProfileKind, Sample},
     net::server::{
         reply::Refusal,
         series::{self, SeriesQuery},
@@ -132,8 +132,9 @@ pub fn compared(
     request: wire::DiffRequest,
     room: usize,
 ) -> Result<wire::FlameGraphResponse, Refusal> {
-    let sides = [request.left, request.right].map(Option::unwrap_or_default);
-    Ok(wire::FlameGraphResponse { flamegraph: Some(flame_graph(view, sides.into(), room)?.0) })
+    let sides =
+        request.left.zip(request.right).ok_or_else(|| Refusal::bad_request("give both left and right"))?;
+    Ok(wire::FlameGraphResponse { flamegraph: Some(flame_graph(view, vec![sides.0, sides.1], room)?.0) })
 }
 
 pub fn merged_profile(
@@ -155,17 +156,30 @@ pub fn merged_profile(
     pprof(view, request, codec, room)
 }
 
-/// Without labels, as Pyroscope's.
+/// Without labels, as Pyroscope's. Until it fits, ever more of the light stacks are cut short at the call site.
 fn pprof(view: &View, request: wire::MergeRequest, codec: Codec, room: usize) -> Result<Vec<u8>, Refusal> {
-    let (profile, none) = (select(view, request)?, Arc::new(Labels::new()));
-    let samples = profile.samples.into_iter().map(|sample| Sample { labels: none.clone(), ..sample });
-    let profile = Profile { samples: samples.collect::<ProfileBuilder>().into_samples(), ..profile };
-    // It is copied twice on its way into the answer.
-    let encoded = match codec {
-        Codec::Protobuf => wire::profile::protobuf(&profile, room / 3),
-        Codec::Json => wire::profile::json(&profile, room / 3),
-    };
-    encoded.ok_or_else(Refusal::too_large)
+    let depth = request.stack_trace_selector.as_ref().map_or(0, |selector| selector.call_site.len());
+    let (mut profile, none) = (select(view, request)?, Arc::new(Labels::new()));
+    let module = Module::without_file(OTHER, ModuleKind::Marker);
+    let other = Arc::new(Frame { module, address: 0, named: true, lines: [Line::of(OTHER)].into() });
+    let mut whole = profile.samples.len();
+    loop {
+        profile.samples.sort_unstable_by_key(|sample| Reverse(sample.value));
+        let samples = profile.samples.into_iter().enumerate().map(|(rank, sample)| {
+            let stack = if rank < whole { sample.stack } else { sample.stack.cut(depth, &other) };
+            Sample { stack, labels: none.clone(), ..sample }
+        });
+        profile.samples = samples.collect::<ProfileBuilder>().into_samples();
+        // It is copied twice on its way into the answer.
+        let encoded = match codec {
+            Codec::Protobuf => wire::profile::protobuf(&profile, room / 3),
+            Codec::Json => wire::profile::json(&profile, room / 3),
+        };
+        if encoded.is_some() || whole == 0 {
+            return encoded.ok_or_else(Refusal::too_large);
+        }
+        whole /= 2;
+    }
 }
 
 /// An encoded profile as the field `pprof.profile` of the answer to `SelectMergeStacktraces`.
