@@ -118,7 +118,7 @@ func TestFiltersAreAppliedOrRefused(t *testing.T) {
 	start, end, parsed := e.closedWindows(t, cpuType)
 	var callSite []string
 	for _, sample := range parsed.Sample {
-		if names := functionNames(sample); slices.Contains(names, "apply_discounts") {
+		if names := functionNames(sample); slices.Contains(names, "price_basket") && slices.Contains(names, "main") {
 			callSite = names[slices.Index(names, "price_basket"):]
 		}
 	}
@@ -277,7 +277,7 @@ func TestProfilesDrilldownsCallsAreAnsweredFromTheHistory(t *testing.T) {
 
 	t.Run("a pruned comparison keeps both totals, and one side may be empty", func(t *testing.T) {
 		pruned := maps.Clone(comparison)
-		pruned.Set("max-nodes", "7")
+		pruned.Set("max-nodes", "3")
 		graph, _ := e.render(t, "render-diff", pruned)
 		for which, parsed := range []*profile.Profile{older, newer} {
 			if got := graphStacks(t, side(graph, which)); got.total("") != stacksUnder(parsed).total("") || got.total("other") == 0 {

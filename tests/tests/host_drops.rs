@@ -2,7 +2,7 @@
 
 mod drops_anywhere;
 
-use std::{collections::BTreeSet, net::UdpSocket, process::Command, thread};
+use std::{collections::BTreeSet, net::UdpSocket, os::fd::OwnedFd, process::Command, thread, time::Duration};
 
 use drops_anywhere::traffic::*;
 use nix::sys::{
@@ -13,6 +13,36 @@ use pilotlight_tests::{
     Exporter, NetNamespace, PATIENCE, Process, Signal, checkout, eventually_within, http, pilotlight_binary,
     sh, wait_until, workload,
 };
+
+/// Not in the guests, where emulation can make a helper older than it asks to be.
+#[test]
+fn a_shared_socket_is_the_heirs_that_stays_and_never_a_passing_helpers() {
+    let exporter = by_default();
+    let pod = NetNamespace::create();
+    let [kept, given] = [53, 54].map(|port| pod.enter(|| UdpSocket::bind(("0.0.0.0", port)).unwrap()));
+    let share = |socket: &UdpSocket, seconds: &str| {
+        Command::new("sleep").arg(seconds).stdin(OwnedFd::from(socket.try_clone().unwrap())).spawn().unwrap()
+    };
+    let mut heir = share(&given, "120");
+    thread::sleep(Duration::from_secs(3));
+    [53, 54].into_iter().for_each(|port| flood("udp", pod.inner_address, port, 1000));
+    for _ in 0..12 {
+        let mut helper = share(&kept, "0.4");
+        send(pod.inner_address, 53, 10);
+        helper.wait().unwrap();
+    }
+    let own = std::fs::read_to_string("/proc/self/comm").unwrap();
+    for (port, comm) in [(53, own.trim()), (54, "sleep")] {
+        let number = port.to_string();
+        await_sum(
+            &exporter,
+            SOCKET_DROPS,
+            &[("netns", &pod.name), ("port", &number), ("comm", comm)],
+            || socket_drops(&pod, port),
+        );
+    }
+    heir.kill().and_then(|()| heir.wait()).unwrap();
+}
 
 #[test]
 fn counts_go_on_through_reloads_that_replace_the_programs() {

@@ -1,12 +1,6 @@
 //! Whose socket lost the packets, in the metrics and in the stacks.
 
-use std::{
-    net::{TcpStream, UdpSocket},
-    os::fd::OwnedFd,
-    process::Command,
-    thread,
-    time::Duration,
-};
+use std::{net::TcpStream, thread};
 
 use pilotlight_tests::{Exporter, NetNamespace, wait_until};
 
@@ -75,32 +69,6 @@ fn an_ephemeral_port_is_no_label_but_one_that_was_asked_for_is_whatever_its_numb
 }
 
 #[test]
-fn a_shared_socket_is_the_heirs_that_stays_and_never_a_passing_helpers() {
-    let exporter = by_default();
-    let pod = NetNamespace::create();
-    let [kept, given] = [53, 54].map(|port| pod.enter(|| UdpSocket::bind(("0.0.0.0", port)).unwrap()));
-    let share = |socket: &UdpSocket, seconds: &str| {
-        Command::new("sleep").arg(seconds).stdin(OwnedFd::from(socket.try_clone().unwrap())).spawn().unwrap()
-    };
-    let mut heir = share(&given, "120");
-    thread::sleep(Duration::from_secs(3));
-    [53, 54].into_iter().for_each(|port| flood("udp", pod.inner_address, port, 1000));
-    for _ in 0..12 {
-        let mut helper = share(&kept, "0.4");
-        send(pod.inner_address, 53, 10);
-        helper.wait().unwrap();
-    }
-    let own = std::fs::read_to_string("/proc/self/comm").unwrap();
-    for (port, comm) in [(53, own.trim()), (54, "sleep")] {
-        let number = port.to_string();
-        await_sum(&exporter, SOCKET_DROPS, &socket(&pod, ["udp", &number, comm]).0, || {
-            socket_drops(&pod, port)
-        });
-    }
-    heir.kill().and_then(|()| heir.wait()).unwrap();
-}
-
-#[test]
 fn without_reasons_the_sockets_own_counts_name_the_owners() {
     let exporter = Exporter::start(&exact("reasons: false"));
     let pod = NetNamespace::create();
@@ -129,7 +97,7 @@ fn a_profile_of_the_next_seconds_has_their_drops_and_no_earlier_ones() {
         let total = thread::scope(|scope| {
             let profile =
                 scope.spawn(|| exporter.folded(&format!("/debug/pprof/drops?seconds=3&netns={}", pod.name)));
-            thread::sleep(Duration::from_secs(1));
+            thread::sleep(std::time::Duration::from_secs(1));
             flood("syn", pod.inner_address, 80, 70);
             profile.join().unwrap().total()
         });
