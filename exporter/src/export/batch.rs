@@ -23,12 +23,6 @@ pub struct Part<'a> {
     pub start: SystemTime,
 }
 
-impl Part<'_> {
-    pub fn duration(&self) -> Duration {
-        self.profile.end.duration_since(self.start).unwrap_or_default()
-    }
-}
-
 /// Encodes the window as requests within the limits, and hands each to `out`. A `service_name`
 /// in `common` replaces the samples' own.
 pub fn split<'a>(

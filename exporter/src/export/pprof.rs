@@ -74,7 +74,7 @@ fn write(
         period_type: Some(tables.value_type(types.period)),
         period: profile.period as i64,
         time_nanos: unix_nanos(start) as i64,
-        duration_nanos: profile.end.duration_since(start).unwrap_or_default().as_nanos() as i64,
+        duration_nanos: profile.duration_from(start).as_nanos() as i64,
         mapping: mem::take(&mut tables.mappings.rows),
         ..tables.take_rows()
     };

@@ -63,7 +63,12 @@ pub struct Profile {
 impl Profile {
     /// The time covered.
     pub fn duration(&self) -> Duration {
-        self.end.duration_since(self.start).unwrap_or_default()
+        self.duration_from(self.start)
+    }
+
+    /// The time from `start` to its end.
+    pub fn duration_from(&self, start: SystemTime) -> Duration {
+        self.end.duration_since(start).unwrap_or_default()
     }
 }
 

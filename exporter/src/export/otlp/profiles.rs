@@ -84,7 +84,7 @@ impl<'a> Dictionary<'a> {
             period_type: self.value_type(types.period),
             period: profile.period as i64,
             time_unix_nano: unix_nanos(part.start),
-            duration_nano: part.duration().as_nanos() as u64,
+            duration_nano: profile.duration_from(part.start).as_nanos() as u64,
             samples: part.samples.iter().map(|sample| self.sample(sample, per_value, common)).collect(),
             profile_id: fastrand::u128(1..).to_be_bytes().into(),
             ..Default::default()

@@ -81,11 +81,17 @@ impl Wire {
 
     /// Whether the request was taken in full.
     pub async fn judge(self, answer: &Answer) -> Result<(), Failure> {
+        match (self, answer.status().as_u16()) {
+            (Self::Grpc, 200) => partial_success(&grpc::response(answer).await?),
+            (Self::OtlpHttp, 200..=299) => partial_success(&content(answer)),
+            (Self::Connect, 200..=299) => Ok(()),
+            _ => Err(self.failure(answer)),
+        }
+    }
+
+    fn failure(self, answer: &Answer) -> Failure {
         let message = format!("{} {}", answer.status(), explanation(answer));
         let retry = match (self, answer.status().as_u16()) {
-            (Self::Grpc, 200) => return partial_success(&grpc::response(answer).await?),
-            (Self::OtlpHttp, 200..=299) => return partial_success(&content(answer)),
-            (Self::Connect, 200..=299) => return Ok(()),
             _ if causes::is_final(&message) => Retry::Never,
             (_, 500) if causes::is_passing(&message) => Retry::After(retry_after(answer)),
             // A 407 is a proxy's, so the back end has not seen the request.
@@ -93,7 +99,7 @@ impl Wire {
             (Self::Connect, 500) => Retry::FewTimes,
             _ => Retry::Never,
         };
-        Err(Failure { retry, message, is_unserved: answer.status() == StatusCode::NOT_FOUND })
+        Failure { retry, message, is_unserved: answer.status() == StatusCode::NOT_FOUND }
     }
 }
 
