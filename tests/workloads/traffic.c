@@ -1,5 +1,7 @@
 // Sockets that nobody reads, and floods for them:
 //   traffic deaf NAME udp|tcp|mptcp PORT     prints `port N`, and waits to be killed
+//   traffic forks|daemon NAME udp PORT       likewise, with a child and a grandchild named `fork`; a daemon's
+//                                            first process then closes the socket
 //   traffic udp|syn ADDRESS PORT PACKETS     each SYN is sent once, from a port of its own
 //   traffic frames FROM TO PACKETS           from one interface to another's address, keeping CPU 0 meanwhile
 // build traffic: gcc -O2 -Wall -Werror -o $OUT $SRC
@@ -27,7 +29,7 @@ static int must(int result, const char *what)
 	return result;
 }
 
-static int deaf(const char *name, const char *protocol, int port)
+static int deaf(const char *mode, const char *name, const char *protocol, int port)
 {
 	struct sockaddr_in6 own = { .sin6_family = AF_INET6, .sin6_port = htons(port) };
 	int is_udp = !strcmp(protocol, "udp"), small = 1;
@@ -39,6 +41,13 @@ static int deaf(const char *name, const char *protocol, int port)
 	must(bind(fd, (void *)&own, size), "bind");
 	must(is_udp ? 0 : listen(fd, 0), "listen");
 	getsockname(fd, (void *)&own, &size);
+	if (strcmp(mode, "deaf") && !must(fork(), "fork")) {
+		prctl(PR_SET_NAME, "fork");
+		must(fork(), "fork");
+		return pause();
+	}
+	if (!strcmp(mode, "daemon"))
+		close(fd);
 	printf("port %d\n", ntohs(own.sin6_port));
 	fflush(stdout);
 	return pause();
@@ -100,8 +109,8 @@ int main(int argc, char **argv)
 
 	if (argc != 5)
 		return 2;
-	if (!strcmp(argv[1], "deaf"))
-		return deaf(argv[2], argv[3], atoi(argv[4]));
+	if (!strcmp(argv[1], "deaf") || !strcmp(argv[1], "forks") || !strcmp(argv[1], "daemon"))
+		return deaf(argv[1], argv[2], argv[3], atoi(argv[4]));
 	if (!strcmp(argv[1], "frames"))
 		return frames(argv[2], argv[3], atoi(argv[4]));
 	snprintf(address, sizeof(address), "%s%s", strchr(argv[2], ':') ? "" : "::ffff:", argv[2]);

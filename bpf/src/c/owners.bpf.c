@@ -4,6 +4,7 @@
 #define SOCK_RAW 3
 #define IPPROTO_MPTCP 262
 #define SOCK_BINDPORT_LOCK 8
+#define MAX_GENERATIONS 4
 
 typedef struct {
 	int counter;
@@ -31,11 +32,22 @@ struct inode {
 struct file {
 	struct inode *f_inode;
 } KERNEL_TYPE;
+struct fdtable {
+	unsigned int max_fds;
+	struct file **fd;
+} KERNEL_TYPE;
+struct files_struct {
+	struct fdtable *fdt;
+} KERNEL_TYPE;
 struct nsproxy {
 	struct net *net_ns;
 } KERNEL_TYPE;
 struct task_struct___owners {
 	u64 start_time;
+	u64 self_exec_id;
+	u64 parent_exec_id;
+	struct task_struct___owners *real_parent;
+	struct files_struct *files;
 	struct nsproxy *nsproxy;
 } KERNEL_TYPE;
 struct bpf_iter_meta {
@@ -48,6 +60,7 @@ struct bpf_iter__task {
 struct bpf_iter__task_file {
 	struct bpf_iter_meta *meta;
 	struct task_struct *task;
+	u32 fd;
 	struct file *file;
 } KERNEL_TYPE;
 
@@ -76,6 +89,33 @@ static __always_inline u32 socket_drops(struct sock___owners *sk)
 	if (bpf_core_field_exists(sk->sk_drop_counters) && sk->sk_drop_counters)
 		return sk->sk_drop_counters->drops0.counter + sk->sk_drop_counters->drops1.counter;
 	return sk->sk_drops.counter;
+}
+
+static __always_inline bool holds(struct task_struct___owners *task, u32 fd, struct file *file)
+{
+	struct fdtable *table = BPF_CORE_READ(task, files, fdt);
+	struct file *held = NULL;
+
+	if (fd < BPF_CORE_READ(table, max_fds))
+		bpf_probe_read_kernel(&held, sizeof(held), BPF_CORE_READ(table, fd) + fd);
+	return held == file;
+}
+
+/*
+ * A fork has its parent's descriptors, and the name of the thread that made it, until an exec that
+ * may be slow or never come. So it goes by its parent while both have the descriptor. An exec raises
+ * self_exec_id only after it has closed descriptors and changed the name.
+ */
+static __always_inline struct task_struct *holder_of(struct task_struct___owners *task, u32 fd, struct file *file)
+{
+	for (int i = 0; i < MAX_GENERATIONS; i++) {
+		struct task_struct___owners *parent = BPF_CORE_READ(task, real_parent);
+
+		if (BPF_CORE_READ(task, self_exec_id) != BPF_CORE_READ(task, parent_exec_id) || !holds(parent, fd, file))
+			break;
+		task = parent;
+	}
+	return BPF_CORE_READ((struct task_struct *)task, group_leader);
 }
 
 SEC("iter/task_file")
@@ -109,15 +149,19 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 	/* A listener stands for the connections that it has accepted. */
 	if (!record.drops && !record.is_listening)
 		return 0;
+	struct task_struct *holder = holder_of((void *)task, ctx->fd, file);
+
 	record.inode = file->f_inode->i_ino;
-	record.cgroup = task_cgroup_id(settings, task);
-	record.process_start = ((struct task_struct___owners *)task)->start_time;
+	record.cgroup = task_cgroup_id(settings, holder);
+	record.process_start = BPF_CORE_READ((struct task_struct___owners *)holder, start_time);
 	record.netns_inode = sk->__sk_common.skc_net.net->ns.inum;
 	record.port = sk->__sk_common.skc_num;
 	record.chose_its_port = (BPF_CORE_READ_BITFIELD_PROBED(more, sk_userlocks) & SOCK_BINDPORT_LOCK) != 0;
 	record.is_target = matches_targets(task);
-	bpf_core_read(record.comm, COMM_BYTES, &task->group_leader->comm);
-	bpf_seq_write(ctx->meta->seq, &record, sizeof(record));
+	bpf_core_read(record.comm, COMM_BYTES, &holder->comm);
+	/* An exec may have closed it meanwhile, and then the name is a stranger's. */
+	if (holds((void *)task, ctx->fd, file))
+		bpf_seq_write(ctx->meta->seq, &record, sizeof(record));
 	return 0;
 }
 

@@ -13,7 +13,8 @@ use crate::{Instance, Shared};
 
 skeleton!("owners");
 
-/// An IP socket that listens or has dropped packets, and one process that holds it.
+/// An IP socket that listens or has dropped packets, and one process that holds it. A fork that has run no
+/// program of its own is given as its parent, if that holds the socket too.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SocketRecord {

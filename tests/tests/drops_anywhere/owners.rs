@@ -1,8 +1,8 @@
 //! Whose socket lost the packets, in the metrics and in the stacks.
 
-use std::{net::TcpStream, thread};
+use std::{net::TcpStream, thread, time::Duration};
 
-use pilotlight_tests::{Exporter, NetNamespace, wait_until};
+use pilotlight_tests::{Exporter, NetNamespace, Process, wait_until, workload};
 
 use super::traffic::*;
 
@@ -69,6 +69,25 @@ fn an_ephemeral_port_is_no_label_but_one_that_was_asked_for_is_whatever_its_numb
 }
 
 #[test]
+fn a_fork_is_never_named_while_its_parent_holds_the_socket_however_long_it_stays() {
+    let exporter = by_default();
+    let pod = NetNamespace::create();
+    let _servers = [("forks", "53"), ("daemon", "54")].map(|(mode, port)| {
+        let mut server = Process::spawn(pod.command(workload("traffic")).args([mode, "server", "udp", port]));
+        server.wait_for_stdout("port ");
+        server
+    });
+    // Long enough for a program that is given a socket to become its owner.
+    thread::sleep(Duration::from_secs(3));
+    for (port, comm) in [(53, "server"), (54, "fork")] {
+        flood("udp", pod.inner_address, port, 100);
+        await_sum(&exporter, SOCKET_DROPS, &socket(&pod, ["udp", &port.to_string(), comm]).0, || {
+            socket_drops(&pod, port)
+        });
+    }
+}
+
+#[test]
 fn without_reasons_the_sockets_own_counts_name_the_owners() {
     let exporter = Exporter::start(&exact("reasons: false"));
     let pod = NetNamespace::create();
@@ -97,7 +116,7 @@ fn a_profile_of_the_next_seconds_has_their_drops_and_no_earlier_ones() {
         let total = thread::scope(|scope| {
             let profile =
                 scope.spawn(|| exporter.folded(&format!("/debug/pprof/drops?seconds=3&netns={}", pod.name)));
-            thread::sleep(std::time::Duration::from_secs(1));
+            thread::sleep(Duration::from_secs(1));
             flood("syn", pod.inner_address, 80, 70);
             profile.join().unwrap().total()
         });

@@ -33,7 +33,7 @@ use crate::{
 };
 
 const MAX_SOCKETS: usize = 8192;
-/// A child holds its parent's sockets until it runs its own program, and a helper may until it exits.
+/// A helper that inherits a socket and exits within this time is not its owner.
 const PASSING: u64 = 2 * SECOND;
 
 /// The questions, so that a replay can answer them.
