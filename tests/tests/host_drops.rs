@@ -134,6 +134,10 @@ mod alone {
         let [pod, shaped] = [(); 2].map(|()| NetNamespace::create());
         let _readers = [("dnsmasq", 53), ("statsd", 8125)].map(|(name, port)| deaf(&pod, name, "udp", port));
         sh(&format!("tc qdisc add dev {} root tbf rate 8kbit burst 2kb limit 2kb", shaped.outer_interface));
+        // A site has no stack until it has dropped a packet while the program was attached.
+        for (netns, port) in [(&pod, 53), (&pod, CLOSED_PORT), (&shaped, CLOSED_PORT)] {
+            flood("udp", netns.inner_address, port, 200);
+        }
         let estimated =
             || exporter.metrics().value("pilotlight_estimated_seconds_total", &[("name", "kfree_skb")]);
         let mut bursts = 0;
