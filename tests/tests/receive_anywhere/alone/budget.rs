@@ -20,9 +20,9 @@ fn under_a_flood_the_probe_and_the_timing_have_one_coverage_and_one_cost_and_are
     let start = Instant::now();
     (0..10_000).for_each(|_| trip());
     let period = start.elapsed() / 10_000;
+    // So many seconds' worth of packets: a flood that is kept from its CPU is uneven, and needs more cycles.
     let flood = |seconds| {
-        let start = Instant::now();
-        while start.elapsed() < Duration::from_secs(seconds) {
+        for _ in 0..Duration::from_secs(seconds).as_nanos() / period.as_nanos() {
             let next = Instant::now() + period;
             trip();
             while Instant::now() < next {}
