@@ -70,6 +70,7 @@ struct socket_record {
 	u64 cgroup;
 	u64 process_start;
 	u32 netns_inode;
+	u32 process;
 	u32 drops;
 	u8 comm[COMM_BYTES];
 	u16 port;
@@ -77,7 +78,7 @@ struct socket_record {
 	u8 is_listening;
 	u8 chose_its_port;
 	u8 is_target;
-	u8 padding;
+	u8 padding[5];
 };
 
 /* This puts the type in the skeleton, from which user space takes its size. */
@@ -157,6 +158,7 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 	record.netns_inode = sk->__sk_common.skc_net.net->ns.inum;
 	record.port = sk->__sk_common.skc_num;
 	record.chose_its_port = (BPF_CORE_READ_BITFIELD_PROBED(more, sk_userlocks) & SOCK_BINDPORT_LOCK) != 0;
+	record.process = task->tgid;
 	record.is_target = matches_targets(task);
 	bpf_core_read(record.comm, COMM_BYTES, &holder->comm);
 	/* An exec may have closed it meanwhile, and then the name is a stranger's. */
@@ -165,16 +167,16 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 	return 0;
 }
 
-/* The inode of each target's network namespace. */
+/* Each target thread's network namespace and process. The walk of descriptors leaves out threads that share them. */
 SEC("iter/task")
-int list_namespaces(struct bpf_iter__task *ctx)
+int list_targets(struct bpf_iter__task *ctx)
 {
 	struct task_struct *task = ctx->task;
 
 	if (!task || !matches_targets(task))
 		return 0;
-	u32 inode = ((struct task_struct___owners *)task)->nsproxy->net_ns->ns.inum;
+	u32 record[] = { ((struct task_struct___owners *)task)->nsproxy->net_ns->ns.inum, task->tgid };
 
-	bpf_seq_write(ctx->meta->seq, &inode, sizeof(inode));
+	bpf_seq_write(ctx->meta->seq, record, sizeof(record));
 	return 0;
 }

@@ -24,6 +24,8 @@ pub struct SocketRecord {
     /// When the process began, by the monotonic clock.
     pub process_start: u64,
     pub netns_inode: u32,
+    /// The id, in the first PID namespace, of the process whose descriptor it is.
+    pub process: u32,
     /// The socket's own count, which wraps.
     pub drops: u32,
     pub comm: [u8; 16],
@@ -33,9 +35,9 @@ pub struct SocketRecord {
     pub is_listening: u8,
     /// Whether `bind` was given the port, and did not pick it.
     pub chose_its_port: u8,
-    /// Whether the process passes the target filters.
+    /// Whether the process passes the target filters, its other threads aside.
     pub is_target: u8,
-    padding: u8,
+    padding: [u8; 5],
 }
 
 const _: () = assert!(size_of::<SocketRecord>() == size_of::<skel::types::socket_record>());
@@ -43,7 +45,7 @@ const _: () = assert!(size_of::<SocketRecord>() == size_of::<skel::types::socket
 /// The loaded programs. They run only while they are read.
 pub struct OwnerSearch {
     sockets: Link,
-    namespaces: Link,
+    targets: Link,
     _instance: Instance<skel::OwnersSkel<'static>>,
 }
 
@@ -53,7 +55,7 @@ impl OwnerSearch {
         let instance = Instance::load(skel::OwnersSkelBuilder::default(), shared, |_| Ok(()))?;
         Ok(Self {
             sockets: instance.progs.list_sockets.attach()?,
-            namespaces: instance.progs.list_namespaces.attach()?,
+            targets: instance.progs.list_targets.attach()?,
             _instance: instance,
         })
     }
@@ -63,9 +65,9 @@ impl OwnerSearch {
         read_all(&self.sockets, take)
     }
 
-    /// Passes the inode of each target task's network namespace to `take`.
-    pub fn namespaces_of_targets(&self, take: impl FnMut(u32)) -> Result<()> {
-        read_all(&self.namespaces, take)
+    /// Passes to `take` the inode of each target thread's network namespace, and its [`SocketRecord::process`].
+    pub fn targets(&self, mut take: impl FnMut(u32, u32)) -> Result<()> {
+        read_all(&self.targets, |[inode, process]: [u32; 2]| take(inode, process))
     }
 }
 

@@ -76,6 +76,19 @@ fn with_a_target_the_command_shows_its_sockets_and_its_namespace_with_their_stac
 }
 
 #[test]
+fn a_target_named_by_a_thread_has_its_own_losses_on_a_port_that_it_shares() {
+    let pod = NetNamespace::create();
+    let servers = [("pl-target", "127.0.0.1", 100), ("pl-other", "127.0.0.2", 300)];
+    let _running = servers.map(|(name, address, _)| deaf_at(&pod, name, "udp", address, 53));
+    let mut command = start_one_shot(&["drops", "--comm", "pl-target-io", "--by", "comm", "-o", "json"]);
+    pod.enter(|| servers.map(|(_, address, packets)| flood("udp", address, 53, packets)));
+    let result = command.stop(Signal::SIGINT).success().json();
+    let owned: Vec<&Value> =
+        result["drops"].as_array().unwrap().iter().filter(|row| row["comm"].is_string()).collect();
+    assert_eq!(owned, [&json!({"comm": "pl-target", "count": drops_at(&pod, "udp", "127.0.0.1") as u64})]);
+}
+
+#[test]
 fn on_a_terminal_the_command_shows_a_table_while_it_runs() {
     let pod = NetNamespace::create();
     let (server, _) = deaf(&pod, "dnsmasq", "udp", 53);

@@ -56,6 +56,26 @@ fn of_three_servers_in_one_namespace_each_has_its_own_losses() {
 }
 
 #[test]
+fn two_servers_on_one_port_each_have_their_own_losses() {
+    let exporter = by_default();
+    let pod = NetNamespace::create();
+    let servers = [("cache", "127.0.0.1", 100), ("resolver", "127.0.0.2", 300)];
+    for (protocol, kind) in [("udp", "udp"), ("tcp", "syn")] {
+        let _running = servers.map(|(name, address, _)| deaf_at(&pod, name, protocol, address, 53));
+        for _ in 0..2 {
+            pod.enter(|| servers.map(|(_, address, packets)| flood(kind, address, 53, packets)));
+            for (name, address, _) in servers {
+                let (labels, query) = socket(&pod, [protocol, "53", name]);
+                let truth = drops_at(&pod, protocol, address);
+                assert!(truth > 50.0, "{truth}");
+                await_sum(&exporter, SOCKET_DROPS, &labels, || truth);
+                await_stacks(&exporter, &query, truth);
+            }
+        }
+    }
+}
+
+#[test]
 fn an_ephemeral_port_is_no_label_but_one_that_was_asked_for_is_whatever_its_number() {
     let exporter = by_default();
     let pod = NetNamespace::create();

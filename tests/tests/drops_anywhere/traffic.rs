@@ -39,6 +39,36 @@ pub fn deaf(namespace: &NetNamespace, name: &str, protocol: &str, port: u16) -> 
     (process, port)
 }
 
+/// Like [`deaf`], but bound to one IPv4 address, and with a second thread whose name ends in `-io`.
+pub fn deaf_at(namespace: &NetNamespace, name: &str, protocol: &str, address: &str, port: u16) -> Process {
+    const SERVER: &str = "
+import pathlib, socket, sys, threading
+name, protocol, address, port = sys.argv[1:]
+own = socket.socket(type=socket.SOCK_DGRAM if protocol == 'udp' else socket.SOCK_STREAM)
+own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+own.bind((address, int(port)))
+if protocol == 'tcp':
+    own.listen(0)
+    accepted = socket.create_connection(own.getsockname())
+thread = threading.Thread(target=threading.Event().wait)
+thread.start()
+pathlib.Path('/proc/self/comm').write_text(name)
+pathlib.Path(f'/proc/self/task/{thread.native_id}/comm').write_text(name + '-io')
+print('ready', flush=True)
+thread.join()
+";
+    let arguments = ["-c", SERVER, name, protocol, address, &port.to_string()];
+    let mut process = Process::spawn(namespace.command("python3").args(arguments));
+    process.wait_for_stdout("ready");
+    process
+}
+
+/// The kernel's count of the drops of the socket that is bound to an address, as `ss` reads it.
+pub fn drops_at(namespace: &NetNamespace, protocol: &str, address: &str) -> f64 {
+    let row = namespace.sh(&format!("ss --listening --numeric --memory --{protocol} src {address}"));
+    row.rsplit_once(",d").and_then(|(_, rest)| rest.split(')').next()?.parse().ok()).expect(&row)
+}
+
 /// Sends `udp` datagrams or `syn` segments from this thread's namespace, as fast as it can.
 pub fn flood(kind: &str, address: impl ToString, port: u16, packets: u32) {
     run(Command::new(workload("traffic")).args([

@@ -197,7 +197,7 @@ pub struct SocketCounts {
 }
 
 /// The process that holds a socket.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Owner {
     pub comm: String,
     pub workload: Arc<Workload>,

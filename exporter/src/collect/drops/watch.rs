@@ -139,13 +139,8 @@ impl Watch {
     }
 
     fn find_targets(&mut self) -> Result<()> {
-        match (&mut self.namespaces, &self.accounting.reader.kernel.owners) {
-            (None, _) => Ok(()),
-            (Some(namespaces), Ok(owners)) => {
-                owners.namespaces_of_targets(|inode| _ = namespaces.insert(inode.into()))
-            }
-            (Some(_), Err(error)) => anyhow::bail!("cannot find the targets' sockets: {error:#}"),
-        }
+        let kernel = &mut self.accounting.reader.kernel;
+        self.namespaces.as_mut().map_or(Ok(()), |namespaces| kernel.find_targets(namespaces))
     }
 }
 

@@ -4,6 +4,7 @@
 mod accounts;
 mod baselines;
 mod conntrack;
+mod debt;
 mod interfaces;
 mod nic;
 mod series;
@@ -38,7 +39,7 @@ use super::{
     classify::{Cause, Classes, Direction, is_among},
     counters::{BACKLOG, COUNTED},
     drivers::{ANY_OTHER, DRIVERS},
-    dropped::Dropped,
+    dropped::{Dropped, Socket},
     location::{DropLocation, Victim},
     reading::{Amount, LinkKind, NamespaceCounts, Needs, NetworkReading, Site, TracedCounts},
     renames,
@@ -130,7 +131,7 @@ impl Ledger {
 
         let pods = pods_behind_veths(host, &reading);
         let entries = entries.into_iter().filter(|entry| entry.amount.packets > 0);
-        let mut drops: Vec<_> = entries.map(|entry| self.attribute(entry, &pods)).collect();
+        let mut drops: Vec<_> = entries.flat_map(|entry| self.attribute(entry, &pods)).collect();
         drops.extend(self.nic_losses(&host.victim));
         for dropped in &mut drops {
             let location = dropped.victim.as_ref().map(|victim| &victim.location);
@@ -166,22 +167,26 @@ impl Ledger {
     }
 
     /// A loss at a socket is its owner's, and one on the way into a pod is that pod's.
-    fn attribute(&self, Entry { site, amount }: Entry, pods: &HashMap<&str, Victim>) -> Dropped {
+    fn attribute(&mut self, Entry { site, amount }: Entry, pods: &HashMap<&str, Victim>) -> Vec<Dropped> {
         let cause = self.cause(&site);
-        let socket = self.sockets.at(&site).filter(|_| cause.is_socket_loss());
-        let victim = site.victim.clone().map(|victim| {
-            let is_leaving_host = (cause.class, cause.direction) == (Class::Loss, Direction::Tx)
-                && victim.location.is_on_host();
-            match (
-                socket.as_ref().and_then(|socket| socket.owner.as_ref()),
-                pods.get(&*victim.location.interface),
-            ) {
-                (Some(owner), _) => victim.owned_by(owner.workload.clone()),
-                (_, Some(pod)) if is_leaving_host => pod.clone(),
-                _ => victim,
-            }
-        });
-        Dropped { packets: amount.packets, cause, victim, socket, site, is_overflow: false }
+        let shares = match cause.is_socket_loss() {
+            true => self.sockets.divide(&site, amount),
+            false => vec![(None, amount.packets)],
+        };
+        let dropped = |(socket, packets): (Option<Socket>, u64)| {
+            let owner = socket.as_ref().and_then(|socket| socket.owner.as_ref());
+            let victim = site.victim.clone().map(|victim| {
+                let is_leaving_host = (cause.class, cause.direction) == (Class::Loss, Direction::Tx)
+                    && victim.location.is_on_host();
+                match (owner, pods.get(&*victim.location.interface)) {
+                    (Some(owner), _) => victim.owned_by(owner.workload.clone()),
+                    (_, Some(pod)) if is_leaving_host => pod.clone(),
+                    _ => victim,
+                }
+            });
+            Dropped { packets, cause: cause.clone(), victim, socket, site: site.clone(), is_overflow: false }
+        };
+        shares.into_iter().map(dropped).collect()
     }
 
     /// An uplink's likeliest losses have a series from the start, for every scraper.

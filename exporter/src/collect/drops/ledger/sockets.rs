@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Entry;
+use super::{
+    Entry,
+    debt::{self, Debt},
+};
 use crate::{
     collect::drops::{
         dropped::Socket,
-        reading::{Owner, Protocol, Site, SocketCounts},
+        reading::{Amount, Owner, Protocol, Site, SocketCounts},
     },
     model::{SECOND, apportion},
 };
@@ -35,25 +38,47 @@ struct Port {
     is_fixed: bool,
     /// When it was found to be gone.
     closed: Option<u64>,
-    /// What the sockets' counts have gained: at the last listing, and at the last at which they gained any.
-    gained: u64,
+    debt: Debt,
+    /// What the sockets' counts gained at the last listing at which they gained any.
     last_gain: u64,
-    /// What they have gained, less what has been counted for the port.
-    owed: i64,
+    /// The same debt by owner: programs can share a port, by their addresses or with SO_REUSEPORT.
+    holders: BTreeMap<Owner, Debt>,
+}
+
+impl Port {
+    /// Shares buffers among the holders by their debts, and any more as their counts last grew.
+    fn divide(&mut self, buffers: u64) -> Vec<(Owner, u64)> {
+        let explained = debt::explain(self.holders.values().copied(), buffers);
+        let rest = buffers - explained.iter().sum::<u64>();
+        let weight = |(owner, debt): (&Owner, &Debt)| match self.debt.gained {
+            0 => u64::from(*owner == self.owner),
+            _ => debt.gained,
+        };
+        let guessed = apportion(rest, self.holders.iter().map(weight));
+        let shares = explained.into_iter().zip(guessed).map(|(explained, guessed)| explained + guessed);
+        let debtors = self.holders.iter_mut().zip(shares).filter(|&(_, share)| share > 0);
+        let pay = |((owner, debt), share): ((&Owner, &mut Debt), u64)| {
+            debt.pay(share);
+            (owner.clone(), share)
+        };
+        debtors.map(pay).collect()
+    }
 }
 
 impl Sockets {
     /// Follows a reading, before its drops are counted.
     pub fn advance(&mut self, listed: Option<&[SocketCounts]>, now: u64) {
-        // The sockets are read last. Of their excess, only what the next counters may explain is kept.
         for port in self.ports.values_mut().filter(|_| self.is_fresh) {
-            port.owed = port.owed.clamp(0, port.gained as i64);
+            port.holders.values_mut().chain([&mut port.debt]).for_each(Debt::write_off);
         }
         self.ports.retain(|_, port| port.closed.is_none_or(|closed| now - closed <= REMEMBERED));
         self.is_fresh = listed.is_some();
         let Some(listed) = listed else { return };
-        for port in self.ports.values_mut() {
-            (port.closed, port.gained) = (port.closed.or(Some(now)), 0);
+        let mut earlier = BTreeMap::new();
+        for (&address, port) in &mut self.ports {
+            (port.closed, port.debt.gained) = (port.closed.or(Some(now)), 0);
+            port.holders.values_mut().for_each(|debt| debt.gained = 0);
+            earlier.insert(address, std::mem::take(&mut port.holders));
         }
         let before = self.drops.replace(listed.iter().map(|socket| (socket.inode, socket.drops)).collect());
         let gain = |socket: &SocketCounts| {
@@ -66,44 +91,38 @@ impl Sockets {
         // The last on each port names it, and a listener stands for its connections.
         listed.sort_by_key(|&(socket, gain)| (socket.is_listening, gain, socket.drops));
         for (socket, gain) in listed {
-            let port = self.ports.entry((socket.netns_inode, socket.protocol, socket.port)).or_default();
+            let address = (socket.netns_inode, socket.protocol, socket.port);
+            let port = self.ports.entry(address).or_default();
             let is_udp = socket.protocol == Protocol::Udp;
             let gain = if is_udp || socket.is_listening { gain } else { 0 };
             (port.owner, port.is_fixed) =
                 (socket.owner.clone(), socket.is_listening || (is_udp && socket.chose_its_port));
-            (port.closed, port.gained, port.owed) = (None, port.gained + gain, port.owed + gain as i64);
-            port.last_gain = if port.gained > 0 { port.gained } else { port.last_gain };
+            port.closed = None;
+            port.debt.gain(gain);
+            port.last_gain = if port.debt.gained > 0 { port.debt.gained } else { port.last_gain };
+            let carried = earlier.get(&address).and_then(|holders| holders.get(&socket.owner)).copied();
+            port.holders.entry(socket.owner.clone()).or_insert(carried.unwrap_or_default()).gain(gain);
         }
     }
 
     /// Notes drops that have been counted.
     pub fn note(&mut self, Entry { site, amount }: &Entry) {
-        let is_in_its_count = site.protocol == Some(Protocol::Udp) || !site.is_traced();
-        if let Some(port) =
-            address(site).filter(|_| is_in_its_count).and_then(|address| self.ports.get_mut(&address))
-        {
-            port.owed -= amount.buffers as i64;
+        if let Some(port) = self.counting(site) {
+            port.debt.pay(amount.buffers);
         }
     }
 
-    /// As many of a namespace's `buffers` as its sockets' counts account for, by port. What the last listing
-    /// left comes first: unlike this one's gains, it was all dropped before the counter was read.
-    pub fn explain(&self, inode: u64, protocol: Protocol, mut buffers: u64) -> Vec<(u16, u64)> {
-        let owed = |port: &Port| if self.is_fresh { port.owed.max(0) as u64 } else { 0 };
-        let mut settle = |debt: &dyn Fn(&Port) -> u64| {
-            let paid = buffers.min(self.of(inode, protocol).map(|(_, port)| debt(port)).sum());
-            buffers -= paid;
-            self.share(inode, protocol, paid, debt)
-        };
-        [settle(&|port| owed(port).saturating_sub(port.gained)), settle(&|port| owed(port).min(port.gained))]
-            .concat()
+    /// As many of a namespace's `buffers` as its sockets' counts account for, by port.
+    pub fn explain(&self, inode: u64, protocol: Protocol, buffers: u64) -> Vec<(u16, u64)> {
+        let debts = self.of(inode, protocol).map(|(_, port)| port.debt);
+        self.by_port(inode, protocol, debt::explain(debts, if self.is_fresh { buffers } else { 0 }))
     }
 
     /// Shares `buffers` among the ports whose counts are not known now, as those last grew.
     pub fn guess(&self, inode: u64, protocol: Protocol, buffers: u64) -> Vec<(u16, u64)> {
-        self.share(inode, protocol, buffers, |port| {
-            if self.is_fresh && port.closed.is_none() { 0 } else { port.last_gain }
-        })
+        let weight = |port: &Port| if self.is_fresh && port.closed.is_none() { 0 } else { port.last_gain };
+        let weights = self.of(inode, protocol).map(|(_, port)| weight(port));
+        self.by_port(inode, protocol, apportion(buffers, weights))
     }
 
     pub fn has(&self, address: Address) -> bool {
@@ -115,12 +134,25 @@ impl Sockets {
         self.is_fresh && self.ports.get(&address).is_some_and(|port| port.closed.is_none())
     }
 
-    /// The socket of a loss.
-    pub fn at(&self, site: &Site) -> Option<Socket> {
+    /// The sockets of a loss, each with its packets.
+    pub fn divide(&mut self, site: &Site, amount: Amount) -> Vec<(Option<Socket>, u64)> {
         let port = address(site).and_then(|address| self.ports.get(&address));
         let is_fixed = site.port_is_fixed || port.is_some_and(|port| port.is_fixed);
+        let socket =
+            |owner| Some(Socket { protocol: site.protocol?, port: is_fixed.then_some(site.port), owner });
         let owner = port.map(|port| port.owner.clone());
-        Some(Socket { protocol: site.protocol?, port: is_fixed.then_some(site.port), owner })
+        let shares = self.counting(site).map(|port| port.divide(amount.buffers)).unwrap_or_default();
+        if shares.is_empty() {
+            return vec![(socket(owner), amount.packets)];
+        }
+        let packets = apportion(amount.packets, shares.iter().map(|&(_, buffers)| buffers));
+        shares.into_iter().map(|(owner, _)| socket(Some(owner))).zip(packets).collect()
+    }
+
+    /// The port whose sockets' counts have a site's drops in them. A listener's lacks its connections'.
+    fn counting(&mut self, site: &Site) -> Option<&mut Port> {
+        let is_in_its_count = site.protocol == Some(Protocol::Udp) || !site.is_traced();
+        self.ports.get_mut(&address(site).filter(|_| is_in_its_count)?)
     }
 
     fn of(&self, inode: u64, protocol: Protocol) -> impl Iterator<Item = (u16, &Port)> + Clone {
@@ -129,14 +161,7 @@ impl Sockets {
             .map(|(&(.., number), port)| (number, port))
     }
 
-    fn share(
-        &self,
-        inode: u64,
-        protocol: Protocol,
-        buffers: u64,
-        weight: impl Fn(&Port) -> u64,
-    ) -> Vec<(u16, u64)> {
-        let shares = apportion(buffers, self.of(inode, protocol).map(|(_, port)| weight(port)));
+    fn by_port(&self, inode: u64, protocol: Protocol, shares: Vec<u64>) -> Vec<(u16, u64)> {
         self.of(inode, protocol)
             .map(|(number, _)| number)
             .zip(shares)

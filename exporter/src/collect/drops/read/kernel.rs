@@ -1,14 +1,14 @@
 //! What a reading asks of the kernel other than by reading files.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     fs::File,
     os::fd::AsRawFd,
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, anyhow};
 use netlink_packet_core::Parseable;
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
 use nix::time::{ClockId, clock_gettime};
@@ -59,13 +59,34 @@ pub struct Kernel {
     nics: Nics,
     /// Or why it could not be loaded.
     pub owners: Result<OwnerSearch>,
+    /// The processes that had a thread among the targets, at the last look.
+    targets: HashSet<u32>,
     pace: Pace,
 }
 
 impl Kernel {
     pub fn new(context: &Arc<Context>, node: &Namespace, route: Netlink) -> Self {
         let (owners, nics, pace) = (OwnerSearch::load(&context.bpf), Nics::default(), Pace::default());
-        Self { context: context.clone(), node: node.inode, route, nics, owners, pace }
+        Self {
+            context: context.clone(),
+            node: node.inode,
+            route,
+            nics,
+            owners,
+            targets: HashSet::new(),
+            pace,
+        }
+    }
+
+    /// Looks for the targets' threads, and adds the inodes of their network namespaces to `namespaces`.
+    pub fn find_targets(&mut self, namespaces: &mut HashSet<u64>) -> Result<()> {
+        let owners =
+            self.owners.as_ref().map_err(|error| anyhow!("cannot find the targets' sockets: {error:#}"))?;
+        self.targets.clear();
+        owners.targets(|inode, process| {
+            namespaces.insert(inode.into());
+            self.targets.insert(process);
+        })
     }
 
     fn counts(&self, record: SocketRecord) -> Option<SocketCounts> {
@@ -126,7 +147,8 @@ impl Queries for Kernel {
         let mut is_first_on_wanted_port = |record: &SocketRecord| {
             ports.contains(&record.port) && connected.insert((record.netns_inode, record.port))
         };
-        owners.sockets(|record| {
+        owners.sockets(|mut record| {
+            record.is_target |= u8::from(self.targets.contains(&record.process));
             let is_connection = i32::from(record.protocol) == libc::IPPROTO_TCP && record.is_listening == 0;
             let has_room = found.len() < MAX_SOCKETS;
             match found.get_mut(&record.inode) {

@@ -32,7 +32,7 @@ impl Node {
         drops: u32,
     ) {
         let socket = SocketCounts {
-            inode: port.into(),
+            inode: comm.bytes().map(u64::from).sum(),
             netns_inode: self.site("", Some(location)).inode(),
             protocol,
             port,
@@ -42,7 +42,7 @@ impl Node {
             owner: Owner { comm: comm.into(), ..Owner::default() },
         };
         let sockets = self.reader.kernel.sockets.get_or_insert_default();
-        sockets.retain(|own| own.port != port);
+        sockets.retain(|own| own.inode != socket.inode);
         sockets.push(socket);
     }
 
@@ -102,6 +102,7 @@ proptest! {
     #[test]
     fn wherever_bursts_fall_among_the_reads_each_socket_ends_with_its_own_count(
         mut bursts in vec((select(&[0, 0, 1, 40, 9000, 300_000u32][..]), select(&[0, 0, 40, 5000u32][..]), any::<bool>()), 3..24),
+        second_port in select(&[53, 8125u16][..]),
     ) {
         bursts.resize(bursts.len().next_multiple_of(3) + 6, (0, 0, true));
         let (mut node, pod) = Node::flooded();
@@ -116,6 +117,7 @@ proptest! {
             match index % 3 {
                 0 => {
                     node.traced.as_mut().unwrap().estimated = detached;
+                    let seen = if second_port == 53 { [seen[0] + seen[1], 0] } else { seen };
                     for (port, seen) in [53, 8125].into_iter().zip(seen).filter(|&(_, seen)| seen > 0) {
                         let seen = Amount { packets: seen.into(), buffers: seen.into() };
                         node.set_count(node.at_port("SOCKET_RCVBUFF", &pod, port), seen, seen.packets as f64);
@@ -124,7 +126,7 @@ proptest! {
                 1 => node.set_counters(100, [0, u64::from(lost[0] + lost[1]), 0]),
                 _ => {
                     node.set_socket(&pod, DNS, lost[0]);
-                    node.set_socket(&pod, STATSD, lost[1]);
+                    node.set_socket(&pod, (Protocol::Udp, second_port, "statsd"), lost[1]);
                     node.read();
                 }
             }
