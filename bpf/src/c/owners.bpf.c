@@ -177,6 +177,8 @@ int list_targets(struct bpf_iter__task *ctx)
 		return 0;
 	u32 record[] = { ((struct task_struct___owners *)task)->nsproxy->net_ns->ns.inum, task->tgid };
 
-	bpf_seq_write(ctx->meta->seq, record, sizeof(record));
+	/* A task that has ended is in no namespace. */
+	if (record[0])
+		bpf_seq_write(ctx->meta->seq, record, sizeof(record));
 	return 0;
 }

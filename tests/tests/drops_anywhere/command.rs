@@ -1,6 +1,6 @@
 //! `pilotlight drops`.
 
-use std::{net::UdpSocket, process::Command};
+use std::{net::UdpSocket, process::Command, thread, time::Duration};
 
 use pilotlight_tests::{
     NetNamespace, Process, Signal, pilotlight_binary, run_pilotlight, start_one_shot, wait_until,
@@ -14,6 +14,21 @@ fn the_command_says_so_if_its_target_dropped_nothing() {
     let idle = Process::spawn(Command::new("sleep").arg("600"));
     let result = run_pilotlight(&["drops", "-t", "1", "--pid", &idle.pid().to_string()]).success();
     assert!(result.stderr.contains("no drops were counted"), "{}", result.stderr);
+}
+
+#[test]
+fn a_target_that_has_ended_but_is_not_reaped_has_no_namespace_and_so_no_drops() {
+    let pod = NetNamespace::create();
+    let script = "import os, signal; os.fork() or (open('/proc/self/comm', 'w').write('pl-ended'), exit()); \
+                  os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT); print('ready', flush=True); signal.pause()";
+    let mut parent = Process::spawn(Command::new("python3").args(["-c", script]));
+    parent.wait_for_stdout("ready");
+    let mut command = start_one_shot(&["drops", "--comm", "pl-ended"]);
+    // The packets that a closed socket held are dropped in no known namespace, after a grace period.
+    drop(clogged_socket(&pod));
+    thread::sleep(Duration::from_secs(1));
+    let result = command.stop(Signal::SIGINT).success();
+    assert!(result.stderr.contains("no drops were counted"), "{}", result.stdout);
 }
 
 #[test]

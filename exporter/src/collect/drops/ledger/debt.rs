@@ -4,15 +4,22 @@ use crate::model::apportion;
 
 #[derive(Clone, Copy, Default)]
 pub struct Debt {
-    /// At the last listing.
+    /// At the last listing, and at the last at which they gained any.
     pub gained: u64,
+    pub last_gain: u64,
     /// All that they have gained, less what has been counted.
     owed: i64,
 }
 
 impl Debt {
+    /// Begins a listing.
+    pub fn begin(&mut self) {
+        self.gained = 0;
+    }
+
     pub fn gain(&mut self, buffers: u64) {
         (self.gained, self.owed) = (self.gained + buffers, self.owed + buffers as i64);
+        self.last_gain = if self.gained > 0 { self.gained } else { self.last_gain };
     }
 
     pub fn pay(&mut self, buffers: u64) {

@@ -5,6 +5,7 @@ mod accounts;
 mod baselines;
 mod conntrack;
 mod debt;
+mod holders;
 mod interfaces;
 mod nic;
 mod series;

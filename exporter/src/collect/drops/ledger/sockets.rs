@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::{
     Entry,
     debt::{self, Debt},
+    holders::Holders,
 };
 use crate::{
     collect::drops::{
@@ -39,29 +40,13 @@ struct Port {
     /// When it was found to be gone.
     closed: Option<u64>,
     debt: Debt,
-    /// What the sockets' counts gained at the last listing at which they gained any.
-    last_gain: u64,
-    /// The same debt by owner: programs can share a port, by their addresses or with SO_REUSEPORT.
-    holders: BTreeMap<Owner, Debt>,
+    holders: Holders,
 }
 
 impl Port {
-    /// Shares buffers among the holders by their debts, and any more as their counts last grew.
-    fn divide(&mut self, buffers: u64) -> Vec<(Owner, u64)> {
-        let explained = debt::explain(self.holders.values().copied(), buffers);
-        let rest = buffers - explained.iter().sum::<u64>();
-        let weight = |(owner, debt): (&Owner, &Debt)| match self.debt.gained {
-            0 => u64::from(*owner == self.owner),
-            _ => debt.gained,
-        };
-        let guessed = apportion(rest, self.holders.iter().map(weight));
-        let shares = explained.into_iter().zip(guessed).map(|(explained, guessed)| explained + guessed);
-        let debtors = self.holders.iter_mut().zip(shares).filter(|&(_, share)| share > 0);
-        let pay = |((owner, debt), share): ((&Owner, &mut Debt), u64)| {
-            debt.pay(share);
-            (owner.clone(), share)
-        };
-        debtors.map(pay).collect()
+    /// Whether its sockets' counts have all its drops in them.
+    fn is_whole(&self) -> bool {
+        self.closed.is_none() && self.holders.last_closed().is_none()
     }
 }
 
@@ -69,18 +54,19 @@ impl Sockets {
     /// Follows a reading, before its drops are counted.
     pub fn advance(&mut self, listed: Option<&[SocketCounts]>, now: u64) {
         for port in self.ports.values_mut().filter(|_| self.is_fresh) {
-            port.holders.values_mut().chain([&mut port.debt]).for_each(Debt::write_off);
+            port.debt.write_off();
+            port.holders.write_off();
         }
         self.ports.retain(|_, port| port.closed.is_none_or(|closed| now - closed <= REMEMBERED));
         self.is_fresh = listed.is_some();
         let Some(listed) = listed else { return };
-        let mut earlier = BTreeMap::new();
-        for (&address, port) in &mut self.ports {
-            (port.closed, port.debt.gained) = (port.closed.or(Some(now)), 0);
-            port.holders.values_mut().for_each(|debt| debt.gained = 0);
-            earlier.insert(address, std::mem::take(&mut port.holders));
+        let drops = listed.iter().map(|socket| (socket.inode, socket.drops)).collect();
+        for port in self.ports.values_mut() {
+            port.closed = port.closed.or(Some(now));
+            port.debt.begin();
+            port.holders.begin(&drops, now);
         }
-        let before = self.drops.replace(listed.iter().map(|socket| (socket.inode, socket.drops)).collect());
+        let before = self.drops.replace(drops);
         let gain = |socket: &SocketCounts| {
             let last = before
                 .as_ref()
@@ -91,18 +77,16 @@ impl Sockets {
         // The last on each port names it, and a listener stands for its connections.
         listed.sort_by_key(|&(socket, gain)| (socket.is_listening, gain, socket.drops));
         for (socket, gain) in listed {
-            let address = (socket.netns_inode, socket.protocol, socket.port);
-            let port = self.ports.entry(address).or_default();
+            let port = self.ports.entry((socket.netns_inode, socket.protocol, socket.port)).or_default();
             let is_udp = socket.protocol == Protocol::Udp;
-            let gain = if is_udp || socket.is_listening { gain } else { 0 };
-            (port.owner, port.is_fixed) =
-                (socket.owner.clone(), socket.is_listening || (is_udp && socket.chose_its_port));
-            port.closed = None;
-            port.debt.gain(gain);
-            port.last_gain = if port.debt.gained > 0 { port.debt.gained } else { port.last_gain };
-            let carried = earlier.get(&address).and_then(|holders| holders.get(&socket.owner)).copied();
-            port.holders.entry(socket.owner.clone()).or_insert(carried.unwrap_or_default()).gain(gain);
+            (port.owner, port.closed) = (socket.owner.clone(), None);
+            port.is_fixed = socket.is_listening || (is_udp && socket.chose_its_port);
+            if is_udp || socket.is_listening {
+                port.debt.gain(gain);
+                port.holders.add(&socket.owner, socket.inode, gain);
+            }
         }
+        self.ports.values_mut().for_each(|port| port.holders.forget(now.saturating_sub(REMEMBERED)));
     }
 
     /// Notes drops that have been counted.
@@ -120,7 +104,7 @@ impl Sockets {
 
     /// Shares `buffers` among the ports whose counts are not known now, as those last grew.
     pub fn guess(&self, inode: u64, protocol: Protocol, buffers: u64) -> Vec<(u16, u64)> {
-        let weight = |port: &Port| if self.is_fresh && port.closed.is_none() { 0 } else { port.last_gain };
+        let weight = |port: &Port| if self.is_fresh && port.is_whole() { 0 } else { port.debt.last_gain };
         let weights = self.of(inode, protocol).map(|(_, port)| weight(port));
         self.by_port(inode, protocol, apportion(buffers, weights))
     }
@@ -131,7 +115,7 @@ impl Sockets {
 
     /// Whether a port's count is known as of this reading.
     pub fn has_answered(&self, address: Address) -> bool {
-        self.is_fresh && self.ports.get(&address).is_some_and(|port| port.closed.is_none())
+        self.is_fresh && self.ports.get(&address).is_some_and(Port::is_whole)
     }
 
     /// The sockets of a loss, each with its packets.
@@ -141,7 +125,9 @@ impl Sockets {
         let socket =
             |owner| Some(Socket { protocol: site.protocol?, port: is_fixed.then_some(site.port), owner });
         let owner = port.map(|port| port.owner.clone());
-        let shares = self.counting(site).map(|port| port.divide(amount.buffers)).unwrap_or_default();
+        let is_fresh = self.is_fresh;
+        let divide = |port: &mut Port| port.holders.divide(amount.buffers, is_fresh, &port.owner);
+        let shares = self.counting(site).map(divide).unwrap_or_default();
         if shares.is_empty() {
             return vec![(socket(owner), amount.packets)];
         }

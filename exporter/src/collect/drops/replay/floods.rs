@@ -261,6 +261,26 @@ fn a_closed_socket_keeps_its_losses_and_an_ephemeral_port_is_never_a_label() {
 }
 
 #[test]
+fn what_a_server_lost_just_before_its_restart_is_its_own_and_not_its_neighbours_on_the_port() {
+    for lost_since in [0, 1000] {
+        let (mut node, pod) = Node::flooded();
+        node.glimpse(node.at_port("SOCKET_RCVBUFF", &pod, 53), 50_000);
+        node.set_counters(100, [0, 600_000, 0]);
+        node.set_socket(&pod, DNS, 600_000);
+        node.read();
+        let sockets = node.reader.kernel.sockets.as_mut().unwrap();
+        (sockets[0].inode, sockets[0].drops) = (1, lost_since);
+        sockets.retain(|socket| socket.drops > 0);
+        node.set_socket(&pod, (Protocol::Udp, 53, "resolver"), 100);
+        node.glimpse(node.at_port("SOCKET_RCVBUFF", &pod, 53), 90_000);
+        node.set_counters(100, [0, 1_000_100 + u64::from(lost_since), 0]);
+        node.read();
+        let restarted = format!("udp 53 dnsmasq {}", 1_000_000 + lost_since);
+        assert_eq!(node.owners(), [&restarted, "udp 53 resolver 100"]);
+    }
+}
+
+#[test]
 fn past_the_limit_a_stack_has_its_own_labels_and_those_of_the_overflow_series() {
     let mut node = Node::traced();
     node.configure(|config| config.drops.max_series = crate::config::value::Count(20));
