@@ -1,15 +1,18 @@
 // Sockets that nobody reads, and floods for them:
-//   traffic deaf NAME udp|tcp|mptcp PORT     prints `port N`, and waits to be killed
-//   traffic forks|daemon NAME udp PORT       likewise, with a child and a grandchild named `fork`; a daemon's
-//                                            first process then closes the socket
+//   traffic deaf SHAPE NAME udp|tcp|mptcp ADDRESS PORT   prints `port N`, and waits to be killed. The shapes:
+//     plain     one thread
+//     threads   a second thread, named NAME-io
+//     forks     a child and a grandchild, named `fork`
+//     daemon    likewise, and the first process closes the socket
 //   traffic udp|syn ADDRESS PORT PACKETS     each SYN is sent once, from a port of its own
 //   traffic frames FROM TO PACKETS           from one interface to another's address, keeping CPU 0 meanwhile
-// build traffic: gcc -O2 -Wall -Werror -o $OUT $SRC
+// build traffic: gcc -O2 -Wall -Werror -pthread -o $OUT $SRC
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
 #include <linux/if_packet.h>
 #include <net/if.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,10 +32,26 @@ static int must(int result, const char *what)
 	return result;
 }
 
-static int deaf(const char *mode, const char *name, const char *protocol, int port)
+static struct sockaddr_in6 endpoint(const char *host, const char *port)
 {
-	struct sockaddr_in6 own = { .sin6_family = AF_INET6, .sin6_port = htons(port) };
-	int is_udp = !strcmp(protocol, "udp"), small = 1;
+	struct sockaddr_in6 parsed = { .sin6_family = AF_INET6, .sin6_port = htons(atoi(port)) };
+	char address[64];
+
+	snprintf(address, sizeof(address), "%s%s", strchr(host, ':') ? "" : "::ffff:", host);
+	if (inet_pton(AF_INET6, address, &parsed.sin6_addr) != 1)
+		exit(2);
+	return parsed;
+}
+
+static void *idle(void *unused)
+{
+	pause();
+	return NULL;
+}
+
+static int deaf(const char *shape, const char *name, const char *protocol, struct sockaddr_in6 own)
+{
+	int is_udp = !strcmp(protocol, "udp"), is_daemon = !strcmp(shape, "daemon"), small = 1;
 	int fd = must(socket(AF_INET6, is_udp ? SOCK_DGRAM : SOCK_STREAM, strcmp(protocol, "mptcp") ? 0 : MULTIPATH), "socket");
 	socklen_t size = sizeof(own);
 
@@ -41,12 +60,20 @@ static int deaf(const char *mode, const char *name, const char *protocol, int po
 	must(bind(fd, (void *)&own, size), "bind");
 	must(is_udp ? 0 : listen(fd, 0), "listen");
 	getsockname(fd, (void *)&own, &size);
-	if (strcmp(mode, "deaf") && !must(fork(), "fork")) {
+	if (!strcmp(shape, "threads")) {
+		char second[16];
+		pthread_t thread;
+
+		snprintf(second, sizeof(second), "%s-io", name);
+		errno = pthread_create(&thread, NULL, idle, NULL) ?: pthread_setname_np(thread, second);
+		must(-errno, "starting a thread");
+	}
+	if ((is_daemon || !strcmp(shape, "forks")) && !must(fork(), "fork")) {
 		prctl(PR_SET_NAME, "fork");
 		must(fork(), "fork");
 		return pause();
 	}
-	if (!strcmp(mode, "daemon"))
+	if (is_daemon)
 		close(fd);
 	printf("port %d\n", ntohs(own.sin6_port));
 	fflush(stdout);
@@ -104,18 +131,13 @@ static int frames(const char *from, const char *to, int left)
 
 int main(int argc, char **argv)
 {
-	struct sockaddr_in6 to = { .sin6_family = AF_INET6 };
-	char address[64];
-
+	if (argc == 7 && !strcmp(argv[1], "deaf"))
+		return deaf(argv[2], argv[3], argv[4], endpoint(argv[5], argv[6]));
 	if (argc != 5)
 		return 2;
-	if (!strcmp(argv[1], "deaf") || !strcmp(argv[1], "forks") || !strcmp(argv[1], "daemon"))
-		return deaf(argv[1], argv[2], argv[3], atoi(argv[4]));
 	if (!strcmp(argv[1], "frames"))
 		return frames(argv[2], argv[3], atoi(argv[4]));
-	snprintf(address, sizeof(address), "%s%s", strchr(argv[2], ':') ? "" : "::ffff:", argv[2]);
-	if (inet_pton(AF_INET6, address, &to.sin6_addr) != 1)
-		return 2;
-	to.sin6_port = htons(atoi(argv[3]));
+	struct sockaddr_in6 to = endpoint(argv[2], argv[3]);
+
 	return (strcmp(argv[1], "syn") ? datagrams : syns)(&to, atoi(argv[4]));
 }

@@ -94,7 +94,7 @@ fn with_a_target_the_command_shows_its_sockets_and_its_namespace_with_their_stac
 fn a_target_named_by_a_thread_has_its_own_losses_on_a_port_that_it_shares() {
     let pod = NetNamespace::create();
     let servers = [("pl-target", "127.0.0.1", 100), ("pl-other", "127.0.0.2", 300)];
-    let _running = servers.map(|(name, address, _)| deaf_at(&pod, name, "udp", address, 53));
+    let _running = servers.map(|(name, address, _)| deaf_as(&pod, ["threads", name, "udp", address], 53));
     let mut command = start_one_shot(&["drops", "--comm", "pl-target-io", "--by", "comm", "-o", "json"]);
     pod.enter(|| servers.map(|(_, address, packets)| flood("udp", address, 53, packets)));
     let result = command.stop(Signal::SIGINT).success().json();

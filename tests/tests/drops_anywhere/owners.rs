@@ -2,7 +2,7 @@
 
 use std::{net::TcpStream, thread, time::Duration};
 
-use pilotlight_tests::{Exporter, NetNamespace, Process, wait_until, workload};
+use pilotlight_tests::{Exporter, NetNamespace, wait_until};
 
 use super::traffic::*;
 
@@ -61,7 +61,10 @@ fn two_servers_on_one_port_each_have_their_own_losses() {
     let pod = NetNamespace::create();
     let servers = [("cache", "127.0.0.1", 100), ("resolver", "127.0.0.2", 300)];
     for (protocol, kind) in [("udp", "udp"), ("tcp", "syn")] {
-        let _running = servers.map(|(name, address, _)| deaf_at(&pod, name, protocol, address, 53));
+        let _running =
+            servers.map(|(name, address, _)| deaf_as(&pod, ["plain", name, protocol, address], 53));
+        let _accepted = (protocol == "tcp")
+            .then(|| pod.enter(|| servers.map(|(_, address, _)| TcpStream::connect((address, 53)).unwrap())));
         for _ in 0..2 {
             pod.enter(|| servers.map(|(_, address, packets)| flood(kind, address, 53, packets)));
             for (name, address, _) in servers {
@@ -92,11 +95,8 @@ fn an_ephemeral_port_is_no_label_but_one_that_was_asked_for_is_whatever_its_numb
 fn a_fork_is_never_named_while_its_parent_holds_the_socket_however_long_it_stays() {
     let exporter = by_default();
     let pod = NetNamespace::create();
-    let _servers = [("forks", "53"), ("daemon", "54")].map(|(mode, port)| {
-        let mut server = Process::spawn(pod.command(workload("traffic")).args([mode, "server", "udp", port]));
-        server.wait_for_stdout("port ");
-        server
-    });
+    let _servers = [("forks", 53), ("daemon", 54)]
+        .map(|(shape, port)| deaf_as(&pod, [shape, "server", "udp", "::"], port));
     // Long enough for a program that is given a socket to become its owner.
     thread::sleep(Duration::from_secs(3));
     for (port, comm) in [(53, "server"), (54, "fork")] {

@@ -29,38 +29,15 @@ pub fn by_default() -> Exporter {
 /// A process of that name which holds a small `udp`, `tcp` or `mptcp` socket and never reads it. With port
 /// 0 the kernel picks one. Returns the port too.
 pub fn deaf(namespace: &NetNamespace, name: &str, protocol: &str, port: u16) -> (Process, u16) {
-    let mut process = Process::spawn(namespace.command(workload("traffic")).args([
-        "deaf",
-        name,
-        protocol,
-        &port.to_string(),
-    ]));
-    let port = process.wait_for_stdout("port ").trim_start_matches("port ").trim().parse().unwrap();
-    (process, port)
+    deaf_as(namespace, ["plain", name, protocol, "::"], port)
 }
 
-/// Like [`deaf`], but bound to one IPv4 address, and with a second thread whose name ends in `-io`.
-pub fn deaf_at(namespace: &NetNamespace, name: &str, protocol: &str, address: &str, port: u16) -> Process {
-    const SERVER: &str = "
-import pathlib, socket, sys, threading
-name, protocol, address, port = sys.argv[1:]
-own = socket.socket(type=socket.SOCK_DGRAM if protocol == 'udp' else socket.SOCK_STREAM)
-own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-own.bind((address, int(port)))
-if protocol == 'tcp':
-    own.listen(0)
-    accepted = socket.create_connection(own.getsockname())
-thread = threading.Thread(target=threading.Event().wait)
-thread.start()
-pathlib.Path('/proc/self/comm').write_text(name)
-pathlib.Path(f'/proc/self/task/{thread.native_id}/comm').write_text(name + '-io')
-print('ready', flush=True)
-thread.join()
-";
-    let arguments = ["-c", SERVER, name, protocol, address, &port.to_string()];
-    let mut process = Process::spawn(namespace.command("python3").args(arguments));
-    process.wait_for_stdout("ready");
-    process
+/// The same, with any shape, name, protocol and address that `traffic deaf` takes.
+pub fn deaf_as(namespace: &NetNamespace, server: [&str; 4], port: u16) -> (Process, u16) {
+    let mut process =
+        Process::spawn(namespace.command(workload("traffic")).arg("deaf").args(server).arg(port.to_string()));
+    let port = process.wait_for_stdout("port ").trim_start_matches("port ").trim().parse().unwrap();
+    (process, port)
 }
 
 /// The kernel's count of the drops of the socket that is bound to an address, as `ss` reads it.

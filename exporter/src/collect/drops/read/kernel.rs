@@ -148,6 +148,7 @@ impl Queries for Kernel {
             ports.contains(&record.port) && connected.insert((record.netns_inode, record.port))
         };
         owners.sockets(|mut record| {
+            // The record knows of a process that began since the last look, and that look of other threads.
             record.is_target |= u8::from(self.targets.contains(&record.process));
             let is_connection = i32::from(record.protocol) == libc::IPPROTO_TCP && record.is_listening == 0;
             let has_room = found.len() < MAX_SOCKETS;

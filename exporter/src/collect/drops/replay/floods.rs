@@ -96,7 +96,7 @@ fn drops_that_the_counter_showed_before_the_tracepoint_did_are_counted_once() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 512, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     /// A reading takes the tracepoint, the counter and the sockets in turn, while drops go on.
     #[test]
