@@ -96,7 +96,11 @@ impl NativeUnwinder {
             let rule = site.as_ref().map(|site| &*site.rule);
             let (reader, is_code) =
                 (Reader { stack, missed: Cell::new(None) }, |at| process.mapping(at).is_some());
-            let step = rule.unwrap_or(&Rule::FramePointer).step(&mut registers, &reader, is_code);
+            let unknown = match frame {
+                Address::Jit(_) if !is_return_address => &Rule::Generated,
+                _ => &Rule::FramePointer,
+            };
+            let step = rule.unwrap_or(unknown).step(&mut registers, &reader, is_code);
             let failure = matches!(step, Step::Failed).then(|| reason(&frame, rule, &reader));
             frames.push(frame);
             if let Some(failure) = failure {

@@ -15,7 +15,9 @@ pub use self::{
         relocate,
     },
     epilogue::frame_from_code,
-    frames::{FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost},
+    frames::{
+        FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost, unfinished_frames,
+    },
     registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},
     syscalls::syscall_number,
 };

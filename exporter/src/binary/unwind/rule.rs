@@ -37,6 +37,8 @@ pub enum Rule {
     Guess(FrameLayout),
     /// Nothing is known but the frame-pointer convention.
     FramePointer,
+    /// The same for generated code that was interrupted, perhaps in its prologue.
+    Generated,
 }
 
 /// The outcome of applying a rule.
@@ -66,6 +68,10 @@ impl Rule {
                 .filter(plausible)
                 .or_else(|| follow_frame_pointer(registers, memory).filter(plausible)),
             Self::FramePointer => follow_frame_pointer(registers, memory).filter(plausible),
+            Self::Generated => follow_frame_pointer(registers, memory).filter(plausible).or_else(|| {
+                let frames = arch::unfinished_frames(&registers.0);
+                frames.filter_map(|layout| restore(&layout, registers, memory)).find(plausible)
+            }),
         };
         match caller {
             Some(caller) if (caller.get(SP), caller.get(IP)) != (registers.get(SP), registers.get(IP)) => {
