@@ -24,6 +24,13 @@ fn await_samples(exporter: &Exporter, query: &str, expected: impl Fn(&FoldedStac
     })
 }
 
+/// Waits until the kernel's symbols have been read. An idle guest gives only a sample or two a second.
+#[track_caller]
+fn await_first_samples(exporter: &Exporter) {
+    let _busy = shell("while :; do :; done");
+    await_samples(exporter, "", |_| true);
+}
+
 #[test]
 fn the_default_config_profiles_every_process_and_leaves_idle_time_out() {
     assert_in_guest();
@@ -49,7 +56,7 @@ fn the_default_config_profiles_every_process_and_leaves_idle_time_out() {
 fn receive_work_is_kept_on_idle_cpus_not_billed_to_tasks_and_named_in_a_late_module() {
     assert_in_guest();
     let exporter = Exporter::start(SAMPLING_ONLY);
-    await_samples(&exporter, "", |_| true);
+    await_first_samples(&exporter);
     let namespace = NetNamespace::create();
     // Each packet to the loopback is steered to the second CPU, which is idle, and meets 400 rules there.
     let rules = "ip saddr 10.9.8.7 counter\n".repeat(400);
@@ -76,7 +83,7 @@ fn receive_work_is_kept_on_idle_cpus_not_billed_to_tasks_and_named_in_a_late_mod
 fn a_bpf_program_that_is_loaded_later_is_named() {
     assert_in_guest();
     let exporter = Exporter::start(SAMPLING_ONLY);
-    await_samples(&exporter, "", |_| true);
+    await_first_samples(&exporter);
     let _filtered = Process::spawn(&mut Command::new(workload("bpf_spinner")));
     await_samples(&exporter, "", |stack| {
         stack.leaf().starts_with("bpf_prog_") && stack.leaf().ends_with("_spinner_[k]")
