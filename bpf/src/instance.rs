@@ -3,20 +3,22 @@
 use std::{
     collections::HashMap,
     fs,
+    io::{BufReader, Read},
     mem::MaybeUninit,
     ops::{Deref, DerefMut},
     os::fd::{AsFd, AsRawFd, RawFd},
     ptr::NonNull,
+    slice,
 };
 
 use anyhow::Result;
 use libbpf_rs::{
-    MapCore, MapFlags, MapHandle, MapType, Object, OpenObject, PrintLevel,
+    Iter, Link, MapCore, MapFlags, MapHandle, MapType, Object, OpenObject, PrintLevel,
     libbpf_sys::bpf_map_create_opts,
     skel::{OpenSkel, SkelBuilder},
 };
 
-use crate::Shared;
+use crate::{Shared, arch::PAGE_BYTES};
 
 /// A skeleton together with the storage that it borrows. Dropping it unloads the object.
 pub struct Instance<S> {
@@ -95,6 +97,26 @@ pub(crate) fn create_map(kind: MapType, name: &str, key: u32, value: u32, entrie
 /// Puts `map` in an array of one map. The kernel returns once no program uses the former one.
 pub(crate) fn put_map(slot: &impl MapCore, map: impl AsFd) -> Result<()> {
     Ok(slot.update(&[0; 4], &map.as_fd().as_raw_fd().to_ne_bytes(), MapFlags::ANY)?)
+}
+
+/// Runs an iterator program from the start, and reads what it writes.
+pub(crate) fn iterate(link: &Link) -> Result<BufReader<Iter>> {
+    // As large as the kernel's own buffer, so that each read ends with a whole record.
+    Ok(BufReader::with_capacity(8 * PAGE_BYTES, Iter::new(link)?))
+}
+
+/// The next record of an iterator's output; `None` at its end.
+///
+/// # Safety
+/// Any bytes must be a valid `T`.
+pub(crate) unsafe fn read_record<T>(from: &mut impl Read, bytes: usize) -> Option<T> {
+    let mut record = MaybeUninit::<T>::zeroed();
+    // SAFETY: the slice lies within the record, which is initialised; the caller vouches for the rest.
+    unsafe {
+        from.read_exact(slice::from_raw_parts_mut(record.as_mut_ptr().cast(), bytes.min(size_of::<T>())))
+            .ok()?;
+        Some(record.assume_init())
+    }
 }
 
 /// The kernel memory of an object's own maps, as the kernel reports it.

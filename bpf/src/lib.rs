@@ -11,6 +11,7 @@ macro_rules! skeleton {
     };
 }
 
+pub mod accounts;
 pub mod allocator;
 pub mod arch;
 pub mod drops;
@@ -21,12 +22,14 @@ pub mod kernel;
 pub mod lines;
 pub mod mapped;
 pub mod napi;
+pub mod offcpu;
 mod perf;
 pub mod probe;
 pub mod process_log;
 pub mod raw_sample;
 pub mod realtime;
 pub mod resolver;
+mod ring;
 pub mod sampler;
 pub mod shared;
 pub mod stack_ring;

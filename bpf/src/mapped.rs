@@ -67,3 +67,9 @@ impl Drop for Mapped {
         unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }
+
+/// A global variable of a program that is running.
+pub(crate) fn read_global(word: &u64) -> u64 {
+    // SAFETY: the reference is valid; the read is volatile because the program writes the word.
+    unsafe { ptr::read_volatile(word) }
+}

@@ -1,6 +1,6 @@
 //! A stack as the kernel hands it over: registers, return addresses and bytes, not yet unwound.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::VecDeque};
 
 use crate::arch::PAGE_BYTES;
 
@@ -100,6 +100,13 @@ impl UserStack<'_> {
         }
     }
 
+    /// Takes a copy that was made later, from the start of the first page. It may be shorter than was meant.
+    pub fn set_pages(&mut self, pages: Vec<u8>) {
+        let end = (self.start & !(PAGE_BYTES as u64 - 1)) + pages.len() as u64;
+        self.is_whole &= end >= self.end;
+        (self.end, self.pages) = (end, pages.into());
+    }
+
     /// The word at `address`, if it was copied or lies on the frame-pointer chain.
     pub fn word(&self, address: u64) -> Option<u64> {
         if address >= self.start && address.saturating_add(8) <= self.end {
@@ -124,4 +131,21 @@ pub trait SampleQueue {
 
     /// Gives up the oldest sample.
     fn advance(&mut self);
+}
+
+impl SampleQueue for VecDeque<RawSample<'static>> {
+    fn peek(&self) -> Option<RawSample<'_>> {
+        let sample = self.front()?;
+        let user = sample.user.as_ref().map(|user| UserStack {
+            registers: Cow::Borrowed(&user.registers),
+            pages: Cow::Borrowed(&user.pages),
+            chain: Cow::Borrowed(&user.chain),
+            ..*user
+        });
+        Some(RawSample { kernel: Cow::Borrowed(&sample.kernel), user, ..*sample })
+    }
+
+    fn advance(&mut self) {
+        self.pop_front();
+    }
 }

@@ -9,7 +9,9 @@ use std::{
 use anyhow::{Context, Result};
 use libbpf_rs::{Link, MapCore, MapFlags, OpenObject, skel::Skel};
 
-use crate::{Instance, instance::put_map, kernel, stack_ring::StackRing, targets::TargetSet};
+use crate::{
+    Instance, instance::put_map, kernel, mapped::read_global, stack_ring::StackRing, targets::TargetSet,
+};
 
 skeleton!("shared");
 use skel::types::settings;
@@ -89,9 +91,7 @@ impl Shared {
 
     /// Children of target processes that could not be listed.
     pub fn targets_lost(&self) -> u64 {
-        let Some(globals) = self.instance.maps.bss_data.as_deref() else { return 0 };
-        // SAFETY: the reference is valid; the read is volatile because the program writes the word.
-        unsafe { std::ptr::read_volatile(&globals.targets_lost) }
+        self.instance.maps.bss_data.as_deref().map_or(0, |globals| read_global(&globals.targets_lost))
     }
 
     /// Sets the most of a user stack to copy: whole pages, up to 256 KiB.

@@ -3,6 +3,7 @@
 //! Helpers panic with the cause rather than return errors, and everything they start is
 //! stopped when its owner is dropped.
 
+mod cgroup;
 mod exporter;
 mod folded;
 mod guest;
@@ -15,6 +16,7 @@ mod prometheus;
 mod wait;
 pub mod workloads;
 
+pub use cgroup::Cgroup;
 pub use exporter::{Exporter, pilotlight, run_pilotlight, start_one_shot};
 pub use folded::{Folded, FoldedStack};
 pub use guest::{GuestKernel, assert_in_guest, guest_kernel};

@@ -9,6 +9,8 @@
 #define USER_ADDRESS_BITS 47
 /* What a return adds to the stack pointer that the function was entered with. */
 #define RETURN_POP_BYTES 8
+/* It is met in the interrupt that the kernel raises for its deferred work. */
+#define IRQ_WORK_TRACEPOINT "irq_work_entry"
 /* In thread_info.status. */
 #define TS_COMPAT 0x2
 
@@ -38,6 +40,7 @@ struct task_struct___arch {
 #define thread_pointer(task) ((task)->thread.fsbase)
 #define regs_in_user_mode(regs) (((regs)->cs & 3) != 0)
 #define regs_stack_pointer(regs) ((regs)->sp)
+#define regs_instruction_pointer(regs) ((regs)->ip)
 #define regs_frame_pointer(regs) ((regs)->bp)
 /* In a task that has just trapped. */
 #define regs_breakpoint_address(regs) ((regs)->ip - 1)

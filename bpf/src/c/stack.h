@@ -140,40 +140,35 @@ __noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied
 	return 0;
 }
 
-/* The end of the stack that `sp` is on, or ~0 if that cannot be told. */
-static __always_inline u64 stack_top(struct task_struct *task, const struct pt_regs *user, u64 sp)
+/* The end of the stack that `sp` is on, or ~0 if that cannot be told. `bounds` may be a goroutine's. */
+static __always_inline u64 stack_top(struct task_struct *task, const u64 bounds[2], u64 sp)
 {
 	/* The main thread's frames end below its arguments and environment, which are never read. */
 	u64 main_top = task->mm->start_stack;
 	/* glibc and musl put a thread's own data just above its stack. */
 	u64 thread_top = thread_pointer(task);
-	/* A goroutine starts with the bounds of its stack. */
-	u64 bounds[2] = {};
 
 	if (main_top - sp < MAX_STACK_SPAN)
 		return main_top;
 	if (sp - main_top < MAX_STACK_SPAN)
 		return sp;
-	if (may_be_user_pointer(regs_goroutine(user)))
-		bpf_probe_read_user(bounds, sizeof(bounds), (void *)regs_goroutine(user));
 	if (bounds[0] <= sp && sp < bounds[1] && bounds[1] - bounds[0] < MAX_STACK_SPAN &&
 	    may_be_user_pointer(bounds[0]) && may_be_user_pointer(bounds[1]))
 		return bounds[1];
 	return thread_top - sp < MAX_STACK_SPAN ? thread_top : ~0ULL;
 }
 
-/* Finds the used part of the running task's user stack. */
-__noinline int find_user_span(struct user_span *span)
+/* Finds the used part of a task's user stack. */
+static __always_inline void find_span_of(struct task_struct *task, const struct settings *settings,
+					 const u64 bounds[2], struct user_span *span)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct settings *settings = get_settings();
 	struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
 
 	/* Kernel threads have no user side; io_uring's workers have one that never ran. */
-	if (!span || !settings || !task->mm || !regs_stack_pointer(user))
-		return 0;
+	if (!task->mm || !regs_stack_pointer(user))
+		return;
 	u64 sp = regs_stack_pointer(user);
-	u64 top = stack_top(task, user, sp);
+	u64 top = stack_top(task, bounds, sp);
 
 	span->start = sp - RED_ZONE_BYTES;
 	span->end = (span->start & ~(PAGE_BYTES - 1)) + settings->stack_bytes;
@@ -183,16 +178,29 @@ __noinline int find_user_span(struct user_span *span)
 		span->end = top;
 		span->flags |= STACK_IS_WHOLE;
 	}
-	return 0;
 }
 
-__noinline int describe_current(struct stack_record *record)
+/* The same for the running task. */
+__noinline int find_user_span(struct user_span *span)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct settings *settings = get_settings();
+	struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
+	/* A goroutine starts with the bounds of its stack. */
+	u64 bounds[2] = {};
 
-	if (!record || !settings)
+	if (!span || !settings || !task->mm)
 		return 0;
+	if (task->mm->start_stack - regs_stack_pointer(user) >= MAX_STACK_SPAN &&
+	    may_be_user_pointer(regs_goroutine(user)))
+		bpf_probe_read_user(bounds, sizeof(bounds), (void *)regs_goroutine(user));
+	find_span_of(task, settings, bounds, span);
+	return 0;
+}
+
+static __always_inline void describe_task(struct stack_record *record, struct task_struct *task,
+					  const struct settings *settings)
+{
 	record->time = bpf_ktime_get_ns();
 	record->cgroup = task_cgroup_id(settings, task);
 	record->pid = task_pid(settings, task);
@@ -204,6 +212,14 @@ __noinline int describe_current(struct stack_record *record)
 			      (void *)bpf_task_pt_regs(task));
 	if (BPF_CORE_READ_BITFIELD_PROBED(task, in_execve))
 		record->flags |= STACK_IN_EXEC;
+}
+
+__noinline int describe_current(struct stack_record *record)
+{
+	struct settings *settings = get_settings();
+
+	if (record && settings)
+		describe_task(record, bpf_get_current_task_btf(), settings);
 	return 0;
 }
 

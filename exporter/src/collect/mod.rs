@@ -3,10 +3,12 @@
 pub mod breakpoints;
 pub mod budget;
 pub mod cpu;
+pub mod delays;
 pub mod drops;
 pub mod events;
 pub mod hazards;
 pub mod lines;
+pub mod offcpu;
 pub mod probes;
 mod published;
 pub mod stacks;
@@ -30,6 +32,8 @@ use crate::{
 pub const ALL: &[Registration] = &[
     register::<targets::Targets>(),
     register::<cpu::Cpu>(),
+    register::<offcpu::OffCpu>(),
+    register::<delays::Delays>(),
     register::<probes::Probes>(),
     register::<drops::Drops>(),
     register::<events::Events>(),
@@ -45,6 +49,7 @@ pub struct Context {
     pub recorder: Arc<Recorder>,
     pub breakpoints: breakpoints::Breakpoints,
     pub receiving: probes::receiving::Receiving,
+    pub waiters: offcpu::Waiters,
 }
 
 /// A config, and what follows from it.

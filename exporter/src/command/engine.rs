@@ -19,6 +19,7 @@ use crate::{
         Context, Prepared, Registration, Running, Settings, Status,
         breakpoints::Breakpoints,
         budget::Budget,
+        offcpu::Waiters,
         probes::receiving::Receiving,
         stacks::{self, Stacks},
     },
@@ -87,6 +88,7 @@ impl Engine {
             recorder: recorder.clone(),
             breakpoints: Breakpoints::default(),
             receiving: Receiving::default(),
+            waiters: Waiters::default(),
         });
         let engine = Self {
             collectors: collectors

@@ -14,6 +14,7 @@ mod oneshot;
 mod profile;
 mod serve;
 mod targets;
+mod tasks;
 mod tethered;
 
 use std::{fmt, process::ExitCode};
@@ -54,6 +55,8 @@ enum Command {
     Lines(lines::Args),
     /// Count kernel tracepoints
     Events(events::Args),
+    /// Show the CPU time, delays and storage I/O of each process or pod
+    Tasks(tasks::Args),
     /// Print the JSON schema of the config
     Schema,
     /// Print the completion script for a shell
@@ -86,7 +89,8 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Drops(args) => drops::run(args),
-        Command::Profile(profile::Kind::Cpu(args)) => profile::run(args),
+        Command::Profile(kind) => profile::run(kind),
+        Command::Tasks(args) => tasks::run(args),
         Command::Latency(args) => latency::run(args),
         Command::Lines(args) => lines::run(args),
         Command::Events(args) => events::run(args),

@@ -22,7 +22,7 @@ use super::{
     serve::Args,
 };
 use crate::{
-    collect::{self, Settings, Status},
+    collect::{self, Settings, Status, offcpu},
     model::{Labels, Metrics, Profile, ProfileKind, vitals},
     net::{Net, Node},
     record::History,
@@ -206,6 +206,16 @@ impl Node for Exporter {
 
     fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile> {
         self.engine.context.recorder.capture(kind, duration)
+    }
+
+    fn watch_process(&self, kind: ProfileKind, pid: u32) -> Result<Box<dyn Send>, String> {
+        if kind != offcpu::PROFILE {
+            return Err(format!(
+                "only /debug/pprof/{} takes pid; select by comm or pod",
+                offcpu::PROFILE.route
+            ));
+        }
+        Ok(Box::new(offcpu::watch_process(&self.engine.context, pid).map_err(|error| format!("{error:#}"))?))
     }
 
     fn is_ready(&self) -> bool {

@@ -1,43 +1,80 @@
-//! `pilotlight profile cpu`.
+//! `pilotlight profile cpu` and `pilotlight profile offcpu`.
 
 use std::{
     env,
     io::{IsTerminal, stdout},
     path::{Path, PathBuf},
     str::FromStr,
+    time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use clap::builder::PossibleValuesParser;
 
 use super::{
-    Usage,
+    Usage, log,
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
     binary::Elf,
-    collect::cpu,
-    config::value::Count,
+    collect::{
+        Collector, cpu,
+        offcpu::{self, OffCpu},
+    },
+    config::{
+        self, Config,
+        value::{Count, Span},
+    },
     export::{columns, columns::Column, flamegraph, folded, pprof, report},
-    model::{Frame, Module, ModuleKind, Profile, ProfileBuilder, Sample, Stack, text::did_you_mean},
+    model::{
+        Frame, Module, ModuleKind, Profile, ProfileBuilder, ProfileKind, Sample, Stack, Window,
+        text::did_you_mean,
+    },
 };
+
+/// The stacks of the waits that still last may need large symbol tables.
+const LAST_STACKS: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub enum Kind {
     /// Sample CPU stacks
-    Cpu(Args),
+    Cpu(CpuArgs),
+    /// Take the stacks of threads that wait, weighted by how long they do
+    Offcpu(OffCpuArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CpuArgs {
+    /// Samples a second on each CPU
+    #[arg(long, short = 'F', value_name = "HZ", default_value = "99")]
+    frequency: Count<1, 10_000>,
+    #[command(flatten)]
+    common: Args,
+}
+
+#[derive(clap::Args)]
+pub struct OffCpuArgs {
+    /// Leave out shorter waits
+    #[arg(long, value_name = "TIME", default_value = "1ms")]
+    min: Span,
+    /// Keep only the waits in these states
+    #[arg(long, value_name = "STATES", value_delimiter = ',', value_parser = PossibleValuesParser::new(offcpu::STATES))]
+    state: Vec<String>,
+    /// Whether to keep the sleep of threads that have nothing to do [default: true with a target, else false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    idle: Option<bool>,
+    #[command(flatten)]
+    common: Args,
+}
+
+#[derive(clap::Args)]
+struct Args {
     /// Kernel frames only
     #[arg(short = 'K', long = "kernel-stack", conflicts_with = "user")]
     kernel: bool,
     /// User frames only
     #[arg(short = 'U', long = "user-stack")]
     user: bool,
-    /// Samples a second on each CPU
-    #[arg(long, short = 'F', value_name = "HZ", default_value = "99")]
-    frequency: Count<1, 10_000>,
     /// columns, columns=NAME,..., json, folded, pprof, svg or report
     #[arg(long, short, value_name = "FORMAT", default_value = "columns")]
     output: Format,
@@ -90,53 +127,111 @@ impl FromStr for Format {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
-    if args.output == Format::Pprof && stdout().is_terminal() {
-        return Err(Usage("-o pprof is binary; send it to a file, as in > cpu.pb.gz".into()).into());
-    }
-    let servers: Vec<_> =
-        env::var("DEBUGINFOD_URLS").unwrap_or_default().split_whitespace().map(String::from).collect();
-    if args.debuginfod && servers.is_empty() {
-        return Err(Usage("--debuginfod needs the servers' URLs in DEBUGINFOD_URLS".into()).into());
-    }
-    let mut run = Run::start(&args.run, |config| {
-        (config.cpu.enabled, config.cpu.frequency) = (true, args.frequency);
-        config.cpu.debug_dirs.clone_from(&args.debug_dir);
-        config.cpu.debuginfod = if args.debuginfod { servers } else { Vec::new() };
-    })?;
-    run.wait(&format!("sampling CPU stacks at {} Hz", args.frequency.0))?;
-    let window = run.finish()?;
-
-    let in_binary = module_filter(args.binary.as_deref());
-    let sampled = window.profile(cpu::PROFILE).map_or(&[][..], |profile| &profile.samples);
-    let kept =
-        sampled.iter().filter(|sample| sample.stack.frames().iter().any(|frame| in_binary(&frame.module)));
-    let samples = kept.filter_map(|sample| args.narrow(sample)).collect::<ProfileBuilder>().into_samples();
-    match (samples.is_empty(), sampled.is_empty(), run.target_flags()) {
-        (false, ..) => {}
-        (_, false, _) => tracing::warn!("no sample had the frames that -K, -U or --binary asks for"),
-        (_, _, "") => tracing::warn!("no samples: the target used next to no CPU time"),
-        (_, _, flags) => tracing::warn!("no samples: nothing that matched {flags} used the CPU"),
-    }
-    let period = 1_000_000_000 / u64::from(args.frequency.0);
-    let profile = Profile { kind: cpu::PROFILE, start: window.start, end: window.end, period, samples };
-    let targets = &run.settings.config.targets;
-    let in_kubernetes = env::var_os("KUBERNETES_SERVICE_HOST").is_some()
-        || !(targets.pods.is_empty() && targets.namespaces.is_empty())
-        || sampled.iter().any(|sample| !sample.labels.get("pod").is_empty());
-    match &args.output {
-        Format::Columns(chosen) => {
-            print(columns::table(&profile, chosen.as_deref().unwrap_or(Column::defaults(in_kubernetes))))
-        }
-        Format::Json => print(columns::json(&profile)),
-        Format::Folded => print(folded::encode(&profile)),
-        Format::Pprof => print(pprof::encode(&profile)),
-        Format::Svg => print(flamegraph::svg(&profile, "CPU time", run.settings.plan.largest_answer)?),
-        Format::Report => print(report::encode(&profile, &in_binary)),
+pub fn run(kind: Kind) -> Result<()> {
+    match kind {
+        Kind::Cpu(args) => cpu(&args),
+        Kind::Offcpu(args) => off_cpu(&args),
     }
 }
 
+fn cpu(&CpuArgs { frequency, ref common }: &CpuArgs) -> Result<()> {
+    let mut run = common.start(|config| (config.cpu.enabled, config.cpu.frequency) = (true, frequency))?;
+    run.wait(&format!("sampling CPU stacks at {} Hz", frequency.0))?;
+    let profile = profile_of(run.finish()?, cpu::PROFILE, 1_000_000_000 / u64::from(frequency.0));
+    match (profile.samples.is_empty(), run.target_flags()) {
+        (false, _) => {}
+        (_, "") => tracing::warn!("no samples: the target used next to no CPU time"),
+        (_, flags) => tracing::warn!("no samples: nothing that matched {flags} used the CPU"),
+    }
+    common.show(&run, profile, "CPU time")
+}
+
+fn off_cpu(args: &OffCpuArgs) -> Result<()> {
+    let section = config::offcpu::OffCpu { enabled: true, min: args.min };
+    section.validate().map_err(|invalid| Usage(format!("--min: {}", invalid.problem)))?;
+    let mut run = args.common.start(|config| config.offcpu = section)?;
+    let mut waits = OffCpu::new(run.context.clone());
+    waits.commit(run.settings.clone());
+    waits.failure().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;
+    run.wait(&format!("timing waits of {} or more", args.min))?;
+    waits.finish(LAST_STACKS);
+    for (reason, count) in waits.lost().into_iter().filter(|(_, count)| *count > 0) {
+        tracing::warn!("{count} waits were lost ({})", reason.replace('_', " "));
+    }
+
+    let mut profile = profile_of(run.finish()?, offcpu::PROFILE, 1);
+    profile.samples.retain(|sample| {
+        args.state.is_empty() || args.state.iter().any(|state| state == sample.labels.get("state"))
+    });
+    let keeps_idle = args.idle.unwrap_or(!run.settings.config.targets.is_empty());
+    let idle =
+        profile.samples.extract_if(.., |sample| !keeps_idle && !sample.labels.get("idle").is_empty()).count();
+    if idle > 0 && args.idle.is_none() {
+        log::notice(format_args!(
+            "{idle} stacks of threads that had nothing to do are left out; --idle keeps them"
+        ));
+    }
+    if profile.samples.is_empty() {
+        tracing::warn!("no waits of {} or more were seen", args.min);
+    }
+    args.common.show(&run, profile, "Off-CPU time")
+}
+
+fn profile_of(window: Window, kind: ProfileKind, period: u64) -> Profile {
+    let samples = window
+        .profiles
+        .into_iter()
+        .filter(|profile| profile.kind == kind)
+        .flat_map(|profile| profile.samples);
+    Profile { kind, start: window.start, end: window.end, period, samples: samples.collect() }
+}
+
 impl Args {
+    fn start(&self, adjust: impl FnOnce(&mut Config)) -> Result<Run> {
+        if self.output == Format::Pprof && stdout().is_terminal() {
+            return Err(Usage("-o pprof is binary; send it to a file, as in > cpu.pb.gz".into()).into());
+        }
+        let servers: Vec<_> =
+            env::var("DEBUGINFOD_URLS").unwrap_or_default().split_whitespace().map(String::from).collect();
+        if self.debuginfod && servers.is_empty() {
+            return Err(Usage("--debuginfod needs the servers' URLs in DEBUGINFOD_URLS".into()).into());
+        }
+        Run::start(&self.run, |config| {
+            config.cpu.debug_dirs.clone_from(&self.debug_dir);
+            config.cpu.debuginfod = if self.debuginfod { servers } else { Vec::new() };
+            adjust(config);
+        })
+    }
+
+    fn show(&self, run: &Run, all: Profile, title: &str) -> Result<()> {
+        let in_binary = module_filter(self.binary.as_deref());
+        let kept = all
+            .samples
+            .iter()
+            .filter(|sample| sample.stack.frames().iter().any(|frame| in_binary(&frame.module)));
+        let samples =
+            kept.filter_map(|sample| self.narrow(sample)).collect::<ProfileBuilder>().into_samples();
+        if samples.is_empty() && !all.samples.is_empty() {
+            tracing::warn!("no sample had the frames that -K, -U or --binary asks for");
+        }
+        let targets = &run.settings.config.targets;
+        let in_kubernetes = env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+            || !(targets.pods.is_empty() && targets.namespaces.is_empty())
+            || all.samples.iter().any(|sample| !sample.labels.get("pod").is_empty());
+        let profile = Profile { samples, ..all };
+        match &self.output {
+            Format::Columns(chosen) => {
+                let defaults = Column::defaults(in_kubernetes, profile.kind);
+                print(columns::table(&profile, chosen.as_deref().unwrap_or(&defaults)))
+            }
+            Format::Json => print(columns::json(&profile)),
+            Format::Folded => print(folded::encode(&profile)),
+            Format::Pprof => print(pprof::encode(&profile)),
+            Format::Svg => print(flamegraph::svg(&profile, title, run.settings.plan.largest_answer)?),
+            Format::Report => print(report::encode(&profile, &in_binary)),
+        }
+    }
+
     /// The frames that `-K` or `-U` leave; `None` if there are none.
     fn narrow(&self, sample: &Sample) -> Option<Sample> {
         let wanted = |frame: &Frame| if frame.is_kernel() { !self.user } else { !self.kernel };

@@ -1,10 +1,12 @@
 //! YAML into validated types.
 
 pub mod cpu;
+pub mod delays;
 pub mod drops;
 pub mod events;
 pub mod export;
 pub mod limits;
+pub mod offcpu;
 pub mod plan;
 pub mod probes;
 mod schema;
@@ -42,6 +44,8 @@ pub struct Config {
     pub node: Option<String>,
     pub targets: targets::Targets,
     pub cpu: cpu::Cpu,
+    pub offcpu: offcpu::OffCpu,
+    pub delays: delays::Delays,
     pub drops: drops::Drops,
     /// Whether the built-in `net_rx_action` probe runs.
     pub default_probes: bool,
@@ -66,6 +70,8 @@ impl Default for Config {
             node: None,
             targets: Default::default(),
             cpu: Default::default(),
+            offcpu: Default::default(),
+            delays: Default::default(),
             drops: Default::default(),
             default_probes: true,
             presets: Vec::new(),
@@ -144,6 +150,7 @@ impl Config {
         }
         self.targets.validate()?;
         self.cpu.validate()?;
+        self.offcpu.validate()?;
         self.drops.validate()?;
         self.limits.validate()?;
         probes::validate(self)?;

@@ -20,6 +20,8 @@ pub struct Plan {
     pub probe_maps: usize,
     /// The most for the CPU sampler's rings, in bytes.
     pub sample_rings: usize,
+    /// The most for a table of threads, such as those whose waits are timed, in bytes.
+    pub thread_table: usize,
     /// The most for the answers that one class of HTTP clients has yet to read, in bytes.
     pub unsent_answers: usize,
     /// The most for one answer, in bytes.
@@ -35,6 +37,8 @@ pub struct Plan {
     pub probe_series: usize,
     /// The series of each entry of `events`.
     pub event_series: usize,
+    /// The containers and units whose delays have series, three each.
+    pub delayed_workloads: usize,
     /// The series of dropped packets, which have a limit of their own.
     pub drop_series: usize,
     /// The series of sockets that lose packets.
@@ -74,6 +78,7 @@ impl Plan {
             set_aside: FIXED_BYTES + if has_uprobes { probe_planning } else { 0 },
             probe_maps: memory / 8 * 3,
             sample_rings: memory / 8,
+            thread_table: memory / 32,
             unsent_answers: memory / 16,
             largest_answer: memory / 4,
             request_bodies: memory / 8,
@@ -82,6 +87,7 @@ impl Plan {
             probe_planning,
             probe_series: series * 3 / 4,
             event_series: series / 5 / config.events.len().max(1),
+            delayed_workloads: series / 20,
             drop_series,
             socket_series: drop_series / 2,
             interface_series: 1000,

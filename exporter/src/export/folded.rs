@@ -2,7 +2,7 @@
 
 use std::{cmp::Ordering, fmt::Write, sync::Arc};
 
-use crate::model::{Measure, Profile, Sample};
+use crate::model::{Profile, Sample};
 
 /// The profile's stacks with their counts, sorted; elapsed time counts in nanoseconds. Kernel frames
 /// end in `_[k]`.
@@ -14,9 +14,7 @@ pub fn encode(profile: &Profile) -> String {
 pub fn lines(profile: &Profile) -> impl Iterator<Item = String> {
     let mut samples: Vec<&Sample> = profile.samples.iter().collect();
     samples.sort_unstable_by(|left, right| order(left, right));
-    let weight = |sample: &&Sample| {
-        if profile.kind.measure == Measure::ElapsedTime { sample.value } else { sample.count }
-    };
+    let weight = |sample: &&Sample| profile.weight_of(sample);
     let stacks = samples.chunk_by(|left, right| order(left, right).is_eq());
     let counted: Vec<_> = stacks.map(|same| (same[0], same.iter().map(weight).sum())).collect();
     counted.into_iter().map(|(sample, count)| line(path(sample, 0), count))

@@ -170,7 +170,7 @@ fn nanoseconds(seconds: f64) -> Option<u64> {
 }
 
 /// Three digits and a unit.
-fn duration(seconds: f64) -> String {
+pub(super) fn duration(seconds: f64) -> String {
     let units = [(1e9, "ns"), (1e6, "us"), (1e3, "ms")];
     let (factor, unit) = units.into_iter().find(|(factor, _)| seconds * factor < 999.5).unwrap_or((1.0, "s"));
     let value = seconds * factor;

@@ -15,6 +15,7 @@ pub mod querier;
 pub mod report;
 pub mod selector;
 mod table;
+pub mod tasks;
 #[cfg(test)]
 pub mod tests;
 pub mod time;

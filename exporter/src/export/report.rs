@@ -6,7 +6,8 @@ use std::{
     fmt::Write,
 };
 
-use crate::model::{Module, Profile};
+use super::latency::duration;
+use crate::model::{Measure, Module, Profile};
 
 /// Functions that are in less than this share of the samples are left out.
 const LEAST_SHARE: f64 = 0.005;
@@ -25,6 +26,8 @@ struct Counts {
 
 #[derive(Default)]
 struct Totals<'a> {
+    /// Whether all that is counted is nanoseconds, and not samples.
+    is_time: bool,
     samples: u64,
     binaries: BTreeMap<&'a str, Counts>,
     functions: BTreeMap<Function<'a>, Counts>,
@@ -54,21 +57,23 @@ fn label((path, function): Function<'_>) -> String {
 
 /// The report, with the binaries and functions of the modules that `shown` accepts.
 pub fn encode(profile: &Profile, shown: &dyn Fn(&Module) -> bool) -> String {
-    let mut totals = Totals::default();
+    let mut totals = Totals { is_time: profile.kind.measure == Measure::ElapsedTime, ..Totals::default() };
     for sample in &profile.samples {
         let functions = sample.stack.functions_from_root();
         let functions: Vec<_> = functions
             .map(|(frame, line)| ((&*frame.module.path, &*line.function), shown(&frame.module)))
             .collect();
         let binaries: Vec<_> = functions.iter().map(|((path, _), shown)| (*path, *shown)).collect();
-        totals.samples += sample.count;
-        count(&mut totals.binaries, &binaries, sample.count);
-        count(&mut totals.functions, &functions, sample.count);
+        totals.samples += profile.weight_of(sample);
+        count(&mut totals.binaries, &binaries, profile.weight_of(sample));
+        count(&mut totals.functions, &functions, profile.weight_of(sample));
         for call in functions.windows(2).map(|pair| (pair[0].0, pair[1].0)).collect::<BTreeSet<_>>() {
-            *totals.calls.entry(call).or_default() += sample.count;
+            *totals.calls.entry(call).or_default() += profile.weight_of(sample);
         }
     }
-    let mut text = format!("{} samples in {:.1} s\n", totals.samples, profile.duration().as_secs_f64());
+    let unit = if totals.is_time { "of waiting" } else { "samples" };
+    let mut text =
+        format!("{} {unit} in {:.1} s\n", totals.amount(totals.samples), profile.duration().as_secs_f64());
     // Writing to a string cannot fail.
     let _ = totals.write(&mut text);
     text
@@ -76,7 +81,8 @@ pub fn encode(profile: &Profile, shown: &dyn Fn(&Module) -> bool) -> String {
 
 impl Totals<'_> {
     fn write(&self, out: &mut String) -> std::fmt::Result {
-        let heading = format!("{:>8} {:>7} {:>7}", "SAMPLES", "SELF", "TOTAL");
+        let heading =
+            format!("{:>8} {:>7} {:>7}", if self.is_time { "TIME" } else { "SAMPLES" }, "SELF", "TOTAL");
         writeln!(out, "\n{heading}  BINARY")?;
         for (path, counts) in hottest_first(&self.binaries) {
             writeln!(out, "{}  {path}", self.row(counts))?;
@@ -131,7 +137,16 @@ impl Totals<'_> {
     }
 
     fn row(&self, counts: Counts) -> String {
-        format!("{:>8} {:>7} {:>7}", counts.own, self.percent(counts.own), self.percent(counts.total))
+        format!(
+            "{:>8} {:>7} {:>7}",
+            self.amount(counts.own),
+            self.percent(counts.own),
+            self.percent(counts.total)
+        )
+    }
+
+    fn amount(&self, samples: u64) -> String {
+        if self.is_time { duration(samples as f64 / 1e9) } else { samples.to_string() }
     }
 
     fn percent(&self, samples: u64) -> String {

@@ -38,7 +38,8 @@ impl Labels {
 
     /// What stands for a stack's labels past their limit: those that have few values.
     pub fn folded(&self) -> Self {
-        let kept = ["node", "context", "probe", "event", "reason", "class", "direction", "stage"];
+        let kept =
+            ["node", "context", "probe", "event", "reason", "class", "direction", "stage", "state", "idle"];
         let kept = self.iter().filter(|(name, _)| kept.contains(name));
         kept.chain([("comm", "other"), ("service_name", "other"), ("overflow", "true")]).collect()
     }

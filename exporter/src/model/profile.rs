@@ -61,6 +61,11 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// What a sample weighs in a list or a flame graph: its nanoseconds if those were measured, else its count.
+    pub fn weight_of(&self, sample: &Sample) -> u64 {
+        if self.kind.measure == Measure::ElapsedTime { sample.value } else { sample.count }
+    }
+
     /// The time covered.
     pub fn duration(&self) -> Duration {
         self.duration_from(self.start)

@@ -38,6 +38,9 @@ pub trait Node: Send + Sync + 'static {
     fn history(&self) -> &Arc<History>;
     /// The stacks of exactly the next `duration`. Dropping the receiver cancels it.
     fn capture(&self, kind: ProfileKind, duration: Duration) -> oneshot::Receiver<Profile>;
+    /// Takes one process's stacks of this kind, with the label `pid`, while the result lives. Both this and
+    /// dropping the result block.
+    fn watch_process(&self, kind: ProfileKind, pid: u32) -> Result<Box<dyn Send>, String>;
     /// Whether the collectors have started.
     fn is_ready(&self) -> bool;
     /// What is wrong with each thread that has died or stopped making progress.

@@ -66,8 +66,8 @@ impl Capture {
     }
 
     pub fn offer(&mut self, entry: &Entry) {
-        if self.span.contains(&entry.time) && entry.kind == self.tally.kind {
-            self.tally.add(entry);
+        if entry.kind == self.tally.kind {
+            self.tally.add(entry, &self.span);
         }
     }
 

@@ -12,5 +12,5 @@ mod timer;
 
 pub use history::{Cursor, History, Snapshot};
 pub use recorder::{Contributor, Recorder, Settings};
-pub use tally::Entry;
+pub use tally::{Entry, Extent};
 pub use timer::WindowTimer;

@@ -69,15 +69,17 @@ impl Schedule {
         }
     }
 
-    /// Adds a stack to the window of its time; if that is closed already, to the oldest that is not.
+    /// Adds a stack to the windows of its time. What belongs in a closed one goes to the oldest that is not.
     pub fn add(&mut self, entry: &Entry) {
-        let index = self.index_at(entry.time);
-        let tallies = &mut self.open[index].tallies;
-        let place = tallies.iter().position(|tally| tally.kind == entry.kind).unwrap_or_else(|| {
-            tallies.push(Tally::new(entry.kind));
-            tallies.len() - 1
-        });
-        tallies[place].add(entry);
+        for index in self.index_at(entry.start())..=self.index_at(entry.time) {
+            let span = index.checked_sub(1).map_or(0, |before| self.open[before].end)..self.open[index].end;
+            let tallies = &mut self.open[index].tallies;
+            let place = tallies.iter().position(|tally| tally.kind == entry.kind).unwrap_or_else(|| {
+                tallies.push(Tally::new(entry.kind));
+                tallies.len() - 1
+            });
+            tallies[place].add(entry, &span);
+        }
     }
 
     /// Ends the current window at `now`. Those that follow have the new length.
@@ -105,7 +107,8 @@ impl Schedule {
             start = end - length;
         }
         self.start = (at, end);
-        let profiles = tallies.into_iter().map(|tally| tally.finish(start, end)).collect();
+        let profiles = tallies.into_iter().map(|tally| tally.finish(start, end));
+        let profiles = profiles.filter(|profile| !profile.samples.is_empty()).collect();
         Some((Window { start, end, profiles, latencies, increases }, counted))
     }
 

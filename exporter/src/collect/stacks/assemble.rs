@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use pilotlight_bpf::raw_sample::{Context, Origin};
 
 use super::{
-    Occurrence, Options, Parts, State, Trigger,
+    Named, Occurrence, Options, Parts, State, Trigger,
     counts::Loss,
     labels::Labeller,
     recent::RecentSamples,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{Clock, Frame, Labels, Line, Pooled, Sample, Stack},
-    record::{Entry, Recorder},
+    record::{Entry, Extent, Recorder},
     symbols::{Failures, Sources, Symbolizer},
     unwind::{Batch, Truncation, Unwound},
 };
@@ -120,7 +120,7 @@ impl Assembler {
         let (mut origin, is_sample) = (unwound.origin, matches!(source.trigger, Trigger::Timer(_)));
         let softirq_loop =
             frames.iter().position(|frame| frame.is_kernel() && SOFTIRQ_LOOPS.contains(&name(frame)));
-        if !self.knows_context && softirq_loop.is_some() {
+        if !self.knows_context && softirq_loop.is_some() && source.trigger != Trigger::Wait {
             origin.context = Context::Softirq;
         }
         let is_kernel = frames.iter().all(|frame| frame.is_kernel());
@@ -137,20 +137,24 @@ impl Assembler {
             frames.truncate(index + 1);
             truncation = None;
         }
-        if !is_sample {
-            self.trim_hook(&mut frames, labels.get("probe"));
+        match source.trigger {
+            Trigger::Timer(_) => {}
+            Trigger::Wait => trim_switch(&mut frames),
+            Trigger::Return | Trigger::Event => self.trim_hook(&mut frames, labels.get("probe")),
         }
         frames.extend(truncation.map(|_| self.recorder.frames.marker(Frame::TRUNCATED)));
         let stack = self.recorder.share_stack(Stack(frames.into()), || self.symbolizer.forget_frames());
 
-        let (value, inside) = match source.trigger {
+        let (value, extent) = match source.trigger {
             Trigger::Timer(period) => {
                 self.recent.push(&origin, &stack);
                 self.period = period.as_nanos() as u64;
-                (self.period, Vec::new())
+                (self.period, Extent::Moment)
             }
-            Trigger::Return => (origin.weight.saturating_mul(origin.duration), self.recent.within(&origin)),
-            Trigger::Event => (origin.weight, Vec::new()),
+            Trigger::Return => {
+                (origin.weight.saturating_mul(origin.duration), Extent::Call(self.recent.within(&origin)))
+            }
+            Trigger::Event | Trigger::Wait => (origin.weight, Extent::Moment),
         };
         let wants_tasks_only = self.options.is_filtered && self.options.settings.one_shot;
         if is_sample && wants_tasks_only && origin.context != Context::Task {
@@ -160,12 +164,13 @@ impl Assembler {
         match source.route {
             Route::Profile(kind, _) => {
                 let sample = Sample { stack, labels, count: origin.weight, value };
-                self.recorder.add(&Entry { kind, time: origin.time, sample, inside, period: self.period });
+                self.recorder.add(&Entry { kind, time: origin.time, sample, extent, period: self.period });
             }
             Route::Pool(ref find) => {
                 let context = labels.get("context").to_owned();
                 find(origin.detail).add(Pooled { stack, context, weight: origin.weight });
             }
+            Route::Owner(ref receive) => receive(Named { origin: &origin, stack, labels }),
         }
     }
 
@@ -194,6 +199,12 @@ impl Assembler {
             frames.insert(0, frame);
         }
     }
+}
+
+/// Takes off the leaf all that ran once the thread had its CPU back: the switch, and the interrupt that took the stack.
+fn trim_switch(frames: &mut Vec<Arc<Frame>>) {
+    let is_switch = |frame: &Arc<Frame>| frame.is_kernel() && name(frame) == "__schedule";
+    frames.drain(..frames.iter().position(is_switch).map_or(0, |index| index + 1));
 }
 
 fn name(frame: &Frame) -> &str {

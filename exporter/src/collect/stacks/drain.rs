@@ -1,6 +1,7 @@
 //! The first thread: copies stacks and process records out of the rings. It waits for nothing else.
 
 use std::{
+    collections::VecDeque,
     mem,
     sync::{Arc, Weak, atomic::Ordering::Relaxed, mpsc::Sender},
 };
@@ -30,6 +31,7 @@ const RECORD_BYTES: usize = 192;
 pub(super) enum Request {
     /// Read a ring for as long as somebody holds the token.
     Read(StackRing, Weak<()>),
+    Take(Vec<RawSample<'static>>),
     /// Open a CPU's log anew.
     Reopen(u32),
     Stop,
@@ -55,6 +57,7 @@ pub(super) struct Drain {
     mailbox: Arc<Mailbox>,
     logs: ProcessLogs,
     rings: Vec<(StackRing, Weak<()>)>,
+    submitted: VecDeque<RawSample<'static>>,
     follow_cpus_at: u64,
     has_gap: bool,
     stop_at: Option<u64>,
@@ -71,6 +74,7 @@ impl Drain {
             mailbox,
             logs,
             rings: Vec::new(),
+            submitted: VecDeque::new(),
             follow_cpus_at: 0,
             has_gap: false,
             stop_at: None,
@@ -118,6 +122,7 @@ impl Drain {
                     self.mailbox.wakeups.watch(&ring);
                     self.rings.push((ring, wanted));
                 }
+                Request::Take(samples) => self.submitted.extend(samples),
                 Request::Reopen(cpu) => {
                     self.logs.close(cpu);
                     self.follow_cpus_at = 0;
@@ -132,8 +137,8 @@ impl Drain {
         let share = self.state.options.lock().shares.raw_queue;
         let room = share.checked_sub(self.state.raw_bytes.load(Relaxed))?;
         let changes = self.logs.take();
-        let (samples, until) =
-            take_in_order(self.rings.iter_mut().map(|(ring, _)| ring).collect(), now, room);
+        let rings = self.rings.iter_mut().map(|(ring, _)| ring as &mut dyn SampleQueue);
+        let (samples, until) = take_in_order(rings.chain([&mut self.submitted as _]).collect(), now, room);
         let other_bytes = (1 + changes.len()) * RECORD_BYTES;
         self.state
             .raw_bytes
@@ -146,7 +151,7 @@ impl Drain {
 /// Copies the samples up to `until` out of the queues, in order of time, and says up to when they are complete:
 /// it stops after the one that fills `room`.
 pub(super) fn take_in_order(
-    mut queues: Vec<&mut impl SampleQueue>,
+    mut queues: Vec<&mut (impl SampleQueue + ?Sized)>,
     until: u64,
     room: usize,
 ) -> (Vec<RawSample<'static>>, u64) {

@@ -26,7 +26,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
-use pilotlight_bpf::{Shared, stack_ring::StackRing, wakeups::Wakeups};
+use pilotlight_bpf::{Shared, raw_sample::RawSample, stack_ring::StackRing, wakeups::Wakeups};
 
 use self::{
     assemble::Assembler,
@@ -36,7 +36,7 @@ use self::{
 };
 pub use self::{
     shortcomings::shortcomings,
-    sources::{Describe, FindPool, Occurrence, Source, Trigger},
+    sources::{Describe, FindPool, Named, Occurrence, Receive, Source, Trigger},
 };
 use super::Settings;
 use crate::{
@@ -196,6 +196,16 @@ impl Stacks {
     /// Routes the stacks of a BPF program into pools, from which [`crate::model::Counted`] draws.
     pub fn register_pooled(&self, find: FindPool) -> Source {
         self.state.sources.register(Trigger::Event, Route::Pool(find))
+    }
+
+    /// Hands the stacks of waits back to whoever has taken them.
+    pub fn register_waits(&self, receive: Receive) -> Source {
+        self.state.sources.register(Trigger::Wait, Route::Owner(receive))
+    }
+
+    /// Takes stacks that came through no ring, in order of time. The caller bounds what is on its way.
+    pub fn submit(&self, samples: Vec<RawSample<'static>>) {
+        self.mailbox.post(Request::Take(samples));
     }
 
     /// Reads one more ring.

@@ -9,9 +9,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use pilotlight_bpf::raw_sample::Origin;
 use rustc_hash::FxHashMap;
 
-use crate::model::{Labels, ProfileKind, StackPool};
+use crate::model::{Labels, ProfileKind, Stack, StackPool};
 
 /// What makes a program take a stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum Trigger {
     Timer(Duration),
     /// The return of a call. The stack stands for the call's duration.
     Return,
+    /// The end of a wait, or a look at one in progress.
+    Wait,
     /// Any other hook. The stack stands for a number of occurrences.
     Event,
 }
@@ -38,10 +41,21 @@ pub type Describe = Box<dyn Fn(&Occurrence, &mut Labels) + Send + Sync>;
 /// The pool for a stack, by its `detail`. The source counts its occurrences itself, and labels them.
 pub type FindPool = Box<dyn Fn([u64; 3]) -> Arc<StackPool> + Send + Sync>;
 
+/// A stack with its names, and the labels of its task.
+pub struct Named<'a> {
+    pub origin: &'a Origin,
+    pub stack: Stack,
+    pub labels: Arc<Labels>,
+}
+
+/// Takes the stacks of a source that records them itself.
+pub type Receive = Box<dyn Fn(Named<'_>) + Send + Sync>;
+
 /// Where a source's stacks go.
 pub(super) enum Route {
     Profile(ProfileKind, Option<Describe>),
     Pool(FindPool),
+    Owner(Receive),
 }
 
 /// A registered source of stacks. Once it is dropped, only those that it has sent already are kept.

@@ -55,6 +55,12 @@ impl Hierarchy {
         root.join(path.trim_start_matches('/'))
     }
 
+    /// A file of a cgroup. With cgroup v1 it lies under `v1_mount`, where the cgroup has the same path.
+    pub fn file(&self, v1_mount: &str, path: &str, name: &str) -> PathBuf {
+        let root = self.mount_point.join(self.controller.map_or("", |_| v1_mount));
+        root.join(path.trim_start_matches('/')).join(name)
+    }
+
     /// Every cgroup's id and path, parents first. The root's path is empty.
     pub fn walk(&self) -> Vec<(u64, String)> {
         let Ok(root) = fs::metadata(self.directory("")) else {

@@ -91,6 +91,12 @@ impl Index {
         ids
     }
 
+    /// The id, path and workload of each existing cgroup.
+    pub fn existing(&mut self, now: Instant) -> Vec<(u64, Box<str>, Arc<Workload>)> {
+        let ids = self.select(now, |_, _| true).into_iter();
+        ids.map(|id| (id, self.entries[&id].path.clone(), self.entries[&id].workload.clone())).collect()
+    }
+
     /// The cgroup that holds a process, given its path in `/proc/PID/cgroup`. That path is
     /// relative to our cgroup namespace, so only its end is certain.
     pub fn find_process(&mut self, pid: u32, path: &str, now: Instant) -> Option<u64> {

@@ -7,6 +7,7 @@ mod naming;
 mod node_files;
 pub mod path;
 mod runtime;
+mod stalls;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ use self::index::Index;
 use self::naming::{Resolver, SHORT_ID};
 use self::node_files::NodeFiles;
 use self::path::CgroupPath;
+pub use self::stalls::Stalls;
 use super::Host;
 use crate::{config::targets::Targets, model::Workload};
 
@@ -73,6 +75,12 @@ impl Workloads {
         let path = self.hierarchy.path_in(&memberships);
         let id = path.and_then(|path| self.index.lock().find_process(pid, path, Instant::now()));
         id.map_or_else(|| self.nowhere.clone(), |id| self.of_cgroup(id))
+    }
+
+    /// What the kernel has counted for each cgroup of the workloads that `wanted` accepts.
+    pub fn stalls(&self, wanted: impl Fn(&Workload) -> bool) -> Vec<(u64, Arc<Workload>, Stalls)> {
+        let all = self.index.lock().existing(Instant::now());
+        stalls::read(&self.hierarchy, &all, wanted)
     }
 
     /// The cgroups that a path names now: `/sys/fs/cgroup/...`, or a path within the hierarchy.

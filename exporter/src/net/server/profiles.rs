@@ -7,6 +7,7 @@ use std::{
 
 use hyper::StatusCode;
 use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
 
 use super::{
     Server,
@@ -34,6 +35,8 @@ struct Wish {
     format: Format,
     seconds: Option<Duration>,
     range: Option<Range>,
+    /// The processes that it names.
+    pids: Vec<u32>,
     selector: Selector,
 }
 
@@ -48,8 +51,11 @@ impl Wish {
             }
         };
         let (seconds, range) = (query.seconds("seconds")?, query.range(now)?);
+        let pid =
+            |text: &String| text.parse().map_err(|_| Refusal::bad_request(format!("pid={text:?} is no PID")));
+        let pids = query.peek("pid").iter().map(pid).collect::<Result<_, _>>()?;
         let selector = query.into_selector(&["seconds", "format"], |name| view.is_common_label(name))?;
-        Ok(Self { format, seconds, range, selector })
+        Ok(Self { format, seconds, range, pids, selector })
     }
 }
 
@@ -63,7 +69,7 @@ pub async fn answer(
     let (own, now) = (server.clone(), SystemTime::now());
     // The selector is compiled again when its turn has come, so that no waiting request holds one.
     let wish = move |view: &View| Wish::of(query(), view, now);
-    let (seconds, range) = wish(&server.view).map(|wish| (wish.seconds, wish.range))?;
+    let (seconds, range, pids) = wish(&server.view).map(|wish| (wish.seconds, wish.range, wish.pids))?;
     match (seconds, range) {
         (Some(_), Some(_)) => Err(Refusal::bad_request("give either seconds, or a range of the past")),
         (None, Some(range)) => {
@@ -87,6 +93,7 @@ pub async fn answer(
                     "too many profiles are being taken at once; try again, or read the past with since=",
                 )
             })?;
+            let _watched = watch(server, kind, pids).await?;
             let captured = server.node.capture(kind, duration).await;
             let stopping = |_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "pilotlight is stopping");
             let profile = Mutex::new(captured.map_err(stopping)?);
@@ -98,6 +105,30 @@ pub async fn answer(
             server.queries.run(work).await
         }
     }
+}
+
+/// Processes that are profiled for one request. Letting go of them blocks.
+struct Watched(Vec<Box<dyn Send>>);
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            let processes = std::mem::take(&mut self.0);
+            spawn_blocking(move || drop(processes));
+        }
+    }
+}
+
+async fn watch(server: &Arc<Server>, kind: ProfileKind, pids: Vec<u32>) -> Result<Option<Watched>, Refusal> {
+    if pids.is_empty() {
+        return Ok(None);
+    }
+    let node = server.node.clone();
+    let watch = move || {
+        pids.into_iter().map(|pid| node.watch_process(kind, pid)).collect::<Result<_, _>>().map(Watched)
+    };
+    let watched = spawn_blocking(watch).await.map_err(|error| Refusal::internal(error.to_string()))?;
+    watched.map(Some).map_err(Refusal::bad_request)
 }
 
 impl Server {

@@ -13,7 +13,7 @@ use crate::{config::value::Span, export::selector::Selector, model::text::did_yo
 /// Those of every route.
 const PARAMETERS: [&str; 4] = ["since", "from", "until", "selector"];
 /// The labels that samples have without any config.
-const LABELS: [&str; 20] = [
+const LABELS: [&str; 23] = [
     "service_name",
     "node",
     "namespace",
@@ -34,6 +34,9 @@ const LABELS: [&str; 20] = [
     "protocol",
     "port",
     "overflow",
+    "state",
+    "idle",
+    "pid",
 ];
 /// Far enough ahead to mean "no end", near enough to do sums with.
 const LAST_UNIX_SECOND: f64 = 1e11;
@@ -69,6 +72,11 @@ impl Query {
     /// A parameter that may be repeated.
     pub fn take_all(&mut self, name: &str) -> Vec<String> {
         self.0.remove(name).unwrap_or_default()
+    }
+
+    /// The values of a parameter, which stays unread.
+    pub fn peek(&self, name: &str) -> &[String] {
+        self.0.get(name).map_or(&[], Vec::as_slice)
     }
 
     pub fn first_unread(&self) -> Option<&str> {

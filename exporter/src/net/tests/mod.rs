@@ -49,6 +49,10 @@ impl Node for TestNode {
         &self.history
     }
 
+    fn watch_process(&self, _: ProfileKind, pid: u32) -> Result<Box<dyn Send>, String> {
+        Err(format!("no process has the PID {pid}"))
+    }
+
     fn capture(&self, _: ProfileKind, _: Duration) -> oneshot::Receiver<Profile> {
         let (sender, receiver) = oneshot::channel();
         self.captures.lock().push(sender);

@@ -15,10 +15,7 @@ use std::{
 };
 
 use flate2::read::GzDecoder;
-use pilotlight_bpf::{
-    process_log::Change,
-    raw_sample::{RawSample, SampleQueue},
-};
+use pilotlight_bpf::{process_log::Change, raw_sample::RawSample};
 use tempfile::TempDir;
 
 use self::recording::Recording;
@@ -41,20 +38,6 @@ const ROOMY: record::Settings = record::Settings {
     bytes: 32 << 20,
     label_sets: 1000,
 };
-
-/// What one CPU has sampled.
-#[derive(Default)]
-struct Queue(VecDeque<RawSample<'static>>);
-
-impl SampleQueue for Queue {
-    fn peek(&self) -> Option<RawSample<'_>> {
-        self.0.front().cloned()
-    }
-
-    fn advance(&mut self) {
-        self.0.pop_front();
-    }
-}
 
 /// A node on which the recorded processes have ended, and the pipeline that is to see them run.
 struct Replay {
@@ -138,9 +121,9 @@ impl Replay {
     /// Moves the clock to `until`, makes one pass over the queues, and closes the windows that are due.
     fn play_until(&mut self, until: u64) {
         self.clock.advance(Duration::from_nanos(until - self.clock.now()));
-        let mut queues = [Queue::default(), Queue::default()];
+        let mut queues = [VecDeque::new(), VecDeque::new()];
         for (index, sample) in self.samples.extract_if(.., |sample| sample.origin.time <= until).enumerate() {
-            queues[index / 3 % 2].0.push_back(sample);
+            queues[index / 3 % 2].push_back(sample);
         }
         let changes = self.changes.extract_if(.., |(time, _)| *time <= until).collect();
         let (samples, _) = take_in_order(queues.iter_mut().collect(), until, usize::MAX);

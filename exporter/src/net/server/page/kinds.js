@@ -14,6 +14,7 @@ import { count, cpus, duration } from "./format.js";
  * @type {Record<string, [title: string, none: string]>} */
 const WORDING = {
   profile: ["CPU", "No CPU samples here: the targets were idle, or the filters match nothing."],
+  offcpu: ["Waiting", "No waits here. They are recorded with offcpu: {enabled: true}."],
   slow: ["Slow calls", "No slow calls here. A probe keeps the stack of each call that takes longer than its slow: setting."],
   drops: ["Drops", "No stacks of dropped packets here."],
   events: ["Events", "No stacks of events here. They are kept for the entries under events: that have stacks: true."],

@@ -18,6 +18,7 @@ import { currentView, go, linkTo } from "./view.js";
 const RECENT_SECONDS = [60, 300, 900, 3600];
 const REFRESH_MILLISECONDS = 10_000;
 const FIRST_WINDOW_MILLISECONDS = 1000;
+const WITHOUT_IDLE = '{idle!="true"}';
 
 /** @type {Shown | null} */
 let shown = null;
@@ -160,8 +161,14 @@ async function share() {
   setTimeout(() => (byId("share").textContent = "Copy link"), 3000);
 }
 
+/** Idle threads would bury the other waits, so they are filtered out unless there is a filter already. @param {string} type */
+function showType(type) {
+  const own = currentView().selector.replace(WITHOUT_IDLE, "");
+  go({ type, zoom: [], selector: own || (type === "offcpu" ? WITHOUT_IDLE : "") });
+}
+
 for (const [type, { title }] of Object.entries(TYPES)) {
-  byId("types").appendChild(html("button", { type: "button", value: type }, title)).onclick = () => go({ type, zoom: [] });
+  byId("types").appendChild(html("button", { type: "button", value: type }, title)).onclick = () => showType(type);
 }
 field("range").onchange = () => go({ last: Number(field("range").value), range: null });
 field("pod").onchange = () => go({ pod: field("pod").value, zoom: [] });
