@@ -5,9 +5,11 @@ mod waits_anywhere;
 use std::{fs, process::Command};
 
 use pilotlight_tests::{
-    Cgroup, Exporter, Process, Signal, Undo, assert_in_guest, eventually, sh, start_one_shot,
+    Cgroup, Exporter, Process, Signal, Undo, assert_in_guest, eventually, sh, start_one_shot, wait_until,
 };
 use waits_anywhere::rig::*;
+
+const IO_WAIT: &str = "pilotlight_io_wait_seconds_total";
 
 #[test]
 fn with_no_target_a_sleeping_machine_is_left_out_and_a_deadlock_is_not() {
@@ -46,26 +48,37 @@ fn with_delay_accounting_tasks_and_the_metric_have_the_kernels_io_wait() {
     let _undo = Undo::shell("sysctl -qw kernel.task_delayacct=0");
     sh("sysctl -qw kernel.task_delayacct=1");
     let (cgroup, exporter) = (Cgroup::create(), Exporter::start(""));
-    let mut waits = Waits::start(3.0, &["sync_file", "read_disk"]);
+    let mut waits = Waits::start(600.0, &["sync_file", "read_disk"]);
     cgroup.add(waits.process.pid());
     let mut tasks = start_one_shot(&["tasks", "-o", "json", "--by", "pod", "--pid", &waits.pid()]);
-    let asleep: f64 = waits.run().values().map(|job| job.asleep).sum();
+    waits.begin();
+    let in_stat = || waits.sum_over_threads("stat", 41) / 100.0;
+    wait_until("two seconds of I/O wait", || in_stat() > 2.0);
+    waits.halt();
     let finished = tasks.stop(Signal::SIGINT).success();
     let row = &finished.json()["tasks"][0];
-    let io_wait = row["io_wait_ns"].as_f64().unwrap() / 1e9;
-    // A wait for the journal's thread is no wait for I/O to the kernel.
-    assert!(
-        row["unit"] == *cgroup.unit && (0.3 * asleep..1.05 * asleep).contains(&io_wait),
-        "{asleep}: {row}"
-    );
-    assert!(!finished.stderr.contains("task_delayacct"), "{}", finished.stderr);
-
-    // The threads are gone by now, so this can only come from the cgroup's pressure.
-    let pressure = fs::read_to_string(format!("/sys/fs/cgroup/{}/io.pressure", cgroup.unit)).unwrap();
-    let some: f64 = pressure.lines().next().unwrap().rsplit('=').next().unwrap().parse().unwrap();
-    let counted = exporter.metrics().value("pilotlight_io_wait_seconds_total", &[("unit", &cgroup.unit)]);
-    assert_near("I/O wait", counted, some / 1e6, 0.02 * counted);
+    assert!(row["unit"] == *cgroup.unit && !finished.stderr.contains("task_delayacct"), "{row}");
+    assert_near("tasks", row["io_wait_ns"].as_f64().unwrap() / 1e9, in_stat(), 0.02 * in_stat());
+    let counted = exporter.metrics().value(IO_WAIT, &[("unit", &cgroup.unit)]);
+    assert_near("the metric", counted, in_stat(), 0.02 * in_stat());
     drop(waits);
+}
+
+#[test]
+fn without_it_and_for_processes_that_have_ended_the_metric_has_the_cgroups_pressure() {
+    assert_in_guest();
+    let (cgroup, exporter) = (Cgroup::create(), Exporter::start(""));
+    let mut waits = Waits::start(2.0, &["sync_file"]);
+    cgroup.add(waits.process.pid());
+    waits.run();
+    drop(waits);
+    let metrics = exporter.metrics();
+    for (name, file) in [(IO_WAIT, "io.pressure"), (RUNQUEUE, "cpu.pressure")] {
+        let pressure = fs::read_to_string(format!("/sys/fs/cgroup/{}/{file}", cgroup.unit)).unwrap();
+        let some = pressure.lines().next().unwrap().rsplit('=').next().unwrap().parse::<f64>().unwrap() / 1e6;
+        assert!(some > 0.0);
+        assert_near(file, metrics.value(name, &[("unit", &cgroup.unit)]), some, 0.02 * some);
+    }
 }
 
 #[test]

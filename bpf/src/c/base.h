@@ -41,5 +41,14 @@ enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE };
 
 #include "arch.h"
 
+/* A pointer as a plain number, which may be added to, and which a global function may take. */
+static __always_inline u64 address_of(const void *pointer)
+{
+	u64 address = 0;
+
+	bpf_probe_read_kernel(&address, sizeof(address), &pointer);
+	return address;
+}
+
 /* The helpers that read kernel memory are open to GPL-compatible programs only. */
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -79,6 +79,11 @@ __noinline int read_key_part(struct key_part *part, const struct field *field, u
 	}
 	if (field->kind == FIELD_CGROUP) {
 		*(u64 *)part = task_cgroup_id(settings, bpf_get_current_task_btf());
+	} else if (field->kind == FIELD_BYTES) {
+		u64 bytes = field->size;
+
+		barrier_var(bytes);
+		bpf_probe_read_kernel(part->bytes, bytes < KEY_BYTES ? bytes : KEY_BYTES, (void *)(record + field->offset));
 	} else if (locate_text(&text, field, record)) {
 		u64 bytes = text.limit + 1;
 
@@ -139,14 +144,9 @@ static __always_inline struct activity *count_call(void)
 	return state;
 }
 
-/* A pointer as a plain number, which a global function may take. */
-static __always_inline u64 address_of(const void *pointer)
+static __always_inline u64 address_if_read(const void *record)
 {
-	u64 address = 0;
-
-	if (filter_fields || key_count)
-		bpf_probe_read_kernel(&address, sizeof(address), &pointer);
-	return address;
+	return filter_fields || key_count ? address_of(record) : 0;
 }
 
 static __always_inline void on_event(void *ctx, struct activity *state, u32 event, u64 record)
@@ -179,7 +179,7 @@ static __always_inline void on_event(void *ctx, struct activity *state, u32 even
 SEC("tracepoint")
 int on_record(void *ctx)
 {
-	on_event(ctx, count_call(), bpf_get_attach_cookie(ctx), address_of(ctx));
+	on_event(ctx, count_call(), bpf_get_attach_cookie(ctx), address_if_read(ctx));
 	/* Returning 0 would hide the event from every other user of perf. */
 	return 1;
 }
@@ -209,7 +209,7 @@ int on_syscall_entry(u64 *arguments)
 		return 0;
 	if (filter_fields || key_count)
 		regs_read_syscall_arguments(record.values, arguments[0]);
-	on_event(arguments, state, event - 1, address_of(&record));
+	on_event(arguments, state, event - 1, address_if_read(&record));
 	return 0;
 }
 
@@ -225,6 +225,6 @@ int on_syscall_exit(u64 *arguments)
 	struct syscall_record record = { .number = number, .values = { arguments[1] } };
 
 	if (event)
-		on_event(arguments, state, event - 1, address_of(&record));
+		on_event(arguments, state, event - 1, address_if_read(&record));
 	return 0;
 }

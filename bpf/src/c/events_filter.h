@@ -16,6 +16,9 @@ enum field_kind {
 	FIELD_CPU,
 	FIELD_TID,
 	FIELD_CGROUP,
+	/* An array in the record, and what a pointer into the running process leads to. */
+	FIELD_BYTES,
+	FIELD_USER_BYTES,
 	/* The rest are text. */
 	FIELD_COMM,
 	FIELD_CHARS,

@@ -16,7 +16,7 @@ static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 	u64 *running = mark_running(ctx);
 
 	if (running) {
-		begin_call(&key, address_of(ctx));
+		begin_call(&key, argument_count ? address_of(ctx) : 0);
 		*running = 0;
 		return 0;
 	}

@@ -301,13 +301,3 @@ static __noinline void leave_call(void *ctx, struct call_key *key, u64 site, u64
 	if (end_call(key, site, returns_to, &cause) && slow_nanoseconds && is_still_wanted())
 		send_stack(ctx, &cause, !in_user_code);
 }
-
-/* Through memory, the context becomes a plain number that may be added to. */
-static __always_inline u64 address_of(void *ctx)
-{
-	u64 address = 0;
-
-	if (argument_count)
-		bpf_probe_read_kernel(&address, sizeof(address), &ctx);
-	return address;
-}

@@ -1,7 +1,8 @@
 //! Counts tracepoints.
 
-mod perf;
+pub(crate) mod perf;
 mod rule;
+pub mod trace;
 mod tracefs;
 
 use std::os::fd::OwnedFd;

@@ -13,11 +13,11 @@ use perf_event_open_sys::{
 
 /// A trace event that is registered with perf. It is never enabled, so perf itself records nothing;
 /// a program that is linked to it runs all the same, on every CPU.
-pub(super) struct Anchor(OwnedFd);
+pub(crate) struct Anchor(OwnedFd);
 
 impl Anchor {
     /// The tracepoint that tracefs gives this id.
-    pub(super) fn tracepoint(id: u64) -> io::Result<Self> {
+    pub(crate) fn tracepoint(id: u64) -> io::Result<Self> {
         let size = size_of::<perf_event_attr>() as u32;
         let mut attributes =
             perf_event_attr { size, type_: PERF_TYPE_TRACEPOINT, config: id, ..Default::default() };
@@ -28,7 +28,7 @@ impl Anchor {
     }
 
     /// Runs a program at the event until the returned descriptor is closed.
-    pub(super) fn link(&self, program: &impl AsFd, cookie: u64) -> io::Result<OwnedFd> {
+    pub(crate) fn link(&self, program: &impl AsFd, cookie: u64) -> io::Result<OwnedFd> {
         let mut options =
             bpf_link_create_opts { sz: size_of::<bpf_link_create_opts>() as _, ..Default::default() };
         options.__bindgen_anon_1.perf_event.bpf_cookie = cookie;

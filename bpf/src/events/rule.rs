@@ -26,6 +26,10 @@ pub enum Storage {
     Tid,
     /// The running task's cgroup id.
     Cgroup,
+    /// An array in the record that is no text.
+    Bytes,
+    /// A pointer to that many bytes in the running process.
+    UserBytes,
     /// The running thread's name.
     Comm,
     /// An array of characters in the record.
@@ -102,9 +106,9 @@ pub struct Glob {
     pub accept: u64,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct RawField(u16, u16, u32);
+pub(super) struct RawField(u16, u16, u32);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -62,7 +62,7 @@ fn matches(globs: &str, name: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::probes::presets;
+    use crate::config::presets;
 
     #[test]
     fn the_locks_of_our_maps_are_refused_under_any_of_their_names() {
@@ -73,7 +73,8 @@ mod tests {
 
     #[test]
     fn sleeping_locks_and_all_presets_are_allowed() {
-        let presets = presets().iter().flat_map(|preset| preset.functions());
+        let presets =
+            presets::all().iter().flat_map(|preset| &preset.probes).map(|probe| probe.function.as_str());
         for function in presets.chain(["mutex_lock", "down_read", "__lock_sock", "schedule", "memcpy_to_msg"])
         {
             assert!(require_safe_function(function).is_ok(), "{function}");

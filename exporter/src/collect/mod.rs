@@ -13,6 +13,7 @@ pub mod probes;
 mod published;
 pub mod stacks;
 pub mod targets;
+pub mod trace;
 mod worker;
 
 use std::{sync::Arc, time::Duration};

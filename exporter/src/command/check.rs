@@ -12,7 +12,8 @@ use crate::{
     collect::{self, cpu::Cpu, hazards::require_safe_function, register},
     config::{
         Config,
-        probes::{self, Preset},
+        presets::{self, Preset},
+        probes,
         targets::Targets,
         value::Count,
     },
@@ -31,7 +32,7 @@ pub struct Args {
     /// Only validate the file, which needs no privilege
     #[arg(long)]
     offline: bool,
-    /// Describe the built-in probe lists
+    /// Describe the built-in lists of probes and events
     #[arg(long, exclusive = true)]
     list_presets: bool,
 }
@@ -98,7 +99,7 @@ fn try_out(mut config: Config) -> Vec<Health> {
 
 fn presets() -> String {
     let describe = |preset: &Preset| {
-        format!("{}: {}\n    {}\n", preset.name, preset.description, preset.functions().join(" "))
+        format!("{}: {}\n    {}\n", preset.name, preset.description, preset.subjects().join(" "))
     };
-    probes::presets().iter().map(describe).collect()
+    presets::all().iter().map(describe).collect()
 }

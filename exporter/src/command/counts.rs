@@ -37,7 +37,12 @@ pub fn table(columns: &[&str], counts: &[Count]) -> String {
     let mut rows = vec![["COUNT".into(), "PER SECOND".into()].into_iter().chain(titles).collect()];
     for Count { labels, count, per_second } in counts {
         let absent = if labels.get("overflow").is_empty() { "-" } else { "(overflow)" };
-        let values = columns.iter().map(|name| Some(labels.get(name)).filter(|value| !value.is_empty()));
+        let value = |name: &&str| {
+            [labels.get(&format!("{name}_name")), labels.get(name)]
+                .into_iter()
+                .find(|value| !value.is_empty())
+        };
+        let values = columns.iter().map(value);
         let figures = [count.to_string(), format!("{per_second:.1}")];
         rows.push(
             figures.into_iter().chain(values.map(|value| value.unwrap_or(absent).to_owned())).collect(),

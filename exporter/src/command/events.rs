@@ -10,7 +10,7 @@ use super::{
     oneshot::{Run, RunArgs, print},
 };
 use crate::{
-    collect::events::{Catalog, Mistake, PROFILE, Watch, label_names},
+    collect::events::{Catalog, PROFILE, Watch, label_names},
     config::{
         events::{Event, Pattern, Patterns, filter::Filter},
         value::Count,
@@ -46,8 +46,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let result = if args.list { list(args) } else { count(args) };
-    result.map_err(|error| error.downcast().map_or_else(|other| other, |Mistake(text)| Usage(text).into()))
+    if args.list { list(args) } else { count(args) }
 }
 
 fn list(mut args: Args) -> Result<()> {
@@ -73,13 +72,11 @@ fn list(mut args: Args) -> Result<()> {
 fn count(args: Args) -> Result<()> {
     let filter = args.filter.map(|text| text.parse::<Filter>()).transpose();
     let entry = Event {
-        name: None,
-        patterns: Patterns(args.patterns),
         filter: filter.map_err(|problem| Usage(format!("--where: {problem}")))?,
         by: args.by,
         max_series: args.max_series,
         stacks: args.stacks,
-        snapshot: false,
+        ..Event::of(Patterns(args.patterns))
     };
     if let Some((_, problem)) = entry.problem() {
         return Err(Usage(problem).into());

@@ -16,6 +16,7 @@ mod serve;
 mod targets;
 mod tasks;
 mod tethered;
+mod trace;
 
 use std::{fmt, process::ExitCode};
 
@@ -23,6 +24,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::{
+    collect::events::Mistake,
     config::{self, ConfigError},
     files,
 };
@@ -55,6 +57,8 @@ enum Command {
     Lines(lines::Args),
     /// Count kernel tracepoints
     Events(events::Args),
+    /// Print each event with its fields, and each system call with its result
+    Trace(trace::Args),
     /// Show the CPU time, delays and storage I/O of each process or pod
     Tasks(tasks::Args),
     /// Print the JSON schema of the config
@@ -94,6 +98,7 @@ pub fn main() -> ExitCode {
         Command::Latency(args) => latency::run(args),
         Command::Lines(args) => lines::run(args),
         Command::Events(args) => events::run(args),
+        Command::Trace(args) => trace::run(args),
         Command::Schema => oneshot::print(config::schema()),
         Command::Completions { shell } => completions(shell),
         Command::Tethered(args) => tethered::run(args),
@@ -103,7 +108,11 @@ pub fn main() -> ExitCode {
     let result = result.inspect_err(|error| log::notice(format_args!("{error:#}")));
     log::flush();
     let Err(error) = result else { return ExitCode::SUCCESS };
-    ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<Usage>() || error.is::<Mistake>() || error.is::<ConfigError>() {
+        2
+    } else {
+        1
+    })
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {

@@ -15,7 +15,10 @@ use std::{
 use anyhow::{Context as _, Result, bail};
 use console::Term;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::Notify,
+};
 
 use super::{
     child::Held,
@@ -82,6 +85,8 @@ pub struct Run {
     timeout: Option<Duration>,
     /// The target flags, as they were given.
     flags: String,
+    /// For a command that prints as it goes: what ends the run early.
+    ending: Option<Arc<Notify>>,
 }
 
 impl Run {
@@ -110,7 +115,18 @@ impl Run {
             command,
             timeout: args.timeout,
             flags: args.targets.describe(),
+            ending: None,
         })
+    }
+
+    /// The process of `-c`.
+    pub fn command_pid(&self) -> Option<u32> {
+        self.command.as_ref().map(Held::pid)
+    }
+
+    /// Shows no progress, which would be drawn over the caller's output. Returns what ends the run early.
+    pub fn hand_over_terminal(&mut self) -> Arc<Notify> {
+        self.ending.get_or_insert_default().clone()
     }
 
     /// Call once attached. Says `pilotlight: running: {doing}`, starts the `-c` command, and shows
@@ -146,8 +162,10 @@ impl Run {
         log::flush();
         // A command's own output would be drawn over. Left to itself, indicatif would also need `TERM`.
         let terminal = Term::buffered_stderr();
-        let is_shown =
-            self.command.is_none() && terminal.is_term() && env::var_os("TERM") != Some("dumb".into());
+        let is_shown = self.command.is_none()
+            && self.ending.is_none()
+            && terminal.is_term()
+            && env::var_os("TERM") != Some("dumb".into());
         let target = if is_shown {
             ProgressDrawTarget::term_like(Box::new(terminal))
         } else {
@@ -160,8 +178,10 @@ impl Run {
         // The command may have been killed before there was a handler to hear of it.
         let mut may_have_ended = self.command.is_some();
         let deadline = start + self.timeout.unwrap_or(LONGEST_RUN.0);
+        let ending = self.ending.clone().unwrap_or_default();
         loop {
             tokio::select! {
+                () = ending.notified() => break,
                 _ = interrupt.recv() => break,
                 _ = terminate.recv() => break,
                 () = tokio::time::sleep_until(deadline.into()) => break,

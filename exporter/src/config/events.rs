@@ -10,7 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
 use self::{filter::Filter, glob::Glob};
-use super::{Invalid, value::Count};
+use super::{Config, Invalid, presets, value::Count};
 
 /// Tracepoints that are counted together.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -46,6 +46,19 @@ fn default_max_series() -> Count<1, 100_000> {
 }
 
 impl Event {
+    /// An entry with every default.
+    pub fn of(patterns: Patterns) -> Self {
+        Self {
+            name: None,
+            patterns,
+            filter: None,
+            by: Vec::new(),
+            max_series: default_max_series(),
+            stacks: false,
+            snapshot: false,
+        }
+    }
+
     /// The value of the `name` label.
     pub fn label(&self) -> String {
         self.name.clone().unwrap_or_else(|| self.patterns.to_string())
@@ -185,6 +198,12 @@ impl<'de> Deserialize<'de> for Filter {
 
         from.deserialize_str(Text)
     }
+}
+
+/// The entries that run: those of the presets, then `events`. A later one replaces an earlier one of the same name.
+pub fn effective(config: &Config) -> Vec<Event> {
+    let of_presets = presets::chosen(config).flat_map(|preset| &preset.events);
+    presets::merged(of_presets.chain(&config.events), Event::label)
 }
 
 pub(super) fn validate(entries: &[Event]) -> Result<(), Invalid> {

@@ -8,6 +8,7 @@ pub mod export;
 pub mod limits;
 pub mod offcpu;
 pub mod plan;
+pub mod presets;
 pub mod probes;
 mod schema;
 pub mod server;
@@ -49,7 +50,7 @@ pub struct Config {
     pub drops: drops::Drops,
     /// Whether the built-in `net_rx_action` probe runs.
     pub default_probes: bool,
-    /// Probe lists built into the binary.
+    /// Lists of probes and events that are built into the binary.
     pub presets: Vec<String>,
     /// Functions to time.
     pub probes: Vec<probes::Probe>,
@@ -153,7 +154,8 @@ impl Config {
         self.offcpu.validate()?;
         self.drops.validate()?;
         self.limits.validate()?;
-        probes::validate(self)?;
+        presets::validate(&self.presets)?;
+        probes::validate(&self.probes)?;
         events::validate(&self.events)?;
         self.export.validate()?;
         self.server.validate()

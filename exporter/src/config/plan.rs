@@ -86,7 +86,7 @@ impl Plan {
             heavy_connections: memory / 16 / HEAVY_CONNECTION_BYTES,
             probe_planning,
             probe_series: series * 3 / 4,
-            event_series: series / 5 / config.events.len().max(1),
+            event_series: series / 5 / super::events::effective(config).len().max(1),
             delayed_workloads: series / 20,
             drop_series,
             socket_series: drop_series / 2,

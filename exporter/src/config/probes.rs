@@ -1,6 +1,6 @@
-//! The `probes` section, and the lists that are built in.
+//! The `probes` section.
 
-use std::{fmt, path::PathBuf, str::FromStr, sync::LazyLock, time::Duration};
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
 
 use pilotlight_bpf::probe::{MAX_ARGUMENTS, MAX_POINTERS};
 use schemars::JsonSchema;
@@ -10,7 +10,7 @@ use serde::{
 };
 
 use super::{
-    Config, Invalid,
+    Config, Invalid, presets,
     value::{Count, Span, within},
 };
 use crate::model::text::did_you_mean;
@@ -185,6 +185,11 @@ impl Probe {
         self.name.as_deref().unwrap_or(&self.function)
     }
 
+    /// What it times.
+    pub fn subject(&self) -> String {
+        self.function.clone()
+    }
+
     /// The softirq whose handler the function is, if it is one.
     pub fn softirq(&self) -> Option<u32> {
         let handler = SOFTIRQ_HANDLERS.iter().find(|(function, _)| *function == self.function);
@@ -270,70 +275,18 @@ fn check_name(key: &str, name: &str) -> Result<(), Invalid> {
     }
 }
 
-/// A list of probes that is built into the binary.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Preset {
-    #[serde(skip)]
-    pub name: &'static str,
-    pub description: String,
-    pub probes: Vec<Probe>,
-}
-
-impl Preset {
-    /// The functions that it times.
-    pub fn functions(&self) -> Vec<&str> {
-        self.probes.iter().map(|probe| probe.function.as_str()).collect()
-    }
-}
-
-/// The files in `config/presets/`.
-pub fn presets() -> &'static [Preset] {
-    macro_rules! files {
-        ($($name:literal),*) => {
-            [$(($name, include_str!(concat!("../../../config/presets/", $name, ".yml")))),*]
-        };
-    }
-    static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
-        let read = |(name, text): (&'static str, &str)| Preset {
-            name,
-            ..serde_yaml::from_str(text).expect("a built-in preset is valid")
-        };
-        files!["receive", "tcp", "block", "filesystem", "nfs", "nfsd"].map(read).into()
-    });
-    &PRESETS
-}
-
 /// The probes that run: the default, then the presets, then `probes`. A later one replaces an
 /// earlier one of the same name.
 pub fn effective(config: &Config) -> Vec<Probe> {
     // Detaching fentry waits for every task to leave the kernel, which one may never do.
     let (mechanism, slow) = (Mechanism::Tracepoint, Some(Span(Duration::from_millis(1))));
     let default = Probe { mechanism, slow, ..Probe::of("net_rx_action") };
-    let chosen = config.presets.iter().filter_map(|name| presets().iter().find(|preset| preset.name == name));
-    let mut probes: Vec<Probe> = config.default_probes.then_some(default).into_iter().collect();
-    for probe in chosen.flat_map(|preset| &preset.probes).chain(&config.probes) {
-        match probes.iter_mut().find(|earlier| earlier.name() == probe.name()) {
-            Some(earlier) => *earlier = probe.clone(),
-            None => probes.push(probe.clone()),
-        }
-    }
-    probes
+    let of_presets = presets::chosen(config).flat_map(|preset| &preset.probes);
+    let all = config.default_probes.then_some(&default).into_iter().chain(of_presets).chain(&config.probes);
+    presets::merged(all, |probe| probe.name().to_owned())
 }
 
-pub(super) fn validate(config: &Config) -> Result<(), Invalid> {
-    for (index, name) in config.presets.iter().enumerate() {
-        let known: Vec<_> = presets().iter().map(|preset| preset.name).collect();
-        if !known.contains(&name.as_str()) {
-            let problem =
-                format!("no preset {name:?} among {}{}", known.join(", "), did_you_mean(name, &known));
-            return Err(Invalid::at(format!("presets[{index}]"), problem));
-        }
-    }
-    validate_list(&config.probes)
-}
-
-fn validate_list(probes: &[Probe]) -> Result<(), Invalid> {
+pub(super) fn validate(probes: &[Probe]) -> Result<(), Invalid> {
     if probes.len() > MAX_PROBES {
         return Err(Invalid::at("probes", format!("too many probes; keep at most {MAX_PROBES}")));
     }
@@ -372,11 +325,6 @@ mod tests {
         assert_eq!(probes.iter().filter(|probe| probe.name() == "tcp_v4_rcv").count(), 1);
         assert_eq!(probes_of("")[0].slow, Some(Span(Duration::from_millis(1))));
         assert_eq!(probes_of("default_probes: false"), []);
-    }
-
-    #[test]
-    fn every_preset_is_valid() {
-        presets().iter().for_each(|preset| validate_list(&preset.probes).expect(preset.name));
     }
 
     #[test]

@@ -19,5 +19,6 @@ pub mod tasks;
 #[cfg(test)]
 pub mod tests;
 pub mod time;
+pub mod trace;
 pub mod tree;
 pub mod windows;

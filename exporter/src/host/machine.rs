@@ -110,11 +110,21 @@ impl Host {
 
     /// How long ago a process was forked.
     pub fn age_of(&self, pid: u32) -> Option<Duration> {
-        let stat = Opened::of_process(self.proc(format_args!("{pid}/stat"))).ok()?.read_at(0, 4096).ok()?;
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let ticks: u64 = after_name.split_whitespace().nth(19)?.parse().ok()?;
+        let ticks = self.stat_field(pid, 22)?;
         let since_boot = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
         Some(since_boot.saturating_sub(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())))
+    }
+
+    /// Where the stack of a process begins. Each exec gives it another.
+    pub fn stack_start_of(&self, pid: u32) -> Option<u64> {
+        self.stat_field(pid, 28)
+    }
+
+    /// A field of `stat`, by its number in proc(5).
+    fn stat_field(&self, pid: u32, number: usize) -> Option<u64> {
+        let stat = Opened::of_process(self.proc(format_args!("{pid}/stat"))).ok()?.read_at(0, 4096).ok()?;
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        after_name.split_whitespace().nth(number - 3)?.parse().ok()
     }
 
     /// All that this process has resident.

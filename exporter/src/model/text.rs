@@ -16,6 +16,11 @@ pub fn printable(bytes: &[u8]) -> String {
     if text.contains(is_harmful) { text.replace(is_harmful, "\u{fffd}") } else { text.into_owned() }
 }
 
+/// The name of the error that the kernel returns as this negative number: `ENOENT` for -2.
+pub fn error_name(result: i64) -> Option<&'static str> {
+    syscalls::Errno::new(i32::try_from(result).ok().filter(|result| *result < 0)?.checked_neg()?).name()
+}
+
 /// Up to three of the `candidates` that `wanted` may be a slip for, the likeliest first.
 pub fn near_names<S: AsRef<str>>(wanted: &str, candidates: impl IntoIterator<Item = S>) -> Vec<String> {
     let tolerance = (wanted.len() / 3).clamp(1, 3);

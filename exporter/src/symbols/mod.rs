@@ -1,6 +1,7 @@
 //! From names to addresses and back, for files and the kernel alike.
 
 pub mod cache;
+mod code_names;
 pub mod debug_file;
 pub mod debuginfod;
 mod downloads;
@@ -16,6 +17,7 @@ mod symbolizer;
 pub mod variant;
 
 pub use self::{
+    code_names::CodeNames,
     downloads::Fetch,
     kallsyms::Kallsyms,
     kernel_frames::KernelCode,

@@ -59,6 +59,11 @@ impl Unwinder {
         batch
     }
 
+    /// Reads a process's mappings unless they are known, and keeps them as if it had been sampled `now`.
+    pub fn learn_mappings(&mut self, pid: u32, now: u64) {
+        self.processes.sampled(pid, pid, now);
+    }
+
     /// Forgets all mappings, because records of their changes are missing.
     pub fn invalidate_mappings(&mut self) {
         self.processes.invalidate_mappings();

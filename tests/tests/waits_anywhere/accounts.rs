@@ -16,21 +16,7 @@ fn io_of(waits: &Waits) -> [f64; 2] {
 
 /// The nanoseconds that its living threads have run, and have waited to.
 fn schedstat_of(waits: &Waits) -> [f64; 2] {
-    let threads = fs::read_dir(format!("/proc/{}/task", waits.pid())).unwrap().flatten();
-    let texts: Vec<_> =
-        threads.map(|thread| fs::read_to_string(thread.path().join("schedstat")).unwrap()).collect();
-    [0, 1].map(|field| {
-        texts.iter().map(|text| text.split(' ').nth(field).unwrap().parse::<f64>().unwrap()).sum()
-    })
-}
-
-/// Stops it, and waits until all its threads have.
-fn halt(waits: &Waits) {
-    waits.process.signal(Signal::SIGSTOP);
-    wait_until("every thread to stop", || {
-        let mut threads = fs::read_dir(format!("/proc/{}/task", waits.pid())).unwrap().flatten();
-        threads.all(|thread| fs::read_to_string(thread.path().join("stat")).unwrap().contains(") T "))
-    });
+    [0, 1].map(|field| waits.sum_over_threads("schedstat", field))
 }
 
 fn sum(rows: &[Value], key: &str) -> f64 {
@@ -43,7 +29,7 @@ fn tasks_agrees_with_proc_about_what_happened_during_the_run() {
     let work_until = |waits: &Waits, cpu: f64| {
         waits.process.signal(Signal::SIGCONT);
         wait_until("some work", || schedstat_of(waits)[0] > cpu && io_of(waits)[0] > 0.0);
-        halt(waits);
+        waits.halt();
         [io_of(waits), schedstat_of(waits)].concat()
     };
     waits.begin();
@@ -97,7 +83,7 @@ fn the_default_config_tells_a_throttled_unit_from_a_starved_one() {
     let read = |name, unit: &Cgroup| exporter.metrics().sum(name, &[("unit", &unit.unit)]);
     [&mut limited, &mut starved].into_iter().for_each(Waits::begin);
     wait_until("both to wait", || limited_unit.throttled_seconds() > 1.0 && schedstat_of(&starved)[1] > 1e9);
-    [&limited, &starved].into_iter().for_each(halt);
+    [&limited, &starved].into_iter().for_each(Waits::halt);
 
     let throttled = "pilotlight_throttled_seconds_total";
     eventually_within(PATIENCE, "the kernel's figures", || {

@@ -1,8 +1,8 @@
 //! The workload `waits`, and profiles of it.
 
-use std::{collections::BTreeMap, env, fmt, path::PathBuf, process::Command, sync::LazyLock};
+use std::{collections::BTreeMap, env, fmt, fs, path::PathBuf, process::Command, sync::LazyLock};
 
-use pilotlight_tests::{Process, sh, start_one_shot, target_dir, workload};
+use pilotlight_tests::{Process, Signal, sh, start_one_shot, target_dir, wait_until, workload};
 use serde_json::Value;
 
 pub const RUNQUEUE: &str = "pilotlight_runqueue_wait_seconds_total";
@@ -52,6 +52,22 @@ impl Waits {
 
     pub fn begin(&mut self) {
         self.process.send_line("go");
+    }
+
+    /// Stops it, and waits until all its threads have.
+    pub fn halt(&self) {
+        self.process.signal(Signal::SIGSTOP);
+        wait_until("every thread to stop", || self.of_threads("stat").all(|text| text.contains(") T ")));
+    }
+
+    /// The sum of a field, counted from 0, of a file that each living thread has in `/proc`.
+    pub fn sum_over_threads(&self, file: &str, field: usize) -> f64 {
+        self.of_threads(file).map(|text| text.split(' ').nth(field).unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    fn of_threads(&self, file: &str) -> impl Iterator<Item = String> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        threads.map(move |thread| fs::read_to_string(thread.path().join(file)).unwrap())
     }
 
     /// Runs the jobs to their end. Those of one name are summed.

@@ -19,5 +19,5 @@ pub use self::{
         FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost, unfinished_frames,
     },
     registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},
-    syscalls::syscall_number,
+    syscalls::{syscall_event, syscall_name, syscall_number},
 };

@@ -19,6 +19,16 @@ pub fn syscall_number(name: &str) -> Option<u16> {
     renamed.or_else(|| name.parse().ok()).map(|call| call.id() as u16)
 }
 
+/// The name by which programs know a call.
+pub fn syscall_name(number: u16) -> Option<&'static str> {
+    Sysno::new(number.into()).map(|call| call.name())
+}
+
+/// The `NAME` of a call's events.
+pub fn syscall_event(call: &str) -> &str {
+    EVENT_NAMES.iter().find(|(_, own)| own.name() == call).map_or(call, |(event, _)| event)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -1,12 +1,26 @@
 //! The running kernel's events and their fields, from tracefs.
 
-use std::fmt;
+use std::{cell::OnceCell, fmt};
 
 use anyhow::{Context, Result};
-use pilotlight_bpf::events::{Field, Origin, Storage, Tracefs};
+use pilotlight_bpf::{
+    events::{
+        Field, Origin, Storage, Tracefs,
+        trace::{DURATION_OFFSET, RESULT_OFFSET},
+    },
+    kernel,
+    libbpf_rs::{Btf, btf::types::Enum},
+};
 
-use crate::arch::syscall_number;
-use crate::{config::events::Patterns, model::text::did_you_mean};
+use super::{
+    meaning::Meaning,
+    printing::{self, Enumerators},
+};
+use crate::{
+    arch::{syscall_event, syscall_number},
+    config::events::{Pattern, Patterns},
+    model::text::did_you_mean,
+};
 
 /// An event, a field or a comparison that this kernel does not have.
 #[derive(Debug)]
@@ -26,8 +40,11 @@ pub struct Declared {
     pub name: String,
     /// Its C type, such as `char[16]`.
     pub c_type: String,
+    pub offset: u16,
+    pub size: u32,
     /// How to read it; `None` for an array of numbers or a structure.
     pub field: Option<Field>,
+    pub meaning: Meaning,
 }
 
 /// The events of the running kernel.
@@ -35,6 +52,40 @@ pub struct Catalog {
     tracefs: Tracefs,
     available: String,
     dynamic: String,
+    types: Types,
+}
+
+/// The kernel's BTF, once it has been needed.
+#[derive(Default)]
+struct Types(OnceCell<Option<Btf<'static>>>);
+
+impl Types {
+    fn members(&self, of: impl Fn(&Enum<'_>) -> bool, called: impl Fn(&str) -> bool) -> Vec<(i64, String)> {
+        let mut found = Vec::new();
+        for values in self
+            .0
+            .get_or_init(|| kernel::btf().ok())
+            .iter()
+            .flat_map(Btf::type_by_kind::<Enum<'_>>)
+            .filter(of)
+        {
+            let members = values.iter().filter_map(|member| Some((member.value, member.name?.to_str()?)));
+            found.extend(
+                members.filter(|(_, name)| called(name)).map(|(value, name)| (value, name.to_owned())),
+            );
+        }
+        found
+    }
+}
+
+impl Enumerators for Types {
+    fn values_of(&self, names: &[&str]) -> Vec<(i64, String)> {
+        self.members(|_| true, |name| names.contains(&name))
+    }
+
+    fn members_of(&self, name: &str) -> Vec<(i64, String)> {
+        self.members(|values| values.name().is_some_and(|own| own == name), |_| true)
+    }
 }
 
 fn halves(event: &str) -> (&str, &str) {
@@ -46,7 +97,7 @@ impl Catalog {
     pub fn open() -> Result<Self> {
         let tracefs = Tracefs::open()?;
         let dynamic = tracefs.read("dynamic_events").unwrap_or_default();
-        Ok(Self { available: tracefs.read("available_events")?, dynamic, tracefs })
+        Ok(Self { available: tracefs.read("available_events")?, dynamic, tracefs, types: Types::default() })
     }
 
     /// The selected events as `category:name`, sorted. A pattern that names none is a [`Mistake`].
@@ -102,8 +153,50 @@ impl Catalog {
 
     /// An event's own fields.
     pub fn fields(&self, event: &str) -> Result<Vec<Declared>> {
+        self.decoded_fields(event, |_| false)
+    }
+
+    /// The same, with the meaning of those that `wanted` accepts by their names.
+    pub fn decoded_fields(&self, event: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Declared>> {
         let (category, name) = halves(event);
-        Ok(parse_format(&self.tracefs.read(&format!("events/{category}/{name}/format"))?))
+        let format = self.tracefs.read(&format!("events/{category}/{name}/format"))?;
+        let mut fields = parse_format(&format);
+        // Only ftrace's own records of a system call have copies of its strings.
+        fields.retain(|field| category != "syscalls" || !field.c_type.ends_with("[]"));
+        for declared in fields.iter_mut().filter(|field| wanted(&field.name)) {
+            declared.meaning = printing::meaning(&format, declared, &self.types);
+            if declared.meaning != Meaning::Plain
+                && declared.field.is_none_or(|field| field.storage == Storage::Chars)
+            {
+                declared.field =
+                    Some(Field { storage: Storage::Bytes, offset: declared.offset, size: declared.size });
+            }
+        }
+        Ok(fields)
+    }
+
+    /// For either event of a system call, the fields of the whole call as it is traced: its arguments, `ret` and `duration`.
+    pub fn call_fields(&self, event: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Declared>> {
+        let long = |name: &str, offset, meaning| {
+            let field = Some(Field { storage: Storage::Signed, offset, size: 8 });
+            Declared { name: name.into(), c_type: "long".into(), offset, size: 8, field, meaning }
+        };
+        let mut fields = self.decoded_fields(&event.replacen(":sys_exit_", ":sys_enter_", 1), wanted)?;
+        fields.extend([
+            long("ret", RESULT_OFFSET, Meaning::Result),
+            long("duration", DURATION_OFFSET, Meaning::Plain),
+        ]);
+        Ok(fields)
+    }
+
+    /// The pattern; or if it names no event and does name system calls, that of their entries.
+    pub fn or_system_call(&self, pattern: Pattern) -> Pattern {
+        let names_any = |pattern: &Pattern| {
+            self.available.lines().map(halves).any(|(category, name)| pattern.names(category, name))
+        };
+        let (mark, name) = pattern.text.split_at(pattern.excludes.into());
+        let of_call = format!("{mark}syscalls:sys_enter_{}", syscall_event(name)).parse().ok();
+        of_call.filter(|of_call| !names_any(&pattern) && names_any(of_call)).unwrap_or(pattern)
     }
 }
 
@@ -139,6 +232,9 @@ fn parse_field(line: &str) -> Option<Declared> {
     Some(Declared {
         name: name.to_owned(),
         c_type,
+        offset,
+        size: declared_size,
+        meaning: Meaning::Plain,
         field: storage.map(|storage| Field { storage, offset, size }),
     })
 }

@@ -1,8 +1,12 @@
 //! Turns a filter and a list of keys into the rule that the kernel runs for one event.
 
-use pilotlight_bpf::events::{self, ACCEPT, Field, Operation, REJECT, Rule, Storage, Test};
+use pilotlight_bpf::events::{self, ACCEPT, Field, MAX_TESTS, Operation, REJECT, Rule, Storage, Test};
 
-use super::catalog::Declared;
+use super::{
+    catalog::Declared,
+    meaning::Meaning,
+    spelled::{self, FindCode},
+};
 use crate::config::events::{
     filter::{Comparison, Expression, Filter, Operator, Value},
     glob::{Glob, MAX_ITEMS},
@@ -48,6 +52,7 @@ pub struct Compiler<'a> {
     pub filter: Option<&'a Filter>,
     pub by: &'a [String],
     pub globs: Vec<events::Glob>,
+    pub code: FindCode<'a>,
 }
 
 /// One event's fields.
@@ -59,6 +64,11 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
+    /// What a field stands for.
+    pub fn meaning(self, name: &str) -> Meaning {
+        self.fields.iter().find(|own| own.name == name).map(|own| own.meaning.clone()).unwrap_or_default()
+    }
+
     fn find(self, name: &str, at: Option<usize>) -> Result<Field, Unfit> {
         let Some(declared) = self.fields.iter().find(|own| own.name == name) else {
             let common = COMMON_FIELDS.iter().find(|(own, _)| *own == name);
@@ -78,11 +88,36 @@ impl Record<'_> {
     }
 }
 
-fn comparisons(expression: &Expression) -> u16 {
-    match expression {
-        Expression::Compare(_) => 1,
-        Expression::Not(inner) => comparisons(inner),
-        Expression::And(left, right) | Expression::Or(left, right) => comparisons(left) + comparisons(right),
+/// An expression in the terms of the program.
+pub enum Condition {
+    Test(Field, Operation, u64),
+    Not(Box<Condition>),
+    And(Box<Condition>, Box<Condition>),
+    Or(Box<Condition>, Box<Condition>),
+}
+
+impl Condition {
+    fn tests(&self) -> usize {
+        match self {
+            Self::Test(..) => 1,
+            Self::Not(inner) => inner.tests(),
+            Self::And(left, right) | Self::Or(left, right) => left.tests() + right.tests(),
+        }
+    }
+
+    /// Appends tests that go on to `yes` if it holds, and else to `no`.
+    fn emit(&self, (yes, no): (u16, u16), tests: &mut Vec<Test>) {
+        match self {
+            &Self::Test(field, operation, value) => {
+                tests.push(Test { field, operation, value, if_true: yes, if_false: no })
+            }
+            Self::Not(inner) => inner.emit((no, yes), tests),
+            Self::And(left, right) | Self::Or(left, right) => {
+                let second = (tests.len() + left.tests()) as u16;
+                left.emit(if matches!(self, Self::And(..)) { (second, no) } else { (yes, second) }, tests);
+                right.emit((yes, no), tests);
+            }
+        }
     }
 }
 
@@ -91,7 +126,15 @@ impl Compiler<'_> {
     pub fn rule(&mut self, record: Record<'_>) -> Result<Rule, Unfit> {
         let mut rule = Rule::default();
         if let Some(filter) = self.filter {
-            self.emit(&filter.root, record, (ACCEPT, REJECT), &mut rule.tests)?;
+            let condition = self.condition(&filter.root, record)?;
+            if condition.tests() > MAX_TESTS {
+                let problem = format!(
+                    "its names and addresses take {} comparisons, and a filter can have {MAX_TESTS}",
+                    condition.tests()
+                );
+                return Err(Unfit::Misused(filter.error_at(0, &problem)));
+            }
+            condition.emit((ACCEPT, REJECT), &mut rule.tests);
         }
         for key in self.by {
             rule.keys.push(match ambient_key(key) {
@@ -102,42 +145,35 @@ impl Compiler<'_> {
         Ok(rule)
     }
 
-    /// Appends tests that go on to `yes` if the expression holds, and else to `no`.
-    fn emit(
-        &mut self,
-        expression: &Expression,
-        record: Record<'_>,
-        (yes, no): (u16, u16),
-        tests: &mut Vec<Test>,
-    ) -> Result<(), Unfit> {
-        match expression {
-            Expression::Compare(comparison) => tests.push(self.test(comparison, record, (yes, no))?),
-            Expression::Not(inner) => self.emit(inner, record, (no, yes), tests)?,
-            Expression::And(left, right) | Expression::Or(left, right) => {
-                let second = tests.len() as u16 + comparisons(left);
-                let exits =
-                    if matches!(expression, Expression::And(..)) { (second, no) } else { (yes, second) };
-                self.emit(left, record, exits, tests)?;
-                self.emit(right, record, (yes, no), tests)?;
-            }
-        }
-        Ok(())
+    fn condition(&mut self, expression: &Expression, record: Record<'_>) -> Result<Condition, Unfit> {
+        let mut part = |part: &Expression| self.condition(part, record).map(Box::new);
+        Ok(match expression {
+            Expression::Not(inner) => Condition::Not(part(inner)?),
+            Expression::And(left, right) => Condition::And(part(left)?, part(right)?),
+            Expression::Or(left, right) => Condition::Or(part(left)?, part(right)?),
+            Expression::Compare(comparison) => self.comparison(comparison, record)?,
+        })
     }
 
-    fn test(
-        &mut self,
-        comparison: &Comparison,
-        record: Record<'_>,
-        (yes, no): (u16, u16),
-    ) -> Result<Test, Unfit> {
-        let mut field = record.find(&comparison.field, Some(comparison.field_at))?;
-        let (operation, value, negated) = self.operation(comparison, &mut field).map_err(|problem| {
+    fn comparison(&mut self, comparison: &Comparison, record: Record<'_>) -> Result<Condition, Unfit> {
+        let Comparison { field: name, operator, user_string, .. } = comparison;
+        let mut field = record.find(name, Some(comparison.field_at))?;
+        let made = match &comparison.value {
+            Value::Text(text) if !field.storage.is_text() && !user_string => {
+                let made = spelled::condition(field, &record.meaning(name), *operator, text, self.code);
+                made.map(|condition| (condition, *operator == Operator::NotEqual))
+                    .map_err(|problem| format!("{name} {problem}"))
+            }
+            _ => self
+                .operation(comparison, &mut field)
+                .map(|(operation, value, negated)| (Condition::Test(field, operation, value), negated)),
+        };
+        let (condition, negated) = made.map_err(|problem| {
             Unfit::Misused(
                 self.filter.map(|filter| filter.error_at(comparison.value_at, &problem)).unwrap_or(problem),
             )
         })?;
-        let (if_true, if_false) = if negated { (no, yes) } else { (yes, no) };
-        Ok(Test { field, operation, value, if_true, if_false })
+        Ok(if negated { Condition::Not(condition.into()) } else { condition })
     }
 
     /// The operation, its value, and whether its result is to be negated.
@@ -158,10 +194,13 @@ impl Compiler<'_> {
         }
         match (&comparison.value, field.storage.is_text()) {
             (Value::Number(_), true) => Err(format!("{name} is a string; put the value in quotes")),
-            (Value::Text(_), false) => {
-                Err(format!("{name} is a number, and cannot be compared with a string"))
+            (Value::Number(_), _) if field.storage == Storage::Bytes => {
+                Err(format!("{name} is an address, and no number"))
             }
-            (Value::Text(text), true) => {
+            (Value::Text(_), _) if *operator == Operator::AnyBit => {
+                Err("strings compare only with ==, != and ~".into())
+            }
+            (Value::Text(text), _) => {
                 let (glob, negated) = match (operator, text.strip_prefix('!')) {
                     (Operator::Glob, Some(rest)) => (Glob::parse(rest), true),
                     (Operator::Glob, None) => (Glob::parse(text), false),
@@ -218,7 +257,8 @@ mod tests {
 
     fn compile(text: &str) -> Result<Rule, Unfit> {
         let filter = text.parse().map_err(Unfit::Misused)?;
-        let mut compiler = Compiler { filter: Some(&filter), by: &[], globs: Vec::new() };
+        let mut compiler =
+            Compiler { filter: Some(&filter), by: &[], globs: Vec::new(), code: &|_| Ok(Vec::new()) };
         compiler.rule(Record { fields: &parse_format(FORMAT), of_syscall: false })
     }
 

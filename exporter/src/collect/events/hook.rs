@@ -54,6 +54,7 @@ impl Counting {
                 (row.taken, row.changed) = (estimate, now);
             }
         }
+        self.naming.code.release();
         let is_crowded = self.rows.len() * 4 >= self.max_rows * 3 || totals.is_crowded();
         if is_crowded && !self.naming.by.is_empty() {
             let idle = self.rows.extract_if(|key, row| !key.parts.is_empty() && now > row.changed + IDLE);

@@ -3,8 +3,11 @@
 mod catalog;
 mod compile;
 mod hook;
+mod meaning;
 mod naming;
+mod printing;
 mod selection;
+mod spelled;
 mod totals;
 mod watch;
 
@@ -14,14 +17,16 @@ use anyhow::Result;
 use serde_json::json;
 
 pub use self::{
-    catalog::{Catalog, Mistake},
+    catalog::{Catalog, Declared, Mistake},
+    meaning::Meaning,
     naming::label_names,
+    selection::{Selection, some_of},
     watch::Watch,
 };
 use super::{Collector, Context, Settings, Status};
 use crate::{
-    config::events::Event,
-    model::{Health, Measure, Metrics, ProfileKind, Verdict, WindowPart},
+    config::events::{Event, effective},
+    model::{Health, Measure, Metrics, ProfileKind, SECOND, Verdict, WindowPart},
     record::Snapshot,
 };
 
@@ -42,6 +47,8 @@ const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(1);
 /// A snapshot holds this many windows' time before the match, and as much after it.
 const SNAPSHOT_WINDOWS: u32 = 3;
 const MAX_SNAPSHOTS: usize = 8;
+/// The mappings of a process that is not sampled are forgotten after twice this.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The collector of the `events` list.
 pub struct Events {
@@ -53,6 +60,8 @@ pub struct Events {
     /// What the kernel withheld from the entries that a reload removed, and what no window has of them yet.
     removed_skipped: u64,
     removed_part: WindowPart,
+    /// When the mappings of the targets are next due to be read; `None` if no entry needs them.
+    roll_call_at: Option<u64>,
 }
 
 struct Entry {
@@ -131,6 +140,7 @@ impl Collector for Events {
             window: Duration::ZERO,
             removed_skipped: 0,
             removed_part: WindowPart::default(),
+            roll_call_at: None,
         }
     }
 
@@ -139,7 +149,7 @@ impl Collector for Events {
     }
 
     fn commit(&mut self, settings: Self::Change) {
-        let wanted = &settings.config.events;
+        let wanted = &effective(&settings.config);
         (self.max_series, self.window) = (settings.plan.event_series, settings.config.window.0);
         let mut kept = Vec::new();
         for mut entry in self.entries.drain(..) {
@@ -160,6 +170,7 @@ impl Collector for Events {
                 None => Entry::start(&self.context, config.clone(), self.max_series, None),
             });
         }
+        self.roll_call_at = Some(0);
     }
 
     fn tick(&mut self) -> Option<Duration> {
@@ -181,7 +192,16 @@ impl Collector for Events {
                 }
             }
         }
-        self.entries.iter().filter_map(Entry::tick_interval).min()
+        if self.roll_call_at.is_some_and(|due| due <= now) {
+            let mortals = self.entries.iter().flat_map(|entry| &entry.watch).find_map(Watch::mortals);
+            self.roll_call_at = mortals.as_ref().map(|_| now + ROLL_CALL_INTERVAL.as_nanos() as u64 - SECOND);
+            mortals.into_iter().for_each(|pids| self.context.stacks.learn_mappings(pids));
+        }
+        self.entries
+            .iter()
+            .filter_map(Entry::tick_interval)
+            .chain(self.roll_call_at.map(|_| ROLL_CALL_INTERVAL))
+            .min()
     }
 
     fn refresh(&mut self) {
@@ -229,6 +249,6 @@ impl Collector for Events {
             let verdict = if watch.notes.is_empty() { Verdict::Works } else { Verdict::Limited };
             Health::new(verdict, subject, [&[counted], &watch.notes[..]].concat().join("; "))
         };
-        settings.config.events.iter().map(finding).collect()
+        effective(&settings.config).iter().map(finding).collect()
     }
 }

@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
-use pilotlight_bpf::events::{KEY_BYTES, Key, Storage};
+use pilotlight_bpf::events::{Field, KEY_BYTES, Key, Storage};
 
-use super::compile::{ambient_key, key_field};
+use super::{
+    compile::{ambient_key, key_field},
+    meaning::Meaning,
+};
 use crate::{
     host::workloads::Workloads,
     model::{Labels, text::printable},
+    symbols::CodeNames,
 };
 
 /// What it takes to read the keys of one entry.
 pub struct Naming {
     pub events: Arc<[String]>,
     pub by: Vec<String>,
-    /// By event, how each key is stored.
-    pub storage: Vec<Vec<Storage>>,
+    /// By event, how each key is stored, and what it stands for.
+    pub keys: Vec<Vec<(Field, Meaning)>>,
+    pub code: CodeNames,
     pub workloads: Arc<Workloads>,
 }
 
@@ -29,13 +34,21 @@ pub fn label_names(key: &str) -> Vec<String> {
 }
 
 impl Naming {
-    pub fn labels(&self, key: &Key) -> Labels {
+    /// A number that has a name keeps its label, and gets one more that ends in `_name`.
+    pub fn labels(&mut self, key: &Key) -> Labels {
         let mut labels = Labels::from([("event", &self.events[key.event])]);
         if key.parts.len() < self.by.len() {
             labels.set("overflow", "true");
         }
-        for ((name, &storage), part) in self.by.iter().zip(&self.storage[key.event]).zip(&key.parts) {
-            labels.extend(label_names(name).into_iter().zip(self.values(storage, part)));
+        for ((name, (field, meaning)), part) in self.by.iter().zip(&self.keys[key.event]).zip(&key.parts) {
+            let (names, number) = (label_names(name), i64::from_ne_bytes(part.as_chunks().0[0]));
+            let spelled = match meaning {
+                Meaning::Code => self.code.name(number as u64),
+                _ => meaning.name(number, &part[..KEY_BYTES.min(field.size as usize)]),
+            };
+            let suffix = if field.storage == Storage::Bytes { "" } else { "_name" };
+            labels.extend(names.iter().zip(self.values(field.storage, part)));
+            labels.extend(spelled.map(|spelled| (format!("{}{suffix}", names[0]), spelled)));
         }
         labels
     }
@@ -43,6 +56,7 @@ impl Naming {
     fn values(&self, storage: Storage, part: &[u8; KEY_BYTES]) -> Vec<String> {
         let number = u64::from_ne_bytes(part.as_chunks().0[0]);
         match storage {
+            Storage::Bytes => Vec::new(),
             Storage::Cgroup if number == 0 => Vec::new(),
             Storage::Cgroup => {
                 let workload = self.workloads.of_cgroup(number);

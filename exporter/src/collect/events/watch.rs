@@ -1,15 +1,18 @@
 //! One entry's events while they are being counted.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, bail};
-use pilotlight_bpf::events::{Counter, Settings};
+use pilotlight_bpf::{
+    accounts::Accounts,
+    events::{Counter, Settings},
+};
 
 use super::{
     Catalog, PROFILE,
     hook::Counting,
     naming::Naming,
-    selection::{HAZARD, Selection},
+    selection::{Selection, some_of},
     totals::Totals,
 };
 use crate::{
@@ -20,15 +23,21 @@ use crate::{
     },
     config::events::Event,
     model::{Clock, Labels},
+    symbols::CodeNames,
 };
 
 /// An entry with at most this many events shows those that have not happened too.
 const MAX_EVENTS_SHOWN_AT_ZERO: usize = 32;
 
+/// The event at which a process is dealt a fatal signal.
+const LAST_EVENT: &str = "signal:signal_deliver";
+
 /// The counting of one entry. Dropping it detaches.
 pub struct Watch {
     hook: Budgeted<Counting>,
     _stacks: Option<Source>,
+    /// Lists the targets, if their stacks may come as they die.
+    roll_call: Option<Accounts>,
     clock: Arc<dyn Clock>,
     /// Each event's `category:name`.
     pub names: Arc<[String]>,
@@ -42,13 +51,6 @@ pub struct Watch {
     pub coverage: f64,
 }
 
-fn some_of(names: &[String]) -> String {
-    match names {
-        [first, second, third, _, ..] => format!("{first}, {second}, {third} and {} more", names.len() - 3),
-        _ => names.join(", "),
-    }
-}
-
 fn register_stacks(context: &Context, names: Arc<[String]>) -> Source {
     let describe = move |occurrence: &Occurrence, labels: &mut Labels| {
         labels.set("event", names.get(occurrence.detail[0] as usize).cloned().unwrap_or_default());
@@ -59,13 +61,19 @@ fn register_stacks(context: &Context, names: Arc<[String]>) -> Source {
 impl Watch {
     /// Loads and attaches the programs, under the budget. Past `max_series`, new series fold into one.
     pub fn start(context: &Context, entry: &Event, max_series: usize) -> Result<Self> {
-        let Selection { names, events, globs, left_out, hazardous } =
-            Selection::of(entry, &Catalog::open()?)?;
+        let selection = Selection::of(entry, &Catalog::open()?, &context.host)?;
+        let (mut notes, Selection { names, events, globs, meanings, .. }) = (selection.notes(), selection);
         let names: Arc<[String]> = names.into();
         let stacks = entry.stacks.then(|| register_stacks(context, names.clone()));
-        let storage = events.iter().map(|(_, rule)| rule.keys.iter().map(|key| key.storage).collect());
-        let (by, workloads) = (entry.by.clone(), context.workloads.clone());
-        let naming = Naming { events: names.clone(), by, storage: storage.collect(), workloads };
+        let sees_deaths = entry.stacks && names.iter().any(|name| name == LAST_EVENT);
+        let roll_call = sees_deaths.then(|| Accounts::load(&context.bpf, false)).transpose()?;
+        let keys = events
+            .iter()
+            .zip(meanings)
+            .map(|((_, rule), meanings)| rule.keys.iter().copied().zip(meanings).collect());
+        let (by, workloads, code) =
+            (entry.by.clone(), context.workloads.clone(), CodeNames::new(&context.host));
+        let naming = Naming { events: names.clone(), by, keys: keys.collect(), workloads, code };
         let settings = Settings {
             events,
             globs,
@@ -75,13 +83,6 @@ impl Watch {
         };
         let (counter, refused) = Counter::load(&context.bpf, &settings)?;
 
-        let mut notes = Vec::new();
-        if !left_out.is_empty() {
-            notes.push(format!("left out, since `where` or `by` does not fit them: {}", some_of(&left_out)));
-        }
-        if !hazardous.is_empty() {
-            notes.push(format!("left out, since {HAZARD}: {}", some_of(&hazardous)));
-        }
         if let Some((_, cause)) = refused.first() {
             let events: Vec<_> = refused.iter().map(|(index, _)| names[*index].clone()).collect();
             let note = format!("the kernel refused {}: {cause}", some_of(&events));
@@ -97,7 +98,7 @@ impl Watch {
         let counting = Counting::new(counter, naming, entry.max_series.0 as usize);
         let (hook, clock) =
             (context.budget.add("events", &entry.label(), counting)?, context.host.clock.clone());
-        Ok(Self { hook, _stacks: stacks, clock, names, notes, totals, skipped: 0, coverage: 1.0 })
+        Ok(Self { hook, _stacks: stacks, roll_call, clock, names, notes, totals, skipped: 0, coverage: 1.0 })
     }
 
     /// Takes in the kernel's counts. They stay as they were while the budget is slow to detach the events.
@@ -111,6 +112,13 @@ impl Watch {
     pub fn finish(&mut self) {
         self.skipped =
             self.hook.with(|counting, scale| counting.read(scale, self.clock.now(), &mut self.totals));
+    }
+
+    /// The processes whose mappings must be known beforehand, since they are gone by the time that the stack is
+    /// unwound; `None` if the entry has no such stacks.
+    pub(super) fn mortals(&self) -> Option<BTreeSet<u32>> {
+        let threads = self.roll_call.as_ref()?.threads().into_iter().flatten();
+        Some(threads.filter_map(|thread| Some(thread.owner?.pid)).collect())
     }
 
     /// When an entry with `snapshot` last matched; 0 if never, and `None` while the budget is busy with it.

@@ -16,6 +16,7 @@ mod sources;
 mod unwinding;
 
 use std::{
+    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -57,6 +58,8 @@ struct State {
     raw_bytes: AtomicUsize,
     queued_bytes: AtomicUsize,
     process_log_failure: Mutex<Option<String>>,
+    /// The processes whose mappings are to be read before any stack of theirs.
+    to_learn: Mutex<BTreeSet<u32>>,
 }
 
 #[derive(Clone)]
@@ -116,6 +119,7 @@ impl State {
             raw_bytes: AtomicUsize::new(0),
             queued_bytes: AtomicUsize::new(0),
             process_log_failure: Mutex::default(),
+            to_learn: Mutex::default(),
         })
     }
 }
@@ -206,6 +210,12 @@ impl Stacks {
     /// Takes stacks that came through no ring, in order of time. The caller bounds what is on its way.
     pub fn submit(&self, samples: Vec<RawSample<'static>>) {
         self.mailbox.post(Request::Take(samples));
+    }
+
+    /// Reads the mappings of these processes soon, and keeps them as if they had been sampled.
+    pub fn learn_mappings(&self, pids: BTreeSet<u32>) {
+        *self.state.to_learn.lock() = pids;
+        self.mailbox.wakeups.wake();
     }
 
     /// Reads one more ring.

@@ -1,9 +1,12 @@
 //! The second thread: unwinds each stack, which takes small reads of the files that it passes through.
 
-use std::sync::{
-    Arc,
-    atomic::Ordering::Relaxed,
-    mpsc::{Receiver, SyncSender, TrySendError},
+use std::{
+    iter,
+    sync::{
+        Arc,
+        atomic::Ordering::Relaxed,
+        mpsc::{Receiver, SyncSender, TrySendError},
+    },
 };
 
 use pilotlight_bpf::realtime::Realtime;
@@ -19,6 +22,8 @@ use crate::{
 /// With a pass on top of this, no file stays open for two seconds.
 pub(super) const UPKEEP: u64 = SECOND * 8 / 5;
 pub(super) const MAX_BATCHES: usize = 256;
+/// The mappings of this many processes are read ahead between two passes. Each takes up to a millisecond.
+const PROCESSES_OF_A_PASS: usize = 128;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 
 /// Works until the last pass.
@@ -40,6 +45,10 @@ pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batc
         });
         let mut batch = unwinder.take(pass.until, pass.changes, samples);
         state.raw_bytes.fetch_sub(pass.other_bytes, Relaxed);
+        for pid in iter::from_fn(|| state.to_learn.lock().pop_last()).take(PROCESSES_OF_A_PASS) {
+            unwinder.learn_mappings(pid, pass.until);
+            realtime.account();
+        }
         batch.kernel_code.splice(..0, kernel_code);
         state.counts.lose(Loss::ProcessRecords, batch.lost_records);
         state.counts.lose(Loss::FileUnreadable, batch.unreadable_files);

@@ -198,11 +198,16 @@ impl<'a> Parser<'a> {
             _ if word.is_empty() => return self.fail("expected a number or a string"),
             Some('-' | '0'..='9') if operator != Operator::Glob => match number(word) {
                 Some(number) => (Value::Number(number), word.len()),
+                // An address, a device, or an error such as -ENOENT.
+                None if word.contains(['.', ':']) || word.starts_with("-E") => {
+                    (Value::Text(word.to_owned()), word.len())
+                }
                 None => return self.fail("this is not a 64-bit number; put a string in quotes"),
             },
             _ => (Value::Text(word.to_owned()), word.len()),
         };
-        let compares_text = matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Glob);
+        let compares_text =
+            matches!(operator, Operator::Equal | Operator::NotEqual | Operator::Glob | Operator::AnyBit);
         if matches!(value, Value::Text(_)) && !compares_text {
             return self.fail("expected a number; strings compare only with ==, != and ~");
         }
@@ -212,7 +217,7 @@ impl<'a> Parser<'a> {
 }
 
 /// A number as C writes it: decimal, `0x` hexadecimal, or octal after a `0`.
-fn number(word: &str) -> Option<i128> {
+pub fn number(word: &str) -> Option<i128> {
     let digits = word.strip_prefix('-').unwrap_or(word);
     let (digits, radix) = match digits.strip_prefix("0x").or(digits.strip_prefix("0X")) {
         Some(hexadecimal) => (hexadecimal, 16),
