@@ -16,6 +16,11 @@ pub const PAGE_BYTES: usize = 4096;
 /// The registers that pass a function's first arguments, as indexes of words in `struct pt_regs`.
 pub const ARGUMENT_REGISTERS: [u32; 6] = [14, 13, 12, 11, 9, 8];
 
+/// The same for Go, whose functions have a convention of their own.
+pub const GO_ARGUMENT_REGISTERS: [u32; 9] = [10, 5, 11, 14, 13, 9, 8, 7, 6];
+/// The register of a function's first result, in Go too.
+pub const RESULT_REGISTER: u32 = 10;
+
 /// A function of one instruction, which like any function's exit the kernel must step over out of line.
 #[unsafe(naked)]
 pub extern "C" fn lone_return() {

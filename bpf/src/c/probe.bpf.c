@@ -1,9 +1,10 @@
 /*
- * Times the calls of one function. Each probe loads its own copy with one pair of programs, and
+ * Times the calls of one function, or one span. Each probe loads its own copy with one pair of programs, and
  * the verifier removes the features that its constants turn off.
  */
 #include "probe_nesting.h"
 #include "probe_softirq.h"
+#include "probe_span.h"
 
 static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 {
@@ -16,7 +17,7 @@ static __always_inline int enter_kernel_function(void *ctx, u64 frame)
 	u64 *running = mark_running(ctx);
 
 	if (running) {
-		begin_call(&key, argument_count ? address_of(ctx) : 0);
+		begin_call(&key, 0, by_arguments ? address_of(ctx) : 0, 0);
 		*running = 0;
 		return 0;
 	}
@@ -38,7 +39,7 @@ static __always_inline int leave_kernel_function(void *ctx, u64 frame)
 	u64 *running = mark_running(ctx);
 
 	if (running) {
-		leave_call(ctx, &key, 0, 0);
+		leave_call(ctx, &key, 0, 0, true);
 		*running = 0;
 	}
 	return 0;
@@ -107,10 +108,61 @@ int net_rx_left(u64 *ctx)
 	return 0;
 }
 
+static __always_inline int meet_kernel_point(void *ctx, u64 site)
+{
+	u64 *running = mark_running(ctx);
+	struct cpu_state *cpu = this_cpu();
+
+	if (running) {
+		meet_point(ctx, site, 0, true);
+		*running = 0;
+	} else if (cpu) {
+		add_to(&cpu->nested, 1, OWN_CPU);
+	}
+	return 0;
+}
+
+/* What the cookies of the two points would be. */
+const volatile u64 from_site, to_site;
+
+SEC("fentry")
+int span_from(void *ctx)
+{
+	return meet_kernel_point(ctx, from_site);
+}
+
+SEC("fentry")
+int span_to(void *ctx)
+{
+	return meet_kernel_point(ctx, to_site);
+}
+
+SEC("kprobe")
+int span_kprobe(void *ctx)
+{
+	return meet_kernel_point(ctx, bpf_get_attach_cookie(ctx));
+}
+
+SEC("tracepoint")
+int span_tracepoint(void *ctx)
+{
+	meet_kernel_point(ctx, bpf_get_attach_cookie(ctx));
+	/* Returning 0 would hide the event from every other user of perf. */
+	return 1;
+}
+
 __noinline int departs(u64 site, u64 flags)
 {
-	return (site & (SITE_LEAVES | SITE_LOOPS)) &&
+	return (site & (SITE_LEAVES | SITE_LOOPS | SITE_JUMPS | SITE_RETURNED)) &&
 	       (!(site & SITE_CONDITIONAL) || regs_jump_is_taken(flags, site >> CONDITION_SHIFT));
+}
+
+static __always_inline u64 read_user_word(u64 address)
+{
+	u64 word;
+
+	bpf_probe_read_user(&word, sizeof(word), (void *)address);
+	return word;
 }
 
 /*
@@ -119,7 +171,14 @@ __noinline int departs(u64 site, u64 flags)
  */
 static __always_inline int meet_uprobe(struct pt_regs *regs)
 {
-	u64 site = bpf_get_attach_cookie(regs), sp = regs_stack_pointer(regs);
+	u64 site = bpf_get_attach_cookie(regs), returns_to = 0;
+	u64 sp = regs_stack_pointer(regs) - (site & SITE_RETURNED ? RETURN_POP_BYTES : 0);
+	u64 goroutine = regs_goroutine(regs);
+
+	if (is_span) {
+		meet_point(regs, site, site & SITE_GO ? goroutine : 0, false);
+		return 0;
+	}
 	struct call_key key = { .probe = probe_id, .process = bpf_get_current_pid_tgid() >> 32, .frame = sp };
 	struct cpu_state *cpu = this_cpu();
 
@@ -127,13 +186,17 @@ static __always_inline int meet_uprobe(struct pt_regs *regs)
 		add_to(&cpu->traps, 1, OWN_CPU);
 	if (site & SITE_GO) {
 		/* A goroutine starts with the bounds of its stack. */
-		key.goroutine = regs_goroutine(regs);
+		key.goroutine = goroutine;
 		key.frame = read_user_word(key.goroutine + sizeof(u64)) - sp;
 	}
+	if (site & (SITE_ENTERS | SITE_FOREIGN))
+		returns_to = regs_user_return_address(regs);
+	else if (site & SITE_RETURNED)
+		returns_to = regs_instruction_pointer(regs);
 	if (site & SITE_ENTERS)
-		begin_call(&key, regs_user_return_address(regs));
+		begin_call(&key, site, by_arguments ? address_of(regs) : 0, returns_to);
 	if (departs(site, regs_flags(regs)))
-		leave_call(regs, &key, site, site & SITE_FOREIGN ? regs_user_return_address(regs) : 0);
+		leave_call(regs, &key, site, returns_to, false);
 	return 0;
 }
 

@@ -65,7 +65,7 @@ static __always_inline void leave_softirq(void *ctx, bool is_net_rx)
 	if (is_net_rx && !shards) {
 		histogram_add(&row->durations, duration, weight, true);
 	} else {
-		series = series_of(NULL);
+		series = shards ? series_of(NULL, 0, 0) : 0;
 		record(number, series, duration, weight);
 	}
 	if (unlikely(is_slow(duration)))

@@ -177,10 +177,7 @@ __noinline int send(u32 program, u32 index, u64 record, u64 time)
 	for (u32 text = 0; text < MAX_TEXTS && hook->texts[text].size; text++)
 		used += out->header.text_bytes[text] = append_text(out, used, &hook->texts[text], record);
 	barrier_var(used);
-	if (!bpf_ringbuf_output(&output, out, sizeof(out->header) + used % sizeof(out->data), BPF_RB_NO_WAKEUP))
-		return true;
-	__sync_fetch_and_add(&ring_full, 1);
-	return false;
+	return !bpf_ringbuf_output(&output, out, sizeof(out->header) + used % sizeof(out->data), BPF_RB_NO_WAKEUP);
 }
 
 static __always_inline bool passes(u32 rule, u64 record)
@@ -201,8 +198,9 @@ __noinline int meet(u32 program, u32 index, u64 record, u64 time, u32 is_owed)
 		is_on = true;
 	bool is_sent = is_owed || (is_on && passes(hook->print, record));
 
-	if (is_sent)
-		send(program, index, record, time);
+	/* An exit says all that its entry did. */
+	if (is_sent && !send(program, index, record, time) && program != PROGRAM_ENTRY)
+		__sync_fetch_and_add(&ring_full, 1);
 	if (was_on && passes(hook->stop, record)) {
 		is_on = false;
 		has_stopped = true;

@@ -60,6 +60,10 @@ pub struct Site {
 }
 
 impl Site {
+    fn uprobe(&self) -> attach::Uprobe {
+        attach::Uprobe { offset: self.address, semaphore: 0, cookie: self.cookie() }
+    }
+
     fn cookie(&self) -> u64 {
         let flags = [self.is_entry, self.is_exit, self.revisits, self.loops_to_entry];
         let flags = flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(flag));
@@ -170,7 +174,7 @@ impl Tracer {
         let programs = &self.instance.progs;
         (placed.batch, placed.sites) = (None, sites.to_vec());
         if let (Location::File { file, .. }, true) = (&self.location, *HAS_UPROBE_MULTI) {
-            let all: Vec<_> = sites.iter().map(|site| (site.address, site.cookie())).collect();
+            let all: Vec<_> = sites.iter().map(|site| site.uprobe()).collect();
             // One by one they are slower to attach, but show which one is refused.
             placed.batch = attach::uprobes(&programs.on_probes, file, part, &all)
                 .inspect_err(|error| tracing::debug!("attaching the uprobes one by one: {error:#}"))
@@ -187,9 +191,7 @@ impl Tracer {
                 Location::Kernel => {
                     attach::kprobe(&programs.on_probe, &KernelSite::Address(site.address), site.cookie())
                 }
-                Location::File { file, .. } => {
-                    attach::uprobe(&programs.on_probe, file, part, site.address, site.cookie())
-                }
+                Location::File { file, .. } => attach::uprobe(&programs.on_probe, file, part, site.uprobe()),
             };
             match link {
                 Ok(link) => drop(placed.singles.insert(site, link)),

@@ -13,6 +13,8 @@ use perf_event_open_sys::{bindings, perf_event_open};
 
 /// Bit 0 of a probe event's configuration makes it a return probe.
 const RETURN_PROBE: u64 = 1;
+/// From this bit on it has the offset of a semaphore.
+const SEMAPHORE_SHIFT: u32 = 32;
 const MAX_CLOSING_THREADS: usize = 16;
 
 /// A place in the kernel.
@@ -39,29 +41,27 @@ pub fn kretprobe(program: &ProgramMut<'_>, site: &KernelSite) -> Result<Link> {
     link(program, kernel_event(site, RETURN_PROBE)?, 0)
 }
 
-/// Runs `program` at an offset of `file`, in one process or in all.
-pub fn uprobe(
-    program: &ProgramMut<'_>,
-    file: &OwnedFd,
-    pid: Option<u32>,
-    offset: u64,
-    cookie: u64,
-) -> Result<Link> {
-    let event = open_event("uprobe", 0, Some(&path_of(file)), offset, pid.map(|pid| pid as i32))?;
-    link(program, event, cookie)
+/// A place in a file.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Uprobe {
+    pub offset: u64,
+    /// The offset of a USDT semaphore; 0 for none.
+    pub semaphore: u64,
+    pub cookie: u64,
 }
 
-/// Runs a `uprobe.multi` program at each offset, with its cookie. From Linux 6.6; far quicker to
-/// detach than single uprobes.
-pub fn uprobes(
-    program: &ProgramMut<'_>,
-    file: &OwnedFd,
-    pid: Option<u32>,
-    sites: &[(u64, u64)],
-) -> Result<Link> {
+/// Runs `program` at a place in `file`, in one process or in all.
+pub fn uprobe(program: &ProgramMut<'_>, file: &OwnedFd, pid: Option<u32>, site: Uprobe) -> Result<Link> {
+    let (config, thread) = (site.semaphore << SEMAPHORE_SHIFT, pid.map(|pid| pid as i32));
+    link(program, open_event("uprobe", config, Some(&path_of(file)), site.offset, thread)?, site.cookie)
+}
+
+/// Runs a `uprobe.multi` program at each place. From Linux 6.6; far quicker to detach than single uprobes.
+pub fn uprobes(program: &ProgramMut<'_>, file: &OwnedFd, pid: Option<u32>, sites: &[Uprobe]) -> Result<Link> {
     let options = UprobeMultiOpts {
-        offsets: sites.iter().map(|(offset, _)| *offset as usize).collect(),
-        cookies: sites.iter().map(|(_, cookie)| *cookie).collect(),
+        offsets: sites.iter().map(|site| site.offset as usize).collect(),
+        ref_ctr_offsets: sites.iter().map(|site| site.semaphore as usize).collect(),
+        cookies: sites.iter().map(|site| site.cookie).collect(),
         ..Default::default()
     };
     Ok(program.attach_uprobe_multi_with_opts(pid.map_or(-1, |pid| pid as i32), path_of(file), "", options)?)

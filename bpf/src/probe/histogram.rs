@@ -127,7 +127,7 @@ mod root_tests {
             Ok(())
         });
         let instance = instance.expect("loading BPF programs needs root");
-        move |nanoseconds| run_with(&instance.progs.bucket_of, nanoseconds).unwrap()
+        move |nanoseconds| run_with(&instance.progs.bucket_of, &mut [nanoseconds]).unwrap()
     }
 
     #[test]

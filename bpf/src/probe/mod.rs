@@ -1,4 +1,4 @@
-//! Timing the calls of one function.
+//! Timing the calls of one function, or a span from one point to another.
 
 pub mod attach;
 mod calls;
@@ -6,11 +6,14 @@ pub mod histogram;
 pub mod lease;
 mod options;
 mod receive;
+mod returns;
 pub(crate) mod scope;
 mod series;
 mod sites;
+mod span;
 mod timer;
 pub mod trial;
+mod values;
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -23,18 +26,25 @@ use libbpf_rs::{
 pub use self::{
     calls::TABLE_BYTES,
     options::{Attachment, Options, Slow},
+    returns::ReturnPlace,
     scope::Scope,
-    series::{Argument, MAX_ARGUMENTS, MAX_POINTERS, OVERFLOW_SERIES, SeriesKey, Split, TEXT_BYTES},
+    series::{OVERFLOW_SERIES, SeriesKey, Split},
     sites::{Departure, Outside, UserSite},
+    span::{Point, Span},
     timer::{Counters, Timer},
+    values::{Argument, Base, MAX_ARGUMENTS, MAX_POINTERS, Reading, Shape, TEXT_BYTES},
 };
 
 skeleton!("probe");
 
-/// Runs a raw tracepoint program that is attached to nothing, with one argument.
-fn run_with(program: &ProgramMut<'_>, argument: u64) -> Result<u32> {
-    let mut context = argument.to_ne_bytes();
-    Ok(program.test_run(ProgramInput { context_in: Some(&mut context), ..Default::default() })?.return_value)
+/// Runs a raw tracepoint program that is attached to nothing, with these arguments.
+fn run_with(program: &ProgramMut<'_>, arguments: &mut [u64]) -> Result<u32> {
+    Ok(program
+        .test_run(ProgramInput {
+            context_in: Some(bytemuck::cast_slice_mut(arguments)),
+            ..Default::default()
+        })?
+        .return_value)
 }
 
 /// How often the kernel skipped a loaded program because one was already running on that CPU.

@@ -7,7 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Split, attach::KernelSite, histogram, scope::HAS_UPROBE_MULTI, skel::OpenProbeSkel};
+use super::{
+    Point, Reading, Span, Split, attach::KernelSite, histogram, scope::HAS_UPROBE_MULTI, skel::OpenProbeSkel,
+};
 
 /// How the programs get to run.
 #[derive(Clone, Debug)]
@@ -16,11 +18,28 @@ pub enum Attachment {
     Fentry(String),
     /// A kprobe and a kretprobe at each site. With the address of the kernel's return trampoline,
     /// the calls that a kretprobe misses are soon found.
-    Kprobe { sites: Vec<KernelSite>, return_trampoline: u64 },
+    Kprobe {
+        sites: Vec<KernelSite>,
+        return_trampoline: u64,
+    },
     /// The tracepoints around the softirq in [`Options::softirq`].
     Softirq,
     /// Uprobes in the files given to [`super::Timer::add_file`].
     Uprobe,
+    Span(Span),
+}
+
+impl Attachment {
+    /// Whether it takes files.
+    pub fn uses_uprobes(&self) -> bool {
+        matches!(self, Self::Uprobe)
+            || matches!(self, Self::Span(span) if span.has(|point| *point == Point::User))
+    }
+
+    pub fn uses_kprobes(&self) -> bool {
+        matches!(self, Self::Kprobe { .. })
+            || matches!(self, Self::Span(span) if span.has(|point| matches!(point, Point::Kprobe(_))))
+    }
 }
 
 /// Which calls keep their stack.
@@ -41,6 +60,8 @@ pub struct Options {
     pub sample: u32,
     pub slow: Option<Slow>,
     pub split: Option<Split>,
+    /// What is read in the kernel: one for a function, and two for a span. Files bring their own.
+    pub readings: Vec<Reading>,
 }
 
 pub(super) fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -> Result<()> {
@@ -60,11 +81,18 @@ pub(super) fn choose_programs(open: &mut OpenProbeSkel<'_>, options: &Options) -
     for program in [&mut programs.net_rx_raised, &mut programs.net_rx_entered, &mut programs.net_rx_left] {
         program.set_autoload(options.can_time_receiving());
     }
-    let in_user_code = matches!(attachment, Attachment::Uprobe);
-    programs.probe_uprobe.set_autoload(in_user_code && !*HAS_UPROBE_MULTI);
-    programs.probe_uprobes.set_autoload(in_user_code && *HAS_UPROBE_MULTI);
+    for program in [
+        &mut programs.span_from,
+        &mut programs.span_to,
+        &mut programs.span_kprobe,
+        &mut programs.span_tracepoint,
+    ] {
+        program.set_autoload(false);
+    }
+    programs.probe_uprobe.set_autoload(attachment.uses_uprobes() && !*HAS_UPROBE_MULTI);
+    programs.probe_uprobes.set_autoload(attachment.uses_uprobes() && *HAS_UPROBE_MULTI);
     programs.sweep_calls.set_autoload(options.softirq.is_none());
-    Ok(())
+    if let Attachment::Span(span) = attachment { span.configure(open) } else { Ok(()) }
 }
 
 pub(super) fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options) -> Result<()> {
@@ -75,17 +103,18 @@ pub(super) fn set_constants(open: &mut OpenProbeSkel<'_>, options: &Options) -> 
     constants.vector = options.softirq.unwrap_or(u32::MAX);
     constants.in_user_code = matches!(options.attachment, Attachment::Uprobe);
     if let Attachment::Kprobe { return_trampoline, .. } = options.attachment {
-        (constants.through_kprobe, constants.return_trampoline) = (true, return_trampoline);
+        constants.return_trampoline = return_trampoline;
     }
+    constants.through_kprobe = options.attachment.uses_kprobes();
     if let Some(slow) = options.slow {
         (constants.slow_nanoseconds, constants.slow_source) = (slow.threshold.as_nanos() as u64, slow.source);
     }
     if let Some(split) = &options.split {
         constants.shards = split.shards() as u32;
         (constants.by_cpu, constants.by_comm, constants.by_cgroup) = (split.cpu, split.comm, split.cgroup);
-        constants.argument_count = split.arguments.len() as u32;
-        for (path, argument) in constants.arguments.iter_mut().zip(&split.arguments) {
-            *path = argument.path(constants.through_kprobe)?;
+        constants.by_arguments = split.arguments;
+        if let Some(index) = split.result {
+            (constants.result_index, constants.series_for_errors) = (index as u32, split.max_series / 8);
         }
     }
     Ok(())

@@ -14,8 +14,14 @@ const FAR_FUTURE: u64 = i64::MAX as u64;
 
 impl Options {
     /// Programs that time no call, for when no probe has any on those tracepoints.
-    pub const RECEIVING_ONLY: Self =
-        Self { attachment: Attachment::Softirq, softirq: Some(NET_RX), sample: 0, slow: None, split: None };
+    pub const RECEIVING_ONLY: Self = Self {
+        attachment: Attachment::Softirq,
+        softirq: Some(NET_RX),
+        sample: 0,
+        slow: None,
+        split: None,
+        readings: Vec::new(),
+    };
 
     /// Whether [`Timer::time_receiving`] is open to these programs.
     pub fn can_time_receiving(&self) -> bool {

@@ -4,15 +4,9 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use libbpf_rs::{MapCore, MapFlags};
 
-use super::{Timer, histogram::ROW_BYTES, skel::types};
-use crate::{arch::ARGUMENT_REGISTERS, kernel};
+use super::{MAX_ARGUMENTS, TEXT_BYTES, Timer, histogram::ROW_BYTES, skel::types};
+use crate::kernel;
 
-/// The most arguments that a probe is split by.
-pub const MAX_ARGUMENTS: usize = 3;
-/// The most pointers on the way to one.
-pub const MAX_POINTERS: usize = 6;
-/// The room for an argument that is text, its final NUL included.
-pub const TEXT_BYTES: usize = 24;
 /// The series of calls that get none of their own, and the only one of a probe that is not split.
 pub const OVERFLOW_SERIES: u32 = 0;
 
@@ -27,37 +21,11 @@ pub struct Split {
     pub cpu: bool,
     pub comm: bool,
     pub cgroup: bool,
-    pub arguments: Vec<Argument>,
+    /// Whether it is split by any values, and which of them is the result.
+    pub arguments: bool,
+    pub result: Option<usize>,
     /// Series are numbered from 1 to this.
     pub max_series: u32,
-}
-
-/// The way to a value.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Argument {
-    /// The position of the machine word among the function's arguments.
-    pub word: u32,
-    /// An offset into that word, then one to add after following each pointer.
-    pub offsets: Vec<u32>,
-    /// The first bit and the width of a number at the end of the way; `None` for text.
-    pub bits: Option<(u32, u32)>,
-}
-
-impl Argument {
-    pub(super) fn path(&self, in_registers: bool) -> Result<types::argument> {
-        let word = if in_registers { ARGUMENT_REGISTERS.get(self.word as usize) } else { Some(&self.word) };
-        let word = word.ok_or_else(|| {
-            anyhow::anyhow!("a kprobe reads only the first {} arguments", ARGUMENT_REGISTERS.len())
-        })?;
-        let mut path = types::argument { pointers: self.offsets.len() as u32 - 1, ..Default::default() };
-        path.offsets[..self.offsets.len()].copy_from_slice(&self.offsets);
-        path.offsets[0] += word * 8;
-        if let Some((first, width)) = self.bits {
-            (path.bytes, path.left_shift, path.right_shift) =
-                ((first + width).div_ceil(8), 64 - first - width, 64 - width);
-        }
-        Ok(path)
-    }
 }
 
 impl Split {
@@ -82,7 +50,7 @@ impl Split {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct SeriesKey {
     arguments: [[u8; TEXT_BYTES]; MAX_ARGUMENTS],
-    unreadable: u64,
+    known: u64,
     pub cgroup: u64,
     pub cpu: u64,
     pub comm: [u8; 16],
@@ -91,9 +59,9 @@ pub struct SeriesKey {
 const _: () = assert!(size_of::<SeriesKey>() == size_of::<types::series_key>());
 
 impl SeriesKey {
-    /// An argument's text, or its number in the first eight bytes; `None` behind a bad pointer.
+    /// An argument's text, or its number in the first eight bytes; `None` if it could not be read.
     pub fn argument(&self, index: usize) -> Option<&[u8; TEXT_BYTES]> {
-        self.arguments.get(index).filter(|_| self.unreadable >> index & 1 == 0)
+        self.arguments.get(index).filter(|_| self.known >> index & 1 == 1)
     }
 }
 
@@ -127,7 +95,7 @@ impl Timer {
         self.histograms.clear(self.rows_of(series));
         self.instance.maps.free_series.update(&[], &series.to_ne_bytes(), MapFlags::ANY)?;
         if let Some(data) = &mut self.instance.maps.bss_data {
-            data.series_exhausted = 0;
+            data.series_given += 1;
         }
         Ok(())
     }

@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use libbpf_rs::{Link, ProgramMut};
 
 use super::{
-    attach,
+    attach::{self, Uprobe},
     scope::{HAS_UPROBE_MULTI, Scope, has_ended, is_gone},
     skel::types::site_role,
 };
 
 const CONDITION_SHIFT: u32 = 8;
+pub(super) const READING_SHIFT: u32 = 32;
 
 /// How an instruction affects the call in progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,12 @@ pub enum Departure {
     Leaves,
     /// It jumps to the entry, and the call goes on.
     Loops,
+    /// It jumps to code that has no uprobes, and the call goes on until that returns.
+    Jumps,
+    /// It lies in a caller, where such a call comes back.
+    Returned,
+    /// It is a point by itself, which counts as a call that takes no time.
+    Instant,
 }
 
 /// One instruction to probe.
@@ -36,6 +43,10 @@ pub struct UserSite {
     pub foreign: bool,
     /// It runs on a goroutine's stack.
     pub go: bool,
+    /// The offset in the file of a counter that the kernel raises while the site is probed; 0 for none.
+    pub semaphore: u64,
+    /// Its index among the readings that come with its file.
+    pub reading: u32,
 }
 
 impl UserSite {
@@ -44,12 +55,17 @@ impl UserSite {
             (self.enters, site_role::SITE_ENTERS),
             (self.departure == Some(Departure::Leaves), site_role::SITE_LEAVES),
             (self.departure == Some(Departure::Loops), site_role::SITE_LOOPS),
+            (self.departure == Some(Departure::Jumps), site_role::SITE_JUMPS),
+            (self.departure == Some(Departure::Returned), site_role::SITE_RETURNED),
+            (self.departure == Some(Departure::Instant), site_role::SITE_INSTANT),
             (self.foreign, site_role::SITE_FOREIGN),
             (self.go, site_role::SITE_GO),
             (self.condition.is_some(), site_role::SITE_CONDITIONAL),
         ];
         let bits: u32 = roles.iter().filter(|(has, _)| *has).map(|(_, role)| role.0).sum();
-        u64::from(bits) | u64::from(self.condition.unwrap_or(0)) << CONDITION_SHIFT
+        u64::from(bits)
+            | u64::from(self.condition.unwrap_or(0)) << CONDITION_SHIFT
+            | u64::from(self.reading) << READING_SHIFT
     }
 }
 
@@ -102,14 +118,13 @@ impl ProbedFile {
     fn links_for(&self, part: Option<u32>, program: &ProgramMut<'_>) -> Result<Links> {
         let attach = |entries: bool| -> Result<Vec<Link>> {
             let chosen = self.sites.iter().filter(|site| site.enters == entries);
-            let sites: Vec<_> = chosen.map(|site| (site.offset, site.cookie())).collect();
+            let sites: Vec<_> = chosen
+                .map(|site| Uprobe { offset: site.offset, semaphore: site.semaphore, cookie: site.cookie() })
+                .collect();
             if *HAS_UPROBE_MULTI && !sites.is_empty() {
                 return Ok(vec![attach::uprobes(program, &self.file, part, &sites)?]);
             }
-            sites
-                .iter()
-                .map(|&(offset, cookie)| attach::uprobe(program, &self.file, part, offset, cookie))
-                .collect()
+            sites.iter().map(|&site| attach::uprobe(program, &self.file, part, site)).collect()
         };
         let exits = attach(false).context("cannot place a uprobe at an exit")?;
         Ok(Links { entries: attach(true).context("cannot place a uprobe at the entry")?, exits })

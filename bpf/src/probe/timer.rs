@@ -16,16 +16,20 @@ use anyhow::Result;
 use libbpf_rs::{Link, MapHandle, ProgramMut, skel::Skel};
 
 use super::{
-    Attachment, Departure, Options, UserSite, attach, calls,
+    Attachment, Departure, Options, Reading, UserSite, attach, calls,
     histogram::{Counts, Rows},
     options::{choose_programs, set_constants},
-    recursion_misses, run_with,
+    recursion_misses,
+    returns::MAX_PLACES,
+    run_with,
     scope::{HAS_UPROBE_MULTI, Scope},
     sites::{Links, Outside, ProbedFile},
     skel::{
         ProbeSkel, ProbeSkelBuilder,
         types::{cpu_state, net_rx_row, turns},
     },
+    span::SpanLinks,
+    values::MAX_READINGS,
 };
 use crate::{Instance, Shared, kernel, mapped::Mapped};
 
@@ -44,11 +48,14 @@ pub struct Counters {
     pub detached: u64,
     /// Calls that found no room in the table.
     pub table_full: u64,
+    /// Calls in the histograms that are timed only up to a jump.
+    pub partial: u64,
 }
 
 /// One probe's programs and maps. Dropping it detaches and unloads them.
 pub struct Timer {
     links: Links,
+    span: SpanLinks,
     files: BTreeMap<u64, ProbedFile>,
     pub(super) raise: Option<Link>,
     pub(super) attached: bool,
@@ -56,6 +63,9 @@ pub struct Timer {
     /// See [`Self::sample_one_in`].
     thinning: u32,
     options: Options,
+    /// What the kernel has been given, by index.
+    pub(super) readings: Vec<Reading>,
+    pub(super) return_places_seen: u64,
     swept: u64,
     detached: u64,
     cpus: Mapped,
@@ -96,6 +106,11 @@ impl Timer {
                 open.maps.series.set_max_entries(split.max_keys())?;
                 open.maps.free_series.set_max_entries(split.max_series)?;
             }
+            let reads_in_files = options.attachment.uses_uprobes();
+            open.maps.readings.set_max_entries(if reads_in_files { MAX_READINGS as u32 } else { 2 })?;
+            if let Attachment::Uprobe = options.attachment {
+                open.maps.return_places.set_max_entries(MAX_PLACES)?;
+            }
             if let Some(table) = &table {
                 open.maps.shared_calls.reuse_fd(table.as_fd())?;
             }
@@ -110,7 +125,10 @@ impl Timer {
         };
         let mut timer = Self {
             links: Links::default(),
+            span: SpanLinks::default(),
             files: BTreeMap::new(),
+            readings: Vec::new(),
+            return_places_seen: 0,
             raise: None,
             attached: false,
             times_receiving: former.is_some_and(|former| former.times_receiving),
@@ -127,6 +145,7 @@ impl Timer {
         };
         let series = timer.options.split.as_ref().map_or(0, |split| split.max_series);
         (1..=series).try_for_each(|series| timer.free_series(series))?;
+        timer.options.readings.clone().iter().try_for_each(|reading| timer.add_reading(reading).map(drop))?;
         Ok(timer)
     }
 
@@ -146,7 +165,7 @@ impl Timer {
         last_look(self);
         (next.swept, next.detached) = (self.swept, self.detached);
         for (id, ProbedFile { file, sites, scope, .. }) in std::mem::take(&mut self.files) {
-            next.add_file(id, file, sites, scope)?;
+            next.add_file(id, file, (sites, self.readings.clone()), scope)?;
         }
         *self = next;
         if was_attached { self.attach() } else { Ok(()) }
@@ -187,13 +206,10 @@ impl Timer {
                     links.entries.push(attach::kprobe(&programs.probe_kprobe, site, 0)?);
                 }
             }
-            Attachment::Uprobe => {
-                for file in self.files.values_mut() {
-                    file.attach(uprobe_program(&self.instance))?;
-                }
-            }
+            Attachment::Span(span) => self.span.attach(span, &self.instance)?,
+            Attachment::Uprobe => {}
         }
-        Ok(())
+        self.files.values_mut().try_for_each(|file| file.attach(uprobe_program(&self.instance)))
     }
 
     /// Stops counting, and gives up the calls in progress.
@@ -204,13 +220,24 @@ impl Timer {
             attach::close_together(file.links.values_mut().map(|links| std::mem::take(&mut links.entries)));
         }
         self.links.exits.clear();
+        self.span.detach();
         self.files.values_mut().for_each(ProbedFile::detach);
         self.attached = false;
-        self.detached += self.remove_calls(Duration::ZERO);
+        self.detached += self.remove_calls(Duration::ZERO, true);
     }
 
     /// Probes one more file, known from now on as `id`.
-    pub fn add_file(&mut self, id: u64, file: OwnedFd, sites: Vec<UserSite>, scope: Scope) -> Result<()> {
+    pub fn add_file(
+        &mut self,
+        id: u64,
+        file: OwnedFd,
+        (mut sites, readings): (Vec<UserSite>, Vec<Reading>),
+        scope: Scope,
+    ) -> Result<()> {
+        for site in &mut sites {
+            site.reading =
+                readings.get(site.reading as usize).map_or(Ok(0), |reading| self.index_of(reading))?;
+        }
         if sites.iter().any(|site| site.departure == Some(Departure::Loops))
             && let Some(data) = &mut self.instance.maps.bss_data
         {
@@ -239,7 +266,7 @@ impl Timer {
     /// Places the uprobes that a file's scope lacks. With `strands_calls`, it first gives up those in progress.
     pub fn fill_scope(&mut self, id: u64, strands_calls: bool) -> Result<()> {
         if strands_calls {
-            self.detached += self.remove_calls(Duration::ZERO);
+            self.detached += self.remove_calls(Duration::ZERO, true);
         }
         let file = self.files.get_mut(&id).filter(|_| self.attached);
         file.map_or(Ok(()), |file| file.attach(uprobe_program(&self.instance)))
@@ -274,10 +301,11 @@ impl Timer {
     }
 
     /// Gives up the calls whose thread has ended or whose return the kernel will not report. If
-    /// this probe crowds the table, it also gives up those older than `crowded_age`.
-    pub fn sweep(&mut self, crowded_age: Duration) {
+    /// this probe crowds the table, it also gives up those older than `crowded_age`. The last sweep does not wait
+    /// for the return of calls that jumped before their return had a uprobe.
+    pub fn sweep(&mut self, crowded_age: Duration, is_last: bool) {
         let crowds = self.counters().in_progress > u64::from(calls::CAPACITY / 2);
-        self.swept += self.remove_calls(if crowds { crowded_age } else { Duration::MAX });
+        self.swept += self.remove_calls(if crowds { crowded_age } else { Duration::MAX }, is_last);
     }
 
     /// The counts so far.
@@ -293,13 +321,14 @@ impl Timer {
             unfinished,
             detached: self.detached,
             table_full: sum(offset_of!(cpu_state, table_full)),
+            partial: sum(offset_of!(cpu_state, partial)),
         }
     }
 
-    /// For each CPU, the uprobes met; for a kernel function, the entries.
+    /// For each CPU, the uprobes or points met; for a kernel function, the entries.
     pub fn traps_by_cpu(&self) -> Vec<u64> {
         let values = |offset| self.fields(offset).map(|field| field.load(Relaxed));
-        if let Attachment::Uprobe = self.options.attachment {
+        if let Attachment::Uprobe | Attachment::Span(_) = self.options.attachment {
             return values(offset_of!(cpu_state, traps)).collect();
         }
         let both = values(offset_of!(cpu_state, calls)).zip(values(offset_of!(cpu_state, passed)));
@@ -308,13 +337,17 @@ impl Timer {
 
     /// The entries that were skipped because a probe was already running on that CPU.
     pub fn recursion_misses(&self) -> u64 {
-        let program = match self.options.attachment {
-            Attachment::Fentry(_) => &self.instance.progs.probe_fentry,
-            Attachment::Kprobe { .. } => &self.instance.progs.probe_kprobe,
-            Attachment::Softirq | Attachment::Uprobe => return 0,
-        };
+        let all = &self.instance.progs;
+        let programs = [
+            &all.probe_fentry,
+            &all.probe_kprobe,
+            &all.span_from,
+            &all.span_to,
+            &all.span_kprobe,
+            &all.span_tracepoint,
+        ];
         let nested = self.fields(offset_of!(cpu_state, nested)).map(|field| field.load(Relaxed));
-        recursion_misses(program) + nested.sum::<u64>()
+        programs.into_iter().filter(|program| program.autoload()).map(recursion_misses).chain(nested).sum()
     }
 
     /// The kernel memory of its own maps.
@@ -338,12 +371,12 @@ impl Timer {
         self.cpus.words().iter().skip(offset / 8).step_by(self.cpu_words)
     }
 
-    fn remove_calls(&self, max_age: Duration) -> u64 {
+    fn remove_calls(&self, max_age: Duration, is_last: bool) -> u64 {
         if self.counters().in_progress == 0 {
             return 0;
         }
         let nanoseconds = max_age.as_nanos().min(i64::MAX as u128) as u64;
-        run_with(&self.instance.progs.sweep_calls, nanoseconds).map_or(0, u64::from)
+        run_with(&self.instance.progs.sweep_calls, &mut [nanoseconds, is_last.into()]).map_or(0, u64::from)
     }
 }
 

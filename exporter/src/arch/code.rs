@@ -58,6 +58,25 @@ pub enum Thunk {
     IndirectCall,
 }
 
+/// Some bytes that look like a call or a jump, and may lie inside another instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    /// The address just past them.
+    pub end: u64,
+    pub is_call: bool,
+    /// Where it goes; or with `is_through_slot`, the address of the pointer that says so.
+    pub target: u64,
+    pub is_through_slot: bool,
+}
+
+/// Where a USDT site has an argument. An `index` is a register's, among the words of `struct pt_regs`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UsdtOperand {
+    Constant(i64),
+    Register { index: u32, byte: i32 },
+    Memory { index: u32, offset: i32 },
+}
+
 /// One instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
@@ -115,6 +134,21 @@ impl Code {
             );
         }
         Ok(code)
+    }
+
+    /// The size of a function whose symbol has none: up to the first instruction that nothing before it leads past.
+    /// `bytes` are all that may belong to it. 0 if it does not end within them.
+    pub fn measure(address: u64, bytes: &[u8]) -> u64 {
+        let (mut instructions, mut furthest) = (Vec::new(), address);
+        // What follows the function may be no code at all.
+        let _ = decode(address, bytes, &mut instructions);
+        let last = instructions.iter().find(|instruction| {
+            let within =
+                instruction.flow.target().filter(|target| target.wrapping_sub(address) < bytes.len() as u64);
+            furthest = furthest.max(within.unwrap_or(0));
+            !instruction.flow.falls_through() && furthest < instruction.end()
+        });
+        last.map_or(0, |last| last.end() - address)
     }
 
     /// The address at which the function is called.

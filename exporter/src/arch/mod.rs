@@ -11,6 +11,6 @@ mod x86_64;
 #[cfg(target_arch = "x86_64")]
 pub use self::x86_64::*;
 pub use self::{
-    code::{Code, Flow, Instruction, Thunk},
+    code::{Code, Flow, Instruction, Thunk, Transfer, UsdtOperand},
     frame::{FrameLayout, Value},
 };

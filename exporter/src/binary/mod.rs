@@ -17,6 +17,7 @@ mod source;
 pub mod symbols;
 mod unpack;
 pub mod unwind;
+pub mod usdt;
 
 pub use elf::{Elf, Layout, Section, build_id_in};
 pub use name::demangle;

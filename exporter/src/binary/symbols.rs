@@ -28,7 +28,7 @@ impl Elf {
         for table in TABLES.iter().filter_map(|name| self.section(name)) {
             let strings = self.names_of(table)?;
             self.source.name_table(strings.offset, strings.size, self.room / 2, |names| {
-                self.each_symbol(table, |symbol| {
+                self.each_symbol(table, true, |symbol| {
                     if let Some(name) = names.at(symbol.st_name.get(LE).into()) {
                         let (address, size) = (symbol.st_value.get(LE), symbol.st_size.get(LE));
                         visit(Function {
@@ -70,6 +70,7 @@ impl Elf {
     fn each_symbol(
         &self,
         table: &Section,
+        with_labels: bool,
         mut visit: impl FnMut(&elf::Sym64<LE>) -> Result<()>,
     ) -> Result<()> {
         let mut count = 0;
@@ -77,9 +78,14 @@ impl Elf {
             let piece = piece?;
             let symbols: &[elf::Sym64<LE>] =
                 slice_from_all_bytes(&piece).map_err(|()| anyhow!("a symbol table is damaged"))?;
-            let is_function = |symbol: &&elf::Sym64<LE>| {
-                matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
-                    && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
+            let is_function = |symbol: &&elf::Sym64<LE>| match symbol.st_type() {
+                elf::STT_FUNC | elf::STT_GNU_IFUNC => symbol.st_shndx.get(LE) != elf::SHN_UNDEF,
+                // Assembly that has `.globl` and no `.type`.
+                elf::STT_NOTYPE if with_labels && symbol.st_bind() != elf::STB_LOCAL => self
+                    .sections
+                    .get(usize::from(symbol.st_shndx.get(LE).0))
+                    .is_some_and(|section| section.code_alignment > 0),
+                _ => false,
             };
             symbols.iter().filter(is_function).inspect(|_| count += 1).try_for_each(&mut visit)?;
             ensure!(count <= MAX_SYMBOLS, "the file has more than {MAX_SYMBOLS} functions");
@@ -109,7 +115,7 @@ impl SymbolIndex {
         let Some(table) = TABLES.iter().find_map(|name| elf.section(name)) else { return Ok(None) };
         let base = elf.segments.iter().map(|segment| segment.address).min().unwrap_or(0);
         let mut entries = Vec::new();
-        elf.each_symbol(table, |symbol| {
+        elf.each_symbol(table, false, |symbol| {
             let start = u32::try_from(symbol.st_value.get(LE).wrapping_sub(base));
             if let (Ok(start), Ok(size)) = (start, u32::try_from(symbol.st_size.get(LE))) {
                 entries.push(Entry { start, size, name: symbol.st_name.get(LE) });

@@ -6,7 +6,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::{config::events::glob::Glob, symbols::variant};
+use crate::{model::glob::Glob, symbols::variant};
 
 /// Why, and the globs of the functions.
 const FUNCTIONS: [(&str, &str); 4] = [
@@ -73,8 +73,10 @@ mod tests {
 
     #[test]
     fn sleeping_locks_and_all_presets_are_allowed() {
-        let presets =
-            presets::all().iter().flat_map(|preset| &preset.probes).map(|probe| probe.function.as_str());
+        let presets = presets::all()
+            .iter()
+            .flat_map(|preset| &preset.probes)
+            .flat_map(|probe| probe.kernel_functions().map(|(_, function)| function));
         for function in presets.chain(["mutex_lock", "down_read", "__lock_sock", "schedule", "memcpy_to_msg"])
         {
             assert!(require_safe_function(function).is_ok(), "{function}");

@@ -75,7 +75,7 @@ impl Collector for Targets {
         self.refused += filters.as_ref().map_or(0, |filters| filters.add_descendants(&self.context.host));
         let by_pid = filters.as_ref().filter(|_| !wanted.pids.is_empty());
         let processes =
-            |filters: &Filters| TargetProcesses { set: filters.set.clone(), is_command: wanted.is_command };
+            |filters: &Filters| TargetProcesses { set: filters.set.clone(), command: wanted.command.clone() };
         self.context.breakpoints.set_targets(by_pid.map(processes));
         (self.wanted, self.filters) = (wanted, filters);
     }

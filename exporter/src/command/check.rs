@@ -68,8 +68,9 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The probes that every kernel would be spared.
 fn hazards(config: &Config) -> impl Iterator<Item = Health> {
-    probes::effective(config).into_iter().filter(|probe| probe.binary.is_none()).filter_map(|probe| {
-        let refusal = require_safe_function(&probe.function).err()?;
+    probes::effective(config).into_iter().filter_map(|probe| {
+        let refusal =
+            probe.kernel_functions().find_map(|(_, function)| require_safe_function(function).err())?;
         Some(Health::new(Limited, format!("probe {}", probe.name()), refusal.to_string()))
     })
 }

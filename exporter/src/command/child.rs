@@ -5,10 +5,11 @@ use std::{
     ffi::OsString,
     io,
     os::unix::process::CommandExt,
+    path::PathBuf,
     process::{self, Command, ExitStatus},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::{
     sys::{
         prctl::set_pdeathsig,
@@ -28,6 +29,8 @@ const SHELL_SYNTAX: &str = "|&;<>()$`*?[~\n";
 pub struct Held {
     child: process::Child,
     released: bool,
+    /// The file that it will run.
+    pub program: PathBuf,
 }
 
 impl Held {
@@ -36,16 +39,14 @@ impl Held {
         let words = words.ok_or_else(|| Usage(format!("-c {command:?}: empty, or a quote is not closed")))?;
         let needs_shell = command.contains(|c| SHELL_SYNTAX.contains(c)) || words[0].contains('=');
         let words = if needs_shell { vec!["/bin/sh".into(), "-c".into(), command.into()] } else { words };
-        if !exists(&words[0]) {
-            bail!("-c: {}: no such program", words[0]);
-        }
+        let program = find(&words[0]).with_context(|| format!("-c: {}: no such program", words[0]))?;
         // Standard output is kept for the result.
         let child = Command::new(Host::own().proc("self/exe"))
             .args(["held", "--"])
             .args(words)
             .stdout(io::stderr())
             .spawn();
-        let held = Self { child: child.context("cannot start the command")?, released: false };
+        let held = Self { child: child.context("cannot start the command")?, released: false, program };
         let state = waitpid(held.id(), Some(WaitPidFlag::WUNTRACED))?;
         ensure!(matches!(state, WaitStatus::Stopped(..)), "cannot start the command");
         Ok(held)
@@ -78,11 +79,17 @@ impl Drop for Held {
     }
 }
 
-fn exists(program: &str) -> bool {
-    let on_path = || {
-        env::var_os("PATH").is_none_or(|path| env::split_paths(&path).any(|dir| dir.join(program).is_file()))
+/// The file that `execvp` would run.
+fn find(program: &str) -> Option<PathBuf> {
+    let path = if program.contains('/') {
+        ".".into()
+    } else {
+        env::var_os("PATH").unwrap_or("/bin:/usr/bin".into())
     };
-    if program.contains('/') { std::path::Path::new(program).is_file() } else { on_path() }
+    env::split_paths(&path)
+        .map(|folder| folder.join(program))
+        .find(|file| file.is_file())
+        .and_then(|file| std::path::absolute(file).ok())
 }
 
 /// The arguments of the hidden subcommand that stands in for the command until it is released.

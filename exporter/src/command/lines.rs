@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// kernel, module:NAME, or the path of a program or library
+    /// kernel, module:NAME, or the name or path of a program or library
     target: Target,
     /// The function; NAME@ADDRESS picks one of several with that name
     function: String,
@@ -62,8 +62,13 @@ pub fn run(args: Args) -> Result<()> {
             None
         })
     };
-    let search =
-        Search { host: &Host::own(), given: args.debuginfo, download: &download, blocks_only: args.blocks };
+    let search = Search {
+        host: &Host::own(),
+        pid: args.run.pid(),
+        given: args.debuginfo,
+        download: &download,
+        blocks_only: args.blocks,
+    };
     let function = TimedFunction::find(&args.target, &args.function, &search)?;
     function.warnings.iter().for_each(log::notice);
     let graph = Graph::of(function)?;

@@ -60,6 +60,13 @@ pub struct RunArgs {
     targets: TargetArgs,
 }
 
+impl RunArgs {
+    /// The first `--pid`.
+    pub fn pid(&self) -> Option<u32> {
+        self.targets.first_pid()
+    }
+}
+
 fn seconds(text: &str) -> Result<Duration, String> {
     match text.parse::<f64>() {
         Ok(seconds) => {
@@ -100,7 +107,7 @@ impl Run {
         let command = args.command.as_deref().map(Held::spawn).transpose()?;
         if let Some(command) = command.as_ref().filter(|_| config.targets.is_empty() && !args.all) {
             config.targets.pids.push(Count(command.pid()));
-            config.targets.is_command = true;
+            config.targets.command = Some(command.program.clone());
         }
         adjust(&mut config);
         let settings = engine::settings(config, true);

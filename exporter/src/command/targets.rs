@@ -47,6 +47,11 @@ impl TargetArgs {
         })
     }
 
+    /// The first `--pid`.
+    pub fn first_pid(&self) -> Option<u32> {
+        self.pid.first().map(|pid| pid.0)
+    }
+
     /// The flags as they were given.
     pub fn describe(&self) -> String {
         let mut unused = Targets::default();

@@ -1,7 +1,6 @@
 //! The `events` section.
 
 pub mod filter;
-pub mod glob;
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
@@ -9,8 +8,9 @@ use pilotlight_bpf::events::MAX_KEYS;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
-use self::{filter::Filter, glob::Glob};
+use self::filter::Filter;
 use super::{Config, Invalid, presets, value::Count};
+use crate::model::glob::Glob;
 
 /// Tracepoints that are counted together.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

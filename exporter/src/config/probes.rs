@@ -1,22 +1,26 @@
 //! The `probes` section.
 
-use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+mod key;
+mod point;
+mod validate;
 
-use pilotlight_bpf::probe::{MAX_ARGUMENTS, MAX_POINTERS};
+use std::{fmt, path::PathBuf, time::Duration};
+
 use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
-use super::{
-    Config, Invalid, presets,
-    value::{Count, Span, within},
+pub(super) use self::validate::validate;
+pub use self::{
+    key::{Cast, Join, Key, Operand},
+    point::{Point, Usdt},
 };
-use crate::model::text::did_you_mean;
-
-const MAX_PROBES: usize = 1000;
-const MAX_NAME_BYTES: usize = 1024;
+use super::{
+    Config, presets,
+    value::{Count, Span},
+};
 
 /// Each softirq's handler, with its vector. `run_rebalance_domains` was renamed in Linux 6.10.
 const SOFTIRQ_HANDLERS: [(&str, u32); 11] = [
@@ -33,13 +37,28 @@ const SOFTIRQ_HANDLERS: [(&str, u32); 11] = [
     ("rcu_core_si", 9),
 ];
 
-/// A function to time. A name alone is short for `{function: NAME}`.
+/// A function or a span to time. A name alone is short for `{function: NAME}`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(remote = "Self", default, deny_unknown_fields)]
-#[schemars(rename = "Probe", extend("type" = ["string", "object"], "required" = ["function"]))]
+#[schemars(rename = "Probe", extend("type" = ["string", "object"]))]
 pub struct Probe {
-    /// A kernel function, or one of `binary`. C++, Rust and Go functions go by their readable names.
+    /// A kernel function, or one of `binary`. C++, Rust and Go functions go by their readable names. `*` and `?`
+    /// make it a glob.
     pub function: String,
+    /// In place of a function, where a span begins: a function, `kernel:FUNCTION`, a tracepoint such as
+    /// `block:block_rq_issue`, or `usdt:PROVIDER:NAME`.
+    #[schemars(with = "Option<String>")]
+    pub from: Option<Point>,
+    /// Where it ends.
+    #[schemars(with = "Option<String>")]
+    pub to: Option<Point>,
+    /// The fields or arguments by which the two points find each other. By default, the thread does.
+    #[schemars(with = "Vec<String>")]
+    pub key: Vec<Join>,
+    /// In place of a function, a USDT site as `PROVIDER:NAME`. One that has a partner, as `query__start` has
+    /// `query__done`, is timed up to that; any other is counted.
+    #[schemars(with = "Option<String>")]
+    pub usdt: Option<Usdt>,
     /// The kernel module that has the function. It may be loaded later.
     pub module: Option<String>,
     /// The program or library that has the function, on the host or in any container.
@@ -51,7 +70,7 @@ pub struct Probe {
     pub sample: Count<1, 1_000_000>,
     /// A slower call keeps its stack.
     pub slow: Option<Span>,
-    /// Splits the histogram by `cpu`, `comm`, `pod`, or an argument such as `file->f_mode`.
+    /// Splits the histogram by `cpu`, `comm`, `pod`, `retval`, or an argument such as `arg0` or `file->f_mode`.
     #[schemars(with = "Vec<String>")]
     pub by: Vec<Key>,
     /// Past this many, the values of `by` fold into one overflow series.
@@ -81,64 +100,14 @@ impl Mechanism {
     }
 }
 
-/// What a histogram is split by.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Key {
-    Cpu,
-    Comm,
-    Pod,
-    /// An argument's name, then those of the fields that lead from it.
-    Argument(Vec<String>),
-}
-
-impl Key {
-    /// The label that holds its value.
-    pub fn label(&self) -> String {
-        match self {
-            Self::Cpu => "cpu".into(),
-            Self::Comm => "comm".into(),
-            Self::Pod => "pod".into(),
-            Self::Argument(path) => format!("arg_{}", path.join("_")),
-        }
-    }
-}
-
-impl FromStr for Key {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let names = text.trim().trim_start_matches('$').replace("->", ".");
-        let path: Vec<String> = names.split('.').map(|name| name.trim().to_owned()).collect();
-        let is_name =
-            |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        match text.trim() {
-            "cpu" => Ok(Self::Cpu),
-            "comm" => Ok(Self::Comm),
-            "pod" => Ok(Self::Pod),
-            _ if path.len() > MAX_POINTERS => {
-                Err(format!("{text:?} is too long; use at most {MAX_POINTERS} names"))
-            }
-            _ if path.iter().all(is_name) => Ok(Self::Argument(path)),
-            _ => Err(format!(
-                "cannot split by {text:?}; write cpu, comm, pod, or an argument such as file->f_mode"
-            )),
-        }
-    }
-}
-
-impl TryFrom<String> for Key {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
 impl Default for Probe {
     fn default() -> Self {
         Self {
             function: String::new(),
+            from: None,
+            to: None,
+            key: Vec::new(),
+            usdt: None,
             module: None,
             binary: None,
             name: None,
@@ -181,97 +150,64 @@ impl Probe {
     }
 
     /// The `probe` label.
-    pub fn name(&self) -> &str {
-        self.name.as_deref().unwrap_or(&self.function)
+    pub fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.subject())
     }
 
     /// What it times.
     pub fn subject(&self) -> String {
-        self.function.clone()
+        match (self.span(), &self.usdt) {
+            (Some((from, to)), _) => format!("{from}..{to}"),
+            (None, Some(site)) => format!("usdt:{site}"),
+            (None, None) => self.function.clone(),
+        }
+    }
+
+    /// Where it begins and ends, if it is a span.
+    pub fn span(&self) -> Option<(&Point, &Point)> {
+        self.from.as_ref().zip(self.to.as_ref())
+    }
+
+    /// The points of a span, each with its key in the config.
+    fn points(&self) -> impl Iterator<Item = (&'static str, &Point)> {
+        [("from", &self.from), ("to", &self.to)]
+            .into_iter()
+            .filter_map(|(key, point)| Some((key, point.as_ref()?)))
+    }
+
+    /// Whether a point lies in its `binary`.
+    pub fn is_user_point(&self, point: &Point) -> bool {
+        self.binary.is_some() && matches!(point, Point::Function(_) | Point::Usdt(_))
+    }
+
+    /// Whether any of it lies in the kernel.
+    pub fn is_in_kernel(&self) -> bool {
+        self.binary.is_none() || self.points().any(|(_, point)| !self.is_user_point(point))
+    }
+
+    /// The kernel functions that it names, each with its key in the config.
+    pub fn kernel_functions(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let of_points = self.points().filter_map(|(key, point)| match point {
+            Point::Function(name) | Point::Kernel(name) if !self.is_user_point(point) => {
+                Some((key, name.as_str()))
+            }
+            _ => None,
+        });
+        of_points.chain(
+            (self.binary.is_none() && !self.function.is_empty())
+                .then_some(("function", self.function.as_str())),
+        )
+    }
+
+    /// The arguments, results and fields among the keys of `by`.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.by.iter().filter_map(|key| if let Key::Value(operand) = key { Some(operand) } else { None })
     }
 
     /// The softirq whose handler the function is, if it is one.
     pub fn softirq(&self) -> Option<u32> {
         let handler = SOFTIRQ_HANDLERS.iter().find(|(function, _)| *function == self.function);
         handler.filter(|_| self.binary.is_none() && self.module.is_none()).map(|(_, vector)| *vector)
-    }
-
-    /// Checks what the types cannot. An error's key is relative to the probe.
-    pub fn validate(&self) -> Result<(), Invalid> {
-        check_name("function", &self.function)?;
-        self.name.iter().try_for_each(|name| check_name("name", name))?;
-        if let Some(slow) = self.slow {
-            within("slow", slow, Span(Duration::from_micros(1))..=Span::seconds(3600))?;
-        }
-        self.validate_keys()?;
-        if self.binary.is_some() { self.validate_user() } else { self.validate_kernel() }
-    }
-
-    fn validate_keys(&self) -> Result<(), Invalid> {
-        let mut arguments = 0;
-        for (index, key) in self.by.iter().enumerate() {
-            let fail = |problem: String| Err(Invalid::at(format!("by[{index}]"), problem));
-            if self.by[..index].iter().any(|earlier| earlier.label() == key.label()) {
-                return fail(format!("the label {} is already in the list; remove one", key.label()));
-            }
-            let Key::Argument(path) = key else { continue };
-            arguments += 1;
-            let hint = did_you_mean(&path[0], ["cpu", "comm", "pod"]);
-            if self.binary.is_some() {
-                return fail(format!("a function of a binary is split only by cpu, comm or pod{hint}"));
-            } else if self.softirq().is_some() {
-                return fail(format!("a softirq's handler has no argument to split by{hint}"));
-            } else if arguments > MAX_ARGUMENTS {
-                return fail(format!("too many arguments; keep at most {MAX_ARGUMENTS}"));
-            }
-        }
-        Ok(())
-    }
-
-    fn validate_user(&self) -> Result<(), Invalid> {
-        let binary = self.binary.clone().unwrap_or_default();
-        if self.module.is_some() {
-            Err(Invalid::at(
-                "module",
-                "a function is in a kernel module or in a binary; remove one of the two",
-            ))
-        } else if self.mechanism != Mechanism::Auto {
-            Err(Invalid::at("mechanism", "a function of a binary always takes uprobes; remove the mechanism"))
-        } else if !binary.is_absolute() && binary.components().count() != 1 {
-            Err(Invalid::at("binary", "write a path that starts with /, or a file's name alone"))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn validate_kernel(&self) -> Result<(), Invalid> {
-        let is_symbol = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
-        if !is_symbol(&self.function) {
-            let fix = "write its exact name, or set `binary` for a function of a program";
-            return Err(Invalid::at("function", format!("{:?} is no kernel function; {fix}", self.function)));
-        }
-        if self
-            .module
-            .as_ref()
-            .is_some_and(|module| module.is_empty() || !is_symbol(&module.replace('-', "_")))
-        {
-            return Err(Invalid::at("module", "write the module's name as lsmod prints it"));
-        }
-        if self.mechanism == Mechanism::Tracepoint && self.softirq().is_none() {
-            let handlers = SOFTIRQ_HANDLERS.map(|(function, _)| function).join(", ");
-            return Err(Invalid::at("mechanism", format!("tracepoints bracket only {handlers}; write auto")));
-        }
-        Ok(())
-    }
-}
-
-fn check_name(key: &str, name: &str) -> Result<(), Invalid> {
-    if name.trim().is_empty() {
-        Err(Invalid::at(key, format!("the {key} is missing; write it as in `{key}: net_rx_action`")))
-    } else if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-        Err(Invalid::at(key, format!("write one line of at most {MAX_NAME_BYTES} bytes")))
-    } else {
-        Ok(())
     }
 }
 
@@ -283,26 +219,7 @@ pub fn effective(config: &Config) -> Vec<Probe> {
     let default = Probe { mechanism, slow, ..Probe::of("net_rx_action") };
     let of_presets = presets::chosen(config).flat_map(|preset| &preset.probes);
     let all = config.default_probes.then_some(&default).into_iter().chain(of_presets).chain(&config.probes);
-    presets::merged(all, |probe| probe.name().to_owned())
-}
-
-pub(super) fn validate(probes: &[Probe]) -> Result<(), Invalid> {
-    if probes.len() > MAX_PROBES {
-        return Err(Invalid::at("probes", format!("too many probes; keep at most {MAX_PROBES}")));
-    }
-    for (index, probe) in probes.iter().enumerate() {
-        probe
-            .validate()
-            .map_err(|invalid| Invalid::at(format!("probes[{index}].{}", invalid.key), invalid.problem))?;
-        if let Some(first) = probes[..index].iter().position(|earlier| earlier.name() == probe.name()) {
-            let problem = format!(
-                "duplicate probe name {:?}, which probes[{first}] has; remove one, or give it another `name`",
-                probe.name()
-            );
-            return Err(Invalid::at(format!("probes[{index}]"), problem));
-        }
-    }
-    Ok(())
+    presets::merged(all, Probe::name)
 }
 
 #[cfg(test)]
@@ -321,7 +238,10 @@ mod tests {
     #[test]
     fn lists_add_to_the_default_and_an_entry_of_the_same_name_replaces() {
         let probes = probes_of("presets: [tcp, receive]\nprobes: [{function: net_rx_action, sample: 4}]");
-        assert_eq!((probes[0].name(), probes[0].sample.0, probes[0].slow), ("net_rx_action", 4, None));
+        assert_eq!(
+            (probes[0].name().as_str(), probes[0].sample.0, probes[0].slow),
+            ("net_rx_action", 4, None)
+        );
         assert_eq!(probes.iter().filter(|probe| probe.name() == "tcp_v4_rcv").count(), 1);
         assert_eq!(probes_of("")[0].slow, Some(Span(Duration::from_millis(1))));
         assert_eq!(probes_of("default_probes: false"), []);
@@ -340,6 +260,12 @@ mod tests {
             ("probes:\n- {function: f, by: ['a->']}", &["file->f_mode"]),
             ("probes:\n- {function: f, binary: ./f}", &["starts with /"]),
             ("probes:\n- shop::total", &["`binary`"]),
+            ("probes:\n- {from: 'a:b'}", &["probes[0].from", "both"]),
+            ("probes:\n- {function: f, from: 'a:b', to: 'a:c'}", &["keep one"]),
+            ("probes:\n- {from: 'usdt:a:b', to: 'usdt:a:c'}", &["`binary`"]),
+            ("probes:\n- {usdt: 'a:b', binary: f, by: [retval]}", &["by[0]", "only a function has a result"]),
+            ("probes:\n- {function: f, key: [dev]}", &["probes[0].key", "only a span"]),
+            ("probes:\n- {function: f, by: ['arg0:int']}", &["no type", "s8 to s64"]),
             ("presets: [tpc]", &["did you mean tcp"]),
         ] {
             let error = Config::parse("test.yml", yaml.as_bytes()).unwrap_err().to_string();

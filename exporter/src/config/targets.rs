@@ -1,5 +1,7 @@
 //! The `targets` section.
 
+use std::path::PathBuf;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -28,9 +30,9 @@ pub struct Targets {
     pub containers: Vec<String>,
     /// The container runtimes to search: `containerd`, `cri-o`, `docker`, `podman`. By default, all.
     pub runtimes: Vec<String>,
-    /// Whether `pids` is the command of `-c`, which has yet to run.
+    /// The program of `-c`, if `pids` is that command, which has yet to run.
     #[serde(skip)]
-    pub is_command: bool,
+    pub command: Option<PathBuf>,
 }
 
 impl Targets {

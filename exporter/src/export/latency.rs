@@ -17,6 +17,8 @@ pub struct Report<'a> {
     pub mechanism: &'a str,
     pub elapsed: Duration,
     pub calls: u64,
+    /// The timed calls whose time ends at a jump out of the function, and their share.
+    pub partial: (u64, f64),
     pub estimated: bool,
     /// The calls that are in no histogram, by reason.
     pub lost: &'a [(&'static str, u64)],
@@ -93,6 +95,9 @@ impl Report<'_> {
         for (reason, count) in self.lost.iter().filter(|(_, count)| *count > 0) {
             let _ = writeln!(out, "not timed: {count} ({})", reason.replace('_', " "));
         }
+        if let (calls @ 1.., share) = self.partial {
+            let _ = writeln!(out, "timed only up to a jump: {calls} ({:.1}%)", 100.0 * share);
+        }
         let parts = self.parts();
         for (labels, summary) in &parts {
             let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -129,6 +134,8 @@ impl Report<'_> {
             "mechanism": self.mechanism,
             "elapsed_ns": self.elapsed.as_nanos() as u64,
             "calls": self.calls,
+            "partial": self.partial.0,
+            "partial_share": self.partial.1,
             "estimated": self.estimated,
             "lost": self.lost.iter().copied().collect::<BTreeMap<_, _>>(),
             "series": self.parts().iter().map(part).collect::<Value>(),

@@ -21,4 +21,5 @@ pub mod tests;
 pub mod time;
 pub mod trace;
 pub mod tree;
+pub mod usdt;
 pub mod windows;

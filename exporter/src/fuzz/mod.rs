@@ -12,15 +12,19 @@ use crate::{
         symbols::SymbolIndex,
         unwind::UnwindTable,
     },
-    collect::{breakpoints::copies_its_code, cpu, probes::sites},
+    collect::{
+        breakpoints::copies_its_code,
+        cpu,
+        probes::{callers, sites},
+    },
     config::{
         Config,
-        events::{Pattern, filter::Filter, glob::Glob},
-        probes::Key,
+        events::{Pattern, filter::Filter},
+        probes::{Key, Probe},
     },
     export::{flamegraph, folded, pprof, selector::Selector},
     host::{Host, processes::parse_executable, workloads::path::CgroupPath},
-    model::{Frames, Labels, Line, Module, ModuleKind, Profile, SECOND, Sample, text::printable},
+    model::{Frames, Labels, Line, Module, ModuleKind, Profile, SECOND, Sample, glob::Glob, text::printable},
     symbols::{Address, Kallsyms, Sources, Symbolizer, Symbols, lookup},
 };
 
@@ -60,7 +64,15 @@ fn elf(data: &[u8]) {
         relocations(&elf, ".plt"),
         copies_its_code(&elf, &elf),
     );
-    for site in sites::plan(&elf, &elf, "main").into_iter().flat_map(|plan| plan.sites) {
+    let usdt = Probe {
+        usdt: "*".parse().ok(),
+        binary: Some("file".into()),
+        by: "arg0".parse().into_iter().collect(),
+        ..Probe::default()
+    };
+    let planned = [Probe::of("main"), usdt].into_iter().flat_map(|probe| sites::plan(&elf, &elf, &probe));
+    let callers = callers::in_own_file(&elf, &addresses[..addresses.len().min(4)], &mut Default::default());
+    for site in planned.flat_map(|plan| plan.sites).chain(callers.into_iter().flatten()) {
         assert!(elf.address_of(site.offset).is_some(), "a breakpoint outside the code");
     }
 }

@@ -304,6 +304,13 @@ fn roots(host: &Host, owner: Owner, neighbour: u32) -> impl Iterator<Item = Root
     distinct.map(move |index| host.root_of(pids[index])).chain([Root::own()])
 }
 
+/// The file that a running process has mapped at `region`.
+pub fn locate_mapped(host: &Host, region: &Region, pid: u32) -> Option<Located> {
+    candidates(host, region, Owner { tid: pid, pid, ..Owner::default() }, 0)
+        .next()
+        .map(|(located, _)| located)
+}
+
 /// Files that may be the one mapped, the surest first.
 fn candidates(
     host: &Host,

@@ -3,6 +3,7 @@
 mod clock;
 mod counted;
 mod frames;
+pub mod glob;
 mod health;
 mod histogram;
 mod labels;

@@ -21,7 +21,7 @@ pub use self::{
     downloads::Fetch,
     kallsyms::Kallsyms,
     kernel_frames::KernelCode,
-    lookup::{Unresolved, cold_parts, did_you_mean, lookup},
+    lookup::{Unresolved, cold_parts, did_you_mean, lookup, measure},
     name::last_segments,
     symbol::{Symbol, Symbols},
     symbolizer::{Address, Failures, Sources, Symbolizer},

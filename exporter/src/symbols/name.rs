@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::variant::{self, Variant};
-use crate::binary::demangle;
+use crate::{binary::demangle, model::glob::Glob};
 
 /// How a symbol answers to a name. Where one function is wanted, the earliest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,8 +20,11 @@ pub(super) enum Fit {
     Suffixed,
     /// The name is the symbol's last segments: `Cart::total` for `shop::Cart::total`.
     LastSegments,
-    /// The symbol is an instance of a template or generic: `Vec<int>::push` for `Vec::push`.
+    /// The symbol is an instance of a template or generic, `Vec<int>::push` for `Vec::push`; or its name has
+    /// other parts that nobody types: see [`plain_names`].
     Instance,
+    /// The name is a glob. It counts only if nothing else fits.
+    Glob,
 }
 
 /// A function's name, as it was typed.
@@ -29,6 +32,8 @@ pub(super) struct Name<'a> {
     text: &'a str,
     /// A part that the mangled form has too, so that few symbols need demangling.
     word: String,
+    unwrapped: String,
+    glob: Option<Glob>,
 }
 
 impl<'a> Name<'a> {
@@ -36,8 +41,17 @@ impl<'a> Name<'a> {
         // Operators and the best-known classes of `std` are mangled to abbreviations.
         let is_spelled_out = !text.contains("operator") && !text.contains("std::");
         let plain = without_type_arguments(&text.replace("->", ""));
-        let word = plain.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next();
-        Self { text, word: word.filter(|_| is_spelled_out).unwrap_or_default().to_owned() }
+        let mut words = plain.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        // Go writes a method of a pointer as `(*Tree).Insert`.
+        let glob =
+            text.replace("(*", "").contains(['*', '?']).then(|| Glob::parse(&text.replace("(*", r"(\*")));
+        let word = if glob.is_some() { words.max_by_key(|word| word.len()) } else { words.next() };
+        Self {
+            text,
+            word: word.filter(|_| is_spelled_out).unwrap_or_default().to_owned(),
+            unwrapped: unwrapped(text),
+            glob,
+        }
     }
 
     pub(super) fn fit(&self, symbol: &str) -> Option<Fit> {
@@ -48,17 +62,68 @@ impl<'a> Name<'a> {
         }
         let (function, variant) = variant::split(symbol);
         let (whole, original) = (readable(symbol), readable(function));
+        let plain = plain_names(&original);
+        let names = || plain.iter().map(String::as_str).chain([&*whole]);
         Some(match () {
             () if variant == Variant::Cold => return None,
             () if whole == self.text => Fit::Readable,
             () if original == self.text => Fit::Copy,
             () if function == self.text => Fit::MangledCopy,
             () if whole.strip_prefix(self.text).is_some_and(|rest| rest.starts_with('.')) => Fit::Suffixed,
-            () if without_type_arguments(&original) == self.text => Fit::Instance,
-            () if whole.strip_suffix(self.text).is_some_and(|path| path.ends_with("::")) => Fit::LastSegments,
+            () if plain.iter().any(|name| name == self.text || *name == self.unwrapped) => Fit::Instance,
+            () if names()
+                .any(|name| name.strip_suffix(self.text).is_some_and(|path| path.ends_with("::"))) =>
+            {
+                Fit::LastSegments
+            }
+            () if self.glob.as_ref().is_some_and(|glob| {
+                glob.matches(&original) || plain.iter().any(|name| glob.matches(name))
+            }) =>
+            {
+                Fit::Glob
+            }
             () => return None,
         })
     }
+}
+
+/// What people call a function, the likeliest first: without anonymous namespaces, and with and without type
+/// arguments. Rust's `<Disk as Store>::get` is `Disk::get` and `Store::get`, under either mangling.
+pub(super) fn plain_names(name: &str) -> Vec<String> {
+    let name = name.replace("(anonymous namespace)::", "");
+    let owners = match implementation(&name) {
+        Some((owner, rest)) => {
+            let (kind, interface) = owner
+                .split_once(" as ")
+                .or(owner.split_once(" for ").map(|(interface, kind)| (kind, interface)))
+                .unzip();
+            [kind.unwrap_or(owner)]
+                .into_iter()
+                .chain(interface)
+                .map(|owner| format!("{}{rest}", owner.trim_start_matches('&').trim_start_matches("mut ")))
+                .collect()
+        }
+        None => vec![name],
+    };
+    owners.into_iter().flat_map(|name| [without_type_arguments(&name), name]).collect()
+}
+
+/// What stands between the brackets of Rust's `<OWNER>::rest` or `module::<impl OWNER>::rest`, and the rest.
+fn implementation(name: &str) -> Option<(&str, &str)> {
+    let inside = name.strip_prefix('<').or_else(|| Some(name.split_once("::<impl ")?.1))?;
+    let mut depth = 1;
+    let end = inside.char_indices().find(|&(at, character)| {
+        depth += i32::from(character == '<') - i32::from(character == '>' && !inside[..at].ends_with('-'));
+        depth == 0
+    })?;
+    Some((&inside[..end.0], &inside[end.0 + 1..]))
+}
+
+/// `Disk::sync` for `<Disk>::sync`, which a profile of another build may have shown.
+fn unwrapped(name: &str) -> String {
+    implementation(name)
+        .filter(|(owner, _)| !owner.contains(' '))
+        .map_or_else(|| name.into(), |(owner, rest)| format!("{owner}{rest}"))
 }
 
 /// As [`demangle`], without its cost for the many symbols that are not mangled.

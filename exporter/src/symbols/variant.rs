@@ -33,3 +33,14 @@ pub fn is_cold_part(symbol: &str, function: &str) -> bool {
     let rest = symbol.strip_prefix(function).and_then(|rest| rest.strip_prefix(".cold"));
     rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
+
+/// The symbols that this one may call to do its work, if it is a C++ constructor or destructor. A class has up to
+/// three of each: the deleting destructor calls the complete one, and a complete one calls that of the base.
+pub fn inner_names(symbol: &str) -> impl Iterator<Item = String> {
+    let inner = [("D0E", "D1E"), ("D0E", "D2E"), ("D1E", "D2E"), ("C1E", "C2E")]
+        .into_iter()
+        .filter(|_| symbol.starts_with("_Z"));
+    inner.filter_map(|(outer, inner)| {
+        symbol.rsplit_once(outer).map(|(class, rest)| format!("{class}{inner}{rest}"))
+    })
+}

@@ -74,6 +74,6 @@ fn a_missing_function_exits_1_and_bad_usage_exits_2() {
         latency("tick", "tick 1 0", &["--by", "file->f_mode"])
             .exits_with(2)
             .stderr
-            .contains("cpu, comm or pod")
+            .contains("cpu, comm, pod, retval")
     );
 }

@@ -2,6 +2,8 @@
 
 use object::elf;
 
+use crate::arch::Transfer;
+
 /// `e_machine` of the files that run here.
 pub const ELF_MACHINE: elf::Machine = elf::EM_X86_64;
 /// The relocation that adds a file's load address.
@@ -22,6 +24,24 @@ pub fn pointer_slot(address: u64, bytes: &[u8]) -> Option<u64> {
     let at = bytes.windows(2).position(|opcode| THROUGH_SLOT.iter().any(|known| known == opcode))?;
     let offset = i32::from_le_bytes(*bytes[at + 2..].first_chunk()?);
     (address + at as u64 + 6).checked_add_signed(offset.into())
+}
+
+/// Whatever looks like a call or a jump with a 32-bit offset in `bytes`, which lie at `address`.
+pub fn transfers(address: u64, bytes: &[u8]) -> impl Iterator<Item = Transfer> {
+    (0..bytes.len()).filter_map(move |at| {
+        let (length, is_call, offset) = match bytes[at..] {
+            [opcode @ (0xe8 | 0xe9), a, b, c, d, ..] => (5, opcode == 0xe8, [a, b, c, d]),
+            [0xff, opcode @ (0x15 | 0x25), a, b, c, d, ..] => (6, opcode == 0x15, [a, b, c, d]),
+            _ => return None,
+        };
+        let end = address.wrapping_add(at as u64 + length);
+        Some(Transfer {
+            end,
+            is_call,
+            target: end.wrapping_add_signed(i32::from_le_bytes(offset).into()),
+            is_through_slot: length == 6,
+        })
+    })
 }
 
 /// Applies a relocation to the start of `bytes`, which lie at `address`, if it is of a kind that DWARF

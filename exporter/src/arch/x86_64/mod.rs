@@ -6,13 +6,14 @@ mod epilogue;
 mod frames;
 mod registers;
 mod syscalls;
+mod usdt;
 
 pub(super) use self::decode::{decode, go_stack_check_end, may_be_entered_at};
 pub use self::{
     decode::{BREAKPOINT, INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook, thunk},
     elf::{
         ELF_MACHINE, HUGE_PAGE_BYTES, LIBRARY_DIRECTORY, PLT_ENTRY_BYTES, RELATIVE_RELOCATION, pointer_slot,
-        relocate,
+        relocate, transfers,
     },
     epilogue::frame_from_code,
     frames::{
@@ -20,4 +21,5 @@ pub use self::{
     },
     registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},
     syscalls::{syscall_event, syscall_name, syscall_number},
+    usdt::{usdt_arguments, usdt_operand},
 };

@@ -1,9 +1,12 @@
 //! Unwind rules from `.eh_frame`, of which only the entries in use are read.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DW_EH_PE_datarel, DW_EH_PE_sdata4, DW_EH_PE_udata4, EhFrameOffset,
-    LittleEndian, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+    EndianSlice, FrameDescriptionEntry, LittleEndian, RegisterRule, UnwindContext, UnwindExpression,
+    UnwindSection,
 };
 
 use super::{Found, rule::Rule};
@@ -33,6 +36,27 @@ pub(super) struct EhFrame {
     context: Box<UnwindContext<usize>>,
     /// The common entry that was read last, by its address. Most files have two or three.
     common: (u64, Vec<u8>),
+}
+
+/// A function's entry, at `offset` of a section that holds only that and its common entry.
+struct Entry {
+    data: Vec<u8>,
+    offset: usize,
+    bases: BaseAddresses,
+}
+
+impl Entry {
+    fn section(&self) -> gimli::EhFrame<EndianSlice<'_, LittleEndian>> {
+        gimli::EhFrame::new(&self.data, LittleEndian)
+    }
+
+    fn function(&self) -> gimli::Result<FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
+        self.section().fde_from_offset(
+            &self.bases,
+            EhFrameOffset(self.offset),
+            gimli::EhFrame::cie_from_offset,
+        )
+    }
 }
 
 impl EhFrame {
@@ -99,8 +123,8 @@ impl EhFrame {
         size_of::<UnwindContext<usize>>() + size_of_val(&*self.block_starts) + made + self.common.1.capacity()
     }
 
-    /// The rule at `address`; `None` if no entry covers it.
-    pub(super) fn rule(&mut self, elf: &Elf, address: u64) -> Result<Option<Found>> {
+    /// The entry that may cover `address`.
+    fn entry(&mut self, elf: &Elf, address: u64) -> Result<Option<Entry>> {
         let Some(entry_address) = self.search(elf, address)? else { return Ok(None) };
         let mut entry = read_entry(elf, entry_address)?;
         let common_address =
@@ -112,14 +136,26 @@ impl EhFrame {
         let offset = self.common.1.len();
         entry[4..8].copy_from_slice(&(offset as u32 + 4).to_le_bytes());
         let data = [self.common.1.as_slice(), &entry].concat();
-        let section = gimli::EhFrame::new(&data, LittleEndian);
         let bases = BaseAddresses::default().set_eh_frame(entry_address.wrapping_sub(offset as u64));
-        let function =
-            section.fde_from_offset(&bases, EhFrameOffset(offset), gimli::EhFrame::cie_from_offset)?;
+        Ok(Some(Entry { data, offset, bases }))
+    }
+
+    /// The addresses of the function that holds `address`.
+    pub(super) fn extent(&mut self, elf: &Elf, address: u64) -> Result<Option<Range<u64>>> {
+        let Some(entry) = self.entry(elf, address)? else { return Ok(None) };
+        let function = entry.function()?;
+        Ok(Some(function.initial_address()..function.end_address())
+            .filter(|extent| extent.contains(&address)))
+    }
+
+    /// The rule at `address`; `None` if no entry covers it.
+    pub(super) fn rule(&mut self, elf: &Elf, address: u64) -> Result<Option<Found>> {
+        let Some(entry) = self.entry(elf, address)? else { return Ok(None) };
+        let (section, function) = (entry.section(), entry.function()?);
         if !function.contains(address) {
             return Ok(None);
         }
-        let row = function.unwind_info_for_address(&section, &bases, &mut self.context, address)?;
+        let row = function.unwind_info_for_address(&section, &entry.bases, &mut self.context, address)?;
         let program = |expression: &UnwindExpression<usize>| -> Box<[u8]> {
             let bytes = expression.get(&section).map(|expression| expression.0.slice());
             bytes.ok().filter(|bytes| bytes.len() <= MAX_EXPRESSION_BYTES).unwrap_or_default().into()

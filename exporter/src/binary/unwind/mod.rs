@@ -4,6 +4,7 @@
 //! to load before a process's first sample.
 
 mod eh_frame;
+mod extents;
 mod rule;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
@@ -12,7 +13,10 @@ use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::eh_frame::EhFrame;
-pub use self::rule::{Memory, Registers, Rule, Step};
+pub use self::{
+    extents::Extents,
+    rule::{Memory, Registers, Rule, Step},
+};
 use super::{Elf, go::GoTable};
 use crate::{arch, files::attempt};
 

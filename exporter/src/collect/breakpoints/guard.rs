@@ -115,7 +115,7 @@ impl Guard {
                 let targets = targets.as_ref().map(|(pids, _)| pids);
                 context.breakpoints.census.lock().users(host, targets, self.file.opened.about.inode)
             }
-            Some((mut pids, false)) => {
+            Some((mut pids, None)) => {
                 pids.retain(|pid| fs::exists(host.proc(pid)).unwrap_or(false));
                 if self.needs_all_processes(host, &pids) {
                     return Scope::Everywhere;

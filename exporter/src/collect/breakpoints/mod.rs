@@ -10,6 +10,7 @@ mod guard;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
     sync::{Arc, Weak},
 };
 
@@ -40,8 +41,8 @@ pub struct Breakpoints {
 #[derive(Clone)]
 pub struct TargetProcesses {
     pub set: Arc<TargetSet>,
-    /// Whether they are the command of `-c`, whose children's first calls count too.
-    pub is_command: bool,
+    /// Its program, if they are the command of `-c`, whose children's first calls count too.
+    pub command: Option<PathBuf>,
 }
 
 impl Breakpoints {
@@ -50,9 +51,10 @@ impl Breakpoints {
         *self.targets.lock() = targets;
     }
 
-    fn targets(&self) -> Option<(BTreeSet<u32>, bool)> {
+    /// The targets, if they are given by PID, and the program of `-c`.
+    pub fn targets(&self) -> Option<(BTreeSet<u32>, Option<PathBuf>)> {
         let targets = self.targets.lock().clone()?;
-        Some((targets.set.pids().into_iter().collect(), targets.is_command))
+        Some((targets.set.pids().into_iter().collect(), targets.command))
     }
 
     fn trap_log(&self, shared: &Shared) -> Result<Arc<TrapLog>> {

@@ -90,7 +90,7 @@ impl Watch {
         let targets = &settings.config.targets;
         let mut watch = Self {
             health: health::of_counting(&accounting, &settings.config.drops, error.as_deref()),
-            namespaces: (!targets.is_empty() && !targets.is_command).then(HashSet::new),
+            namespaces: (!targets.is_empty() && targets.command.is_none()).then(HashSet::new),
             rows: SeriesTable::new(MAX_ROWS),
             node: stacks.then(|| settings.node.clone()),
             accounting,

@@ -143,12 +143,20 @@ impl Catalog {
         {
             return Ok(Origin::Syscall { number, at_exit: side == "exit" });
         }
-        let id = self.tracefs.read(&format!("events/{category}/{name}/id"))?;
         let path = format!(":{category}/{name}");
         let made_up = matches!(category, "syscalls" | "synthetic" | "user_events")
             || self.dynamic.split_whitespace().any(|word| word.ends_with(&path));
-        let id = id.trim().parse().with_context(|| format!("{event} has no id"))?;
-        Ok(Origin::Tracepoint { id, raw_name: (!made_up).then(|| name.to_owned()) })
+        Ok(Origin::Tracepoint { id: self.id(event)?, raw_name: (!made_up).then(|| name.to_owned()) })
+    }
+
+    /// The number by which perf knows an event.
+    pub fn id(&self, event: &str) -> Result<u64> {
+        let (category, name) = halves(event);
+        self.tracefs
+            .read(&format!("events/{category}/{name}/id"))?
+            .trim()
+            .parse()
+            .with_context(|| format!("{event} has no id"))
     }
 
     /// An event's own fields.

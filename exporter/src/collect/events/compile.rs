@@ -7,9 +7,9 @@ use super::{
     meaning::Meaning,
     spelled::{self, FindCode},
 };
-use crate::config::events::{
-    filter::{Comparison, Expression, Filter, Operator, Value},
-    glob::{Glob, MAX_ITEMS},
+use crate::{
+    config::events::filter::{Comparison, Expression, Filter, Operator, Value},
+    model::glob::{Glob, MAX_ITEMS},
 };
 
 /// The names that every event has, as in ftrace. An event's own field of that name comes first.

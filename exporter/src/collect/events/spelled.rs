@@ -11,10 +11,7 @@ use super::{
     compile::Condition,
     meaning::{Meaning, PORT_OFFSET, SOCKET_FAMILIES},
 };
-use crate::{
-    config::events::{filter::Operator, glob::Glob},
-    model::text::did_you_mean,
-};
+use crate::{config::events::filter::Operator, model::glob::Glob, model::text::did_you_mean};
 
 /// The addresses of the kernel functions that answer to a name.
 pub type FindCode<'a> = &'a dyn Fn(&str) -> Result<Vec<Range<u64>>, String>;

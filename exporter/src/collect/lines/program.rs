@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -19,22 +19,22 @@ use crate::{
         Elf, demangle,
         relocations::{Relocation, relocations, symbol_table},
     },
-    collect::breakpoints::copies_its_code,
+    collect::{breakpoints::copies_its_code, probes::roots::Roots},
     files::Located,
-    symbols::{Symbol, Symbols},
+    symbols::{Symbol, Symbols, measure},
 };
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 
 pub fn find(path: &Path, name: &str, search: &Search<'_>) -> Result<TimedFunction> {
-    let (located, elf) = open(path).with_context(|| {
+    let (located, elf, resolved) = open(path, search).with_context(|| {
         format!(
-            "cannot read {}; TARGET is kernel, module:NAME, or the path of a program or library",
+            "cannot read {}; TARGET is kernel, module:NAME, or the name or path of a program or library",
             path.display()
         )
     })?;
     ensure!(!elf.relocatable, "{} is not a program; name a loaded module as module:NAME", path.display());
-    let debug = search.debug_file(&elf, &path.canonicalize().unwrap_or(path.into()), &[])?;
+    let debug = search.debug_file(&elf, &resolved, &[])?;
     let symbols: Vec<_> = [&elf].into_iter().chain(&debug).cloned().collect();
     let debug = debug.and_then(|elf| DebugInfo::linked(elf, 0));
     let Some(parts) = resolve::parts(&symbols, name)? else {
@@ -47,7 +47,8 @@ pub fn find(path: &Path, name: &str, search: &Search<'_>) -> Result<TimedFunctio
             symbol,
         })
     };
-    let mut function = TimedFunction::decode(parts.into_iter().map(read).collect::<Result<_>>()?)?;
+    let mut function =
+        TimedFunction::decode(measure(&elf, &symbols, parts)?.into_iter().map(read).collect::<Result<_>>()?)?;
     let slots = slot_names(&elf, &symbols).unwrap_or_else(|error| {
         function.warnings.push(format!("calls to other files have no names: {error:#}"));
         BTreeMap::new()
@@ -65,11 +66,17 @@ pub fn find(path: &Path, name: &str, search: &Search<'_>) -> Result<TimedFunctio
     Ok(function)
 }
 
-fn open(path: &Path) -> Result<(Located, Elf)> {
+/// The file and its real path. A name alone that is no file here is searched for, as a probe's `binary` is.
+fn open(path: &Path, search: &Search<'_>) -> Result<(Located, Elf, PathBuf)> {
+    let is_name = path.components().count() == 1 && !path.is_file();
     // Opened by its plain path, so that `/proc/PID/exe` and `/proc/PID/root/...` work.
-    let located = Located::follow(path)?;
+    let found = is_name.then(|| Roots::new(search.host).nearest(path, search.pid)).flatten();
+    let (located, path) = found.map_or_else(
+        || Located::follow(path).map(|located| (located, path.into())),
+        |found| Ok((found.located, found.path)),
+    )?;
     let elf = Elf::from_file(located.open()?)?;
-    Ok((located, elf))
+    Ok((located, elf, path.canonicalize().unwrap_or(path)))
 }
 
 /// By its address, the function that the loader puts in each pointer.

@@ -14,6 +14,8 @@ use crate::{
 /// Where to look for a function and its line tables.
 pub struct Search<'a> {
     pub host: &'a Host,
+    /// The process whose copy of a program is meant, if one is named.
+    pub pid: Option<u32>,
     /// A debug file, or a folder of them, that the user named.
     pub given: Option<PathBuf>,
     /// Downloads the debug file of a build ID. It tells the user itself if that fails.

@@ -172,7 +172,7 @@ impl Collector for OffCpu {
         }
         drop(state);
         // The command of `-c` is stopped only because it has yet to begin.
-        if !settings.config.targets.is_command {
+        if settings.config.targets.command.is_none() {
             self.read();
         }
     }

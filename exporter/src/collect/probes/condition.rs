@@ -46,8 +46,8 @@ impl Condition {
     /// The probe's line of `pilotlight check`.
     pub fn health(&self, entry: &Entry) -> Health {
         let (verdict, detail) = match &self.symbols {
-            Ok(_) if self.warnings.is_empty() => (Verdict::Works, self.describe(&entry.function)),
-            Ok(_) => (Verdict::Limited, self.describe(&entry.function)),
+            Ok(_) if self.warnings.is_empty() => (Verdict::Works, self.describe(&entry.subject())),
+            Ok(_) => (Verdict::Limited, self.describe(&entry.subject())),
             Err(down @ Down::Waiting(_)) => (Verdict::Limited, down.to_string()),
             Err(down) => (Verdict::Fails, down.to_string()),
         };
@@ -68,6 +68,15 @@ pub enum Down {
 impl Down {
     pub(super) fn failed(cause: impl Into<String>) -> Self {
         Self::Failed(cause.into())
+    }
+
+    /// The same, saying which of a span's points it is about.
+    pub(super) fn of(self, point: &str) -> Self {
+        match self {
+            Self::Waiting(cause) => Self::Waiting(format!("{point}: {cause}")),
+            Self::Failed(cause) => Self::Failed(format!("{point}: {cause}")),
+            Self::OverMemory => self,
+        }
     }
 
     pub(super) fn waiting(cause: String) -> Self {

@@ -31,18 +31,26 @@ pub struct Timed {
     pub receiving: Option<ReceiveTally>,
     slots: Slots,
     calls: Tally,
+    partial: Tally,
     clock: Arc<dyn Clock>,
 }
 
 impl Timed {
     /// Takes programs that have counted nothing yet.
     pub fn new(timer: Timer, labeller: Labeller, clock: Arc<dyn Clock>) -> Self {
-        Self { timer, receiving: None, slots: Slots::new(labeller), calls: Tally::default(), clock }
+        Self {
+            timer,
+            receiving: None,
+            slots: Slots::new(labeller),
+            calls: Tally::default(),
+            partial: Tally::default(),
+            clock,
+        }
     }
 
     /// Gives up abandoned calls, and brings `totals` up to date.
-    pub fn read(&mut self, scale: f64, slow: Option<&SlowCalls>, totals: &mut Totals) {
-        self.timer.sweep(CROWDED_AGE);
+    pub fn read(&mut self, scale: f64, slow: Option<&SlowCalls>, totals: &mut Totals, is_last: bool) {
+        self.timer.sweep(CROWDED_AGE, is_last);
         self.slots.read(&mut self.timer, scale, self.clock.now(), totals);
         for (slot, exemplar) in slow.into_iter().flat_map(SlowCalls::take_exemplars) {
             if let Some(series) = self.slots.series(slot) {
@@ -58,6 +66,7 @@ impl Timed {
             recursion: self.timer.recursion_misses(),
             detached: counters.detached,
         };
+        totals.set_partial(self.partial.read(counters.partial, scale).round() as u64);
         totals.set_counts(self.calls.read(counters.calls, scale).round() as u64, counters.in_progress, lost);
     }
 
@@ -78,7 +87,11 @@ impl Timed {
 
 impl Hook for Timed {
     fn traps(&self) -> (Trap, u32) {
-        match self.timer.options().attachment {
+        let attachment = &self.timer.options().attachment;
+        match attachment {
+            Attachment::Span(_) if attachment.uses_uprobes() => (Trap::Uprobe, 1),
+            Attachment::Span(_) if attachment.uses_kprobes() => (Trap::Kprobe, 1),
+            Attachment::Span(_) => (Trap::Tracepoint, 1),
             Attachment::Fentry(_) => (Trap::Fentry, 2),
             // A kretprobe is a second kprobe at the entry, and a trampoline at the return.
             Attachment::Kprobe { .. } => (Trap::Kprobe, 3),
@@ -115,6 +128,7 @@ impl Hook for Timed {
     fn settle(&mut self, scale: f64) {
         self.slots.settle(&self.timer, scale, self.clock.now());
         self.calls.settle(self.timer.counters().calls, scale);
+        self.partial.settle(self.timer.counters().partial, scale);
         self.receiving.iter_mut().for_each(|tally| tally.settle(&self.timer, scale));
     }
 }

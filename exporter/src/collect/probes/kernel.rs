@@ -20,6 +20,9 @@ use crate::{
 const RETURN_TRAMPOLINES: [&str; 3] =
     ["arch_rethook_trampoline", "__kretprobe_trampoline", "kretprobe_trampoline"];
 
+/// The most functions that a glob may stand for.
+const MAX_FUNCTIONS: usize = 64;
+
 /// The kernel's functions, read at most once for a batch of probes and then dropped.
 pub struct KernelFunctions {
     host: Host,
@@ -38,9 +41,14 @@ impl KernelFunctions {
         if probe.softirq().is_some() {
             return Ok(vec![Symbol { name: probe.function.clone(), ..Symbol::default() }]);
         }
-        let everywhere = self.ask(|table| lookup(table, &probe.function)).map_err(Down::failed)?;
+        self.find_named(&probe.function, probe.module.as_deref())
+    }
+
+    /// The symbols that a name or a glob stands for.
+    pub fn find_named(&self, function: &str, module: Option<&str>) -> Result<Vec<Symbol>, Down> {
+        let everywhere = self.ask(|table| lookup(table, function)).map_err(Down::failed)?;
         let mut modules = everywhere.in_full().filter_map(|symbol| symbol.module.as_deref());
-        let module = probe.module.as_ref().map(|module| module.replace('-', "_"));
+        let module = module.map(|module| module.replace('-', "_"));
         let found = match module.as_deref() {
             Some(module) if modules.clone().any(|own| own == module) => {
                 everywhere.in_module(Some(module)).all()
@@ -49,7 +57,13 @@ impl KernelFunctions {
             Some(_) => everywhere.in_module(None).all(),
             None => everywhere.all(),
         };
-        let found = found.map_err(|_| self.missing(&probe.function, module.as_deref(), modules.next()))?;
+        let found = found.map_err(|_| self.missing(function, module.as_deref(), modules.next()))?;
+        if found.len() > MAX_FUNCTIONS && function.contains(['*', '?']) {
+            return Err(Down::failed(format!(
+                "{} functions match, and a probe takes {MAX_FUNCTIONS}",
+                found.len()
+            )));
+        }
         let safe = found.iter().try_for_each(|symbol| require_safe_function(&symbol.name));
         safe.map(|()| found).map_err(|error| Down::failed(error.to_string()))
     }
@@ -143,6 +157,7 @@ fn site(symbol: &Symbol, known: &[Symbol]) -> Result<KernelSite, String> {
 pub fn attach_methods(probe: &Probe) -> Vec<Mechanism> {
     match (probe.mechanism, probe.softirq()) {
         (Mechanism::Auto, Some(_)) => vec![Mechanism::Fentry, Mechanism::Kprobe, Mechanism::Tracepoint],
+        (Mechanism::Auto, None) if probe.kernel_functions().next().is_none() => vec![Mechanism::Tracepoint],
         (Mechanism::Auto, None) => vec![Mechanism::Fentry, Mechanism::Kprobe],
         (pinned, _) => vec![pinned],
     }

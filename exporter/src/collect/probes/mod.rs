@@ -2,19 +2,27 @@
 
 mod arguments;
 mod binaries;
+pub mod callers;
 mod condition;
+mod format;
 mod hook;
+mod in_kernel;
 mod kernel;
 mod patching;
+mod placed;
+pub mod points;
 mod probe;
 mod programs;
 mod quota;
 pub mod receiving;
-mod roots;
+mod returns;
+pub mod roots;
 pub mod sites;
 mod slots;
 mod slow;
+mod span;
 mod totals;
+mod user_values;
 
 use std::{sync::Arc, time::Duration};
 
@@ -146,7 +154,7 @@ impl Probes {
 fn log(probe: &Probe) {
     let (name, condition) = (probe.entry().name(), probe.condition());
     match &condition.symbols {
-        Ok(_) => tracing::info!("probe {name}: {}", condition.describe(&probe.entry().function)),
+        Ok(_) => tracing::info!("probe {name}: {}", condition.describe(&probe.entry().subject())),
         Err(down) => tracing::warn!("probe {name}: {down}"),
     }
 }

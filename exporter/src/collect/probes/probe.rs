@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{
     binaries::Binaries,
     condition::{Condition, Down},
+    in_kernel::InKernel,
     kernel::KernelFunctions,
     patching,
     programs::Programs,
@@ -52,19 +53,32 @@ pub struct Probe {
     refreshed: u64,
 }
 
-/// Where the function comes from.
-enum Origin {
+/// Where its function or its points come from. A span may have both parts.
+struct Origin {
+    kernel: Option<KernelPart>,
+    binaries: Option<Binaries>,
+}
+
+struct KernelPart {
     /// The modules that are probed, each with its identity.
-    Kernel(Vec<(String, Option<u64>)>),
-    User(Binaries),
+    modules: Vec<(String, Option<u64>)>,
+    condition: Condition,
 }
 
 impl Origin {
     fn of(entry: &Entry) -> Self {
-        match &entry.binary {
-            Some(path) => Self::User(Binaries::new(path, &entry.function)),
-            None => Self::Kernel(Vec::new()),
+        let kernel = KernelPart { modules: Vec::new(), condition: Condition::down(Down::OverMemory) };
+        Self {
+            kernel: entry.is_in_kernel().then_some(kernel),
+            binaries: entry.binary.as_deref().map(Binaries::new),
         }
+    }
+
+    /// The files, once the part in the kernel is up, which loads the programs.
+    fn binaries(&mut self) -> Option<&mut Binaries> {
+        self.binaries
+            .as_mut()
+            .filter(|_| self.kernel.as_ref().is_none_or(|kernel| kernel.condition.symbols.is_ok()))
     }
 }
 
@@ -134,27 +148,35 @@ impl Probe {
     /// Keeps up with the function's module or binary. `retry` tries a kernel function that is
     /// down again. Returns whether the probe went up or down, or its cause changed.
     pub(super) fn follow(&mut self, lookups: &Lookups, retry: bool) -> bool {
-        let condition = match &mut self.origin {
-            _ if self.programs.max_series.is_none() => Condition::down(Down::OverMemory),
-            Origin::User(binaries) => {
+        if self.programs.max_series.is_some() {
+            self.follow_kernel(&lookups.kernel, retry);
+            if let Some(binaries) = self.origin.binaries() {
                 binaries.follow(&lookups.roots, &self.programs, lookups.room);
-                return self.guard();
             }
-            Origin::Kernel(modules) => {
-                let host = &self.programs.context.host;
-                let is_stale =
-                    modules.iter().any(|(module, identity)| host.module_identity(module) != *identity);
-                match self.programs.is_held_up() {
-                    _ if is_stale => self.stop(),
-                    true if patching::is_overdue() => return false,
-                    true => {}
-                    false if retry && self.programs.running().is_none() => self.stop(),
-                    false => return false,
-                }
-                self.attach_in_kernel(&lookups.kernel).unwrap_or_else(Condition::down)
-            }
-        };
-        std::mem::replace(&mut self.condition, condition).symbols != self.condition.symbols
+        }
+        self.guard()
+    }
+
+    fn follow_kernel(&mut self, functions: &KernelFunctions, retry: bool) {
+        let (Some(kernel), host) = (&self.origin.kernel, self.programs.context.host.clone()) else { return };
+        let is_stale =
+            kernel.modules.iter().any(|(module, identity)| host.module_identity(module) != *identity);
+        match self.programs.is_held_up() {
+            _ if is_stale => self.stop(),
+            true if patching::is_overdue() => return,
+            true => {}
+            false if retry && self.programs.running().is_none() => self.stop(),
+            false => return,
+        }
+        let found = InKernel::find(self.entry(), functions);
+        let modules = found
+            .iter()
+            .flat_map(InKernel::modules)
+            .map(|module| (module.clone(), host.module_identity(&module)))
+            .collect();
+        let attached = found.and_then(|found| self.programs.attach_best(functions, &found));
+        self.origin.kernel =
+            Some(KernelPart { modules, condition: attached.unwrap_or_else(Condition::down) });
     }
 
     /// Follows it for as long as the kernel holds up its attaching.
@@ -173,40 +195,42 @@ impl Probe {
 
     /// Keeps its breakpoints where they are wanted and harmless. Returns whether its condition changed.
     pub(super) fn guard(&mut self) -> bool {
-        let (Origin::User(binaries), Some(_)) = (&mut self.origin, self.programs.max_series) else {
-            return false;
-        };
-        binaries.guard(&self.programs);
-        let up = |symbols| Condition {
-            symbols: Ok(symbols),
+        let in_files = Condition {
+            symbols: Ok(Vec::new()),
             mechanism: "uprobe",
             refusals: Vec::new(),
-            warnings: binaries.warnings(),
+            warnings: Vec::new(),
         };
-        std::mem::replace(&mut self.condition, binaries.outcome().map_or_else(Condition::down, up))
-            != self.condition
+        let mut condition = self.origin.kernel.as_ref().map_or(in_files, |kernel| kernel.condition.clone());
+        if self.programs.max_series.is_none() {
+            condition = Condition::down(Down::OverMemory);
+        } else if let (Some(binaries), Ok(symbols)) = (self.origin.binaries(), &mut condition.symbols) {
+            binaries.guard(&self.programs);
+            condition.warnings.extend(binaries.warnings());
+            condition = binaries
+                .outcome()
+                .map(|own| symbols.extend(own))
+                .map_or_else(Condition::down, |()| condition);
+        }
+        std::mem::replace(&mut self.condition, condition) != self.condition
     }
 
     /// Whether it needs [`Self::guard`].
     pub(super) fn has_breakpoints(&self) -> bool {
-        matches!(&self.origin, Origin::User(binaries) if binaries.is_placed())
+        self.origin.binaries.as_ref().is_some_and(Binaries::is_placed)
     }
 
     /// Whether it is down, and a module that is loaded could change that.
     pub(super) fn awaits_module(&self) -> bool {
-        let entry = self.entry();
-        let may_be_in_module = entry.binary.is_none() && entry.softirq().is_none();
-        may_be_in_module && self.max_series().is_some() && self.condition.symbols.is_err()
+        let is_down = self.origin.kernel.as_ref().is_some_and(|kernel| kernel.condition.symbols.is_err());
+        is_down && self.entry().softirq().is_none() && self.max_series().is_some()
     }
 
     /// How often it needs [`Self::follow`] and [`Self::refresh_if_due`].
     pub(super) fn tick_interval(&self) -> Option<Duration> {
-        let can_come_and_go = match &self.origin {
-            Origin::User(_) => self.max_series().is_some(),
-            Origin::Kernel(modules) => {
-                !modules.is_empty() || self.awaits_module() || self.programs.is_held_up()
-            }
-        };
+        let has_files = self.origin.binaries.is_some() && self.max_series().is_some();
+        let has_modules = self.origin.kernel.as_ref().is_some_and(|kernel| !kernel.modules.is_empty());
+        let can_come_and_go = has_files || has_modules || self.awaits_module() || self.programs.is_held_up();
         if can_come_and_go { Some(FOLLOW_INTERVAL) } else { self.needs_tidying().then_some(REFRESH_INTERVAL) }
     }
 
@@ -222,7 +246,9 @@ impl Probe {
     pub(super) fn refresh(&mut self) {
         self.refreshed = self.programs.context.host.clock.now();
         if let Some(running) = self.programs.running() {
-            running.try_with(|timed, scale| timed.read(scale, self.programs.slow.as_ref(), &mut self.totals));
+            running.try_with(|timed, scale| {
+                timed.read(scale, self.programs.slow.as_ref(), &mut self.totals, false)
+            });
             self.totals.is_estimate |= running.was_limited();
             self.standing =
                 Standing { coverage: running.coverage(), cost: running.cost(), failure: running.failure() };
@@ -237,7 +263,7 @@ impl Probe {
                 self.programs.slow.as_ref(),
                 if self.programs.patches_kernel() { LAST_READ } else { Duration::MAX },
             );
-            running.try_with_for(patience, |timed, scale| timed.read(scale, slow, &mut self.totals));
+            running.try_with_for(patience, |timed, scale| timed.read(scale, slow, &mut self.totals, true));
             self.totals.is_estimate |= running.was_limited();
             self.totals.carry_over();
         }
@@ -248,14 +274,14 @@ impl Probe {
 
     pub(super) fn metrics(&self, out: &mut Metrics) {
         let (name, condition) = (self.entry().name(), self.condition());
-        let labels = Labels::from([("probe", name), ("mechanism", condition.mechanism)]);
+        let labels = Labels::from([("probe", &*name), ("mechanism", condition.mechanism)]);
         let up = f64::from(condition.symbols.is_ok());
         out.gauge("pilotlight_probe_up", "Whether the probe is attached.", labels, up);
-        self.totals.metrics(name, out);
+        self.totals.metrics(&name, self.entry().binary.is_some(), out);
     }
 
     pub(super) fn close_window(&mut self, part: &mut WindowPart) {
-        self.totals.close_window(self.programs.entry.name(), part);
+        self.totals.close_window(&self.programs.entry.name(), part);
     }
 
     /// Its entry in `/status`.
@@ -264,7 +290,7 @@ impl Probe {
         let standing = Some(&self.standing).filter(|_| condition.symbols.is_ok());
         json!({
             "name": entry.name(),
-            "function": entry.function,
+            "function": entry.subject(),
             "module": entry.module,
             "binary": entry.binary.as_ref().map(|path| path.to_string_lossy()),
             "symbol": condition.symbols.as_ref().ok().map(|symbols| symbols.join(", ")),
@@ -272,7 +298,9 @@ impl Probe {
             "up": condition.symbols.is_ok(),
             "error": condition.symbols.as_ref().err().map(Down::to_string),
             "refused": condition.refusals,
-            "warnings": condition.warnings,
+            "warnings": condition.warnings.iter().cloned().chain(self.totals.partial_warning()).collect::<Vec<_>>(),
+            "partial": self.totals.partial,
+            "partial_share": self.totals.partial_share(),
             "coverage": standing.map_or(0.0, |standing| standing.coverage),
             "cost": standing.map_or(0.0, |standing| standing.cost),
             "calls": self.totals.calls,
@@ -285,14 +313,5 @@ impl Probe {
     /// A softirq's handler has no calls in the shared table.
     fn needs_tidying(&self) -> bool {
         self.programs.running().is_some() && (!self.entry().by.is_empty() || self.entry().softirq().is_none())
-    }
-
-    fn attach_in_kernel(&mut self, functions: &KernelFunctions) -> Result<Condition, Down> {
-        let symbols = functions.find(self.entry())?;
-        let host = &self.programs.context.host;
-        let modules = symbols.iter().filter_map(|symbol| symbol.module.as_ref());
-        self.origin =
-            Origin::Kernel(modules.map(|module| (module.clone(), host.module_identity(module))).collect());
-        self.programs.attach_best(functions, &symbols)
     }
 }

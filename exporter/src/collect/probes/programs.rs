@@ -1,23 +1,30 @@
 //! Loads a probe's programs, and attaches them by the best method that the kernel accepts.
 
-use std::{cell::OnceCell, os::fd::OwnedFd, sync::Arc};
+use std::{
+    cell::{Cell, OnceCell},
+    os::fd::OwnedFd,
+    sync::Arc,
+};
 
-use anyhow::{Result, anyhow, ensure};
-use pilotlight_bpf::probe::{Argument, Attachment, Options, Scope, Slow, Split, Timer, UserSite};
+use anyhow::{Result, anyhow};
+use pilotlight_bpf::probe::{Attachment, Options, Point, Reading, Scope, Slow, Span, Split, Timer};
 
 use super::{
-    arguments::{self, Format},
     condition::{Condition, Down, explain},
+    format::Value,
     hook::Timed,
-    kernel::{self, KernelFunctions, Symbol},
+    in_kernel::InKernel,
+    kernel::{self, KernelFunctions},
     patching::{self, Job},
     receiving::Offer,
+    sites::Plan,
     slots::Labeller,
     slow::SlowCalls,
+    user_values,
 };
 use crate::{
     collect::{Context, budget::Budgeted},
-    config::probes::{Key, Mechanism, Probe as Entry},
+    config::probes::{self, Key, Mechanism, Probe as Entry},
 };
 
 const KRETPROBE_WARNING: &str =
@@ -43,6 +50,7 @@ pub struct Programs {
     /// One that the kernel holds up.
     attempt: Option<Attempt>,
     patches_kernel: bool,
+    files_added: Cell<u64>,
     pub context: Arc<Context>,
     pub entry: Entry,
     pub max_series: Option<u32>,
@@ -52,12 +60,13 @@ pub struct Programs {
 impl Programs {
     /// Loads nothing yet.
     pub fn new(context: &Arc<Context>, entry: Entry) -> Self {
-        let slow = entry.slow.map(|_| SlowCalls::register(&context.stacks, entry.name()));
+        let slow = entry.slow.map(|_| SlowCalls::register(&context.stacks, &entry.name()));
         Self {
             running: OnceCell::new(),
             offer: None,
             attempt: None,
             patches_kernel: false,
+            files_added: Cell::new(0),
             context: context.clone(),
             entry,
             max_series: None,
@@ -89,18 +98,14 @@ impl Programs {
     }
 
     /// Tries each attach method on a kernel function, until one works.
-    pub fn attach_best(
-        &mut self,
-        functions: &KernelFunctions,
-        symbols: &[Symbol],
-    ) -> Result<Condition, Down> {
-        let arguments = self.arguments(symbols).map_err(|error| Down::failed(format!("{error:#}")))?;
+    pub fn attach_best(&mut self, functions: &KernelFunctions, found: &InKernel) -> Result<Condition, Down> {
+        let values = found.values(&self.entry).map_err(|error| Down::failed(format!("{error:#}")))?;
         let Attempt { mut refusals, mut job } = self.attempt.take().unwrap_or_default();
         for method in kernel::attach_methods(&self.entry).into_iter().skip(refusals.len()) {
             self.patches_kernel = method != Mechanism::Tracepoint;
             let load = || {
-                let attachment = functions.attachment(method, &self.entry, symbols)?;
-                self.load(attachment, &arguments).map_err(|error| explain(&error))
+                let attachment = found.attachment(method, &self.entry, functions)?;
+                self.load(attachment, values.clone()).map_err(|error| explain(&error))
             };
             let mut attached = None;
             if job.is_none() && !(self.patches_kernel && patching::is_overdue()) {
@@ -112,7 +117,7 @@ impl Programs {
                 }
             }
             match attached.or_else(|| Some(job.as_ref()?.wait()?.map_err(|error| explain(&error)))) {
-                Some(Ok(running)) => return Ok(self.adopt(running, method.name(), symbols, refusals)),
+                Some(Ok(running)) => return Ok(self.adopt(running, method.name(), found.names(), refusals)),
                 Some(Err(cause)) => refusals.push(format!("{}: {cause}", method.name())),
                 None => {
                     self.attempt = Some(Attempt { refusals, job });
@@ -124,16 +129,23 @@ impl Programs {
         Err(Down::failed(format!("cannot attach ({})", refusals.join("; "))))
     }
 
-    /// Probes one more file, known from now on as `id`.
-    pub fn add_file(&self, id: u64, file: OwnedFd, sites: Vec<UserSite>, scope: Scope) -> Result<()> {
+    /// Probes one more file, and returns the id that it is known by from now on.
+    pub fn add_file(&self, file: OwnedFd, plan: &Plan, scope: Scope) -> Result<u64> {
+        let id = self.files_added.replace(self.files_added.get() + 1);
         let start = || {
-            let running = self.load(Attachment::Uprobe, &[])?()?;
+            let running = self.load_for_files()?;
             anyhow::Ok(self.running.get_or_init(|| running.into()).as_ref())
         };
-        let running = self.running().map_or_else(start, Ok);
+        let (running, sites) =
+            (self.running().map_or_else(start, Ok), (plan.sites.clone(), plan.readings.clone()));
         let added =
             running.and_then(|running| running.with(|timed, _| timed.timer.add_file(id, file, sites, scope)));
-        added.map_err(|error| anyhow!(explain(&error)))
+        added.map(|()| id).map_err(|error| anyhow!(explain(&error)))
+    }
+
+    /// Lends the programs, if they are loaded.
+    pub fn with_timer<T>(&self, work: impl FnOnce(&mut Timer) -> T) -> Option<T> {
+        Some(self.running()?.with(|timed, _| work(&mut timed.timer)))
     }
 
     /// Moves a file's uprobes to other processes.
@@ -147,16 +159,14 @@ impl Programs {
 
     /// Takes the uprobes out of a file.
     pub fn remove_file(&self, id: u64) {
-        if let Some(running) = self.running() {
-            running.with(|timed, _| timed.timer.remove_file(id));
-        }
+        self.with_timer(|timer| timer.remove_file(id));
     }
 
     fn adopt(
         &mut self,
         running: Budgeted<Timed>,
         mechanism: &'static str,
-        symbols: &[Symbol],
+        symbols: Vec<String>,
         refusals: Vec<String>,
     ) -> Condition {
         let running = Arc::new(running);
@@ -164,52 +174,45 @@ impl Programs {
             !self.patches_kernel && running.with(|timed, _| timed.timer.options().can_time_receiving());
         self.offer = can_carry.then(|| Offer::new(&self.context, running.clone()));
         self.running = running.into();
-        let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none();
+        let can_miss = mechanism == "kprobe" && self.entry.softirq().is_none() && self.entry.span().is_none();
         let warnings = can_miss.then(|| KRETPROBE_WARNING.to_owned()).into_iter().collect();
-        Condition {
-            symbols: Ok(symbols.iter().map(Symbol::qualified).collect()),
-            mechanism,
-            refusals,
-            warnings,
-        }
+        Condition { symbols: Ok(symbols), mechanism, refusals, warnings }
     }
 
-    fn arguments(&self, symbols: &[Symbol]) -> Result<Vec<(Argument, Format)>> {
-        let paths = self.entry.by.iter().filter_map(|key| match key {
-            Key::Argument(path) => Some(path.as_slice()),
-            _ => None,
-        });
-        let paths: Vec<_> = paths.collect();
-        if paths.is_empty() {
-            return Ok(Vec::new());
-        }
-        let only = &symbols[0];
-        ensure!(symbols.len() == 1, "several functions have this name, so its arguments are not known");
-        ensure!(!only.name.contains('.'), "the compiler may have changed the arguments of {}", only.name);
-        arguments::resolve(&only.name, only.module.as_deref(), &paths)
+    /// Starts the programs of a probe that lies wholly in files.
+    fn load_for_files(&self) -> Result<Budgeted<Timed>> {
+        let entry = &self.entry;
+        let is_usdt = entry.usdt.is_some() || matches!(entry.from, Some(probes::Point::Usdt(_)));
+        let span = Span { from: Point::User, to: Point::User, is_joined_by_key: !entry.key.is_empty() };
+        let attachment = if entry.function.is_empty() { Attachment::Span(span) } else { Attachment::Uprobe };
+        self.load(
+            attachment,
+            (Vec::new(), entry.operands().map(|operand| user_values::value(operand, is_usdt)).collect()),
+        )?()
     }
 
     /// Loads the programs, and returns what attaches them.
     fn load(
         &self,
         attachment: Attachment,
-        arguments: &[(Argument, Format)],
+        (readings, values): (Vec<Reading>, Vec<Value>),
     ) -> Result<impl FnOnce() -> Result<Budgeted<Timed>> + use<>> {
         let Self { entry, context, .. } = self;
-        let (arguments, formats) = arguments.iter().cloned().unzip();
         let split = (!entry.by.is_empty()).then(|| Split {
             cpu: entry.by.contains(&Key::Cpu),
             comm: entry.by.contains(&Key::Comm),
             cgroup: entry.by.contains(&Key::Pod),
-            arguments,
+            arguments: !values.is_empty(),
+            result: values.iter().position(|value| value.label == "retval"),
             max_series: self.max_series.unwrap_or(1),
         });
         let slow = entry.slow.zip(self.slow.as_ref());
         let slow = slow.map(|(threshold, calls)| Slow { threshold: threshold.0, source: calls.source.id() });
-        let options = Options { attachment, softirq: entry.softirq(), sample: entry.sample.0, slow, split };
-        let labeller = Labeller { keys: entry.by.clone(), formats, workloads: context.workloads.clone() };
+        let options =
+            Options { attachment, softirq: entry.softirq(), sample: entry.sample.0, slow, split, readings };
+        let labeller = Labeller { keys: entry.by.clone(), values, workloads: context.workloads.clone() };
         let timed = Timed::new(Timer::load(&context.bpf, options)?, labeller, context.host.clock.clone());
-        let (budget, name) = (context.budget.clone(), entry.name().to_owned());
+        let (budget, name) = (context.budget.clone(), entry.name());
         Ok(move || budget.add("probes", &name, timed))
     }
 }

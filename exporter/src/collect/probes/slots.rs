@@ -10,7 +10,7 @@ use std::{
 use pilotlight_bpf::probe::{OVERFLOW_SERIES, SeriesKey, Timer};
 
 use super::{
-    arguments::Format,
+    format::Value,
     totals::{EXPIRY, SeriesId, Totals},
 };
 use crate::{
@@ -26,32 +26,29 @@ const QUIET: u64 = SECOND;
 /// Turns a key into labels.
 pub struct Labeller {
     pub keys: Vec<Key>,
-    /// One for each argument among the keys.
-    pub formats: Vec<Format>,
+    /// One for each operand among the keys.
+    pub values: Vec<Value>,
     pub workloads: Arc<Workloads>,
 }
 
 impl Labeller {
-    fn labels(&self, values: &SeriesKey) -> Labels {
-        let (mut labels, mut formats) = (Labels::new(), self.formats.iter().enumerate());
+    fn labels(&self, raw: &SeriesKey) -> Labels {
+        let mut labels = Labels::new();
         for key in &self.keys {
-            let value = match key {
-                Key::Cpu => values.cpu.to_string(),
-                Key::Comm => printable(&values.comm),
-                Key::Pod if values.cgroup == 0 => continue,
-                Key::Pod => {
-                    let workload = self.workloads.of_cgroup(values.cgroup);
-                    labels.set("namespace", &workload.namespace);
-                    workload.pod.clone()
+            match key {
+                Key::Cpu => labels.set("cpu", raw.cpu.to_string()),
+                Key::Comm => labels.set("comm", printable(&raw.comm)),
+                Key::Pod if raw.cgroup != 0 => {
+                    let workload = self.workloads.of_cgroup(raw.cgroup);
+                    labels.extend([("namespace", &workload.namespace), ("pod", &workload.pod)]);
                 }
-                Key::Argument(_) => {
-                    let shown =
-                        formats.next().and_then(|(index, format)| Some(format.show(values.argument(index)?)));
-                    shown.unwrap_or_default()
-                }
-            };
-            labels.set(&key.label(), value);
+                Key::Pod | Key::Value(_) => {}
+            }
         }
+        let shown = |(index, value): (usize, &Value)| {
+            Some((value.label.clone(), value.format.show(raw.argument(index)?)))
+        };
+        labels.extend(self.values.iter().enumerate().filter_map(shown));
         labels
     }
 }
@@ -205,11 +202,17 @@ mod root_tests {
     fn a_silent_series_expires_and_its_slot_is_used_again() {
         let shared = Shared::load(None).expect("root");
         let split = Some(Split { comm: true, max_series: 1, ..Split::default() });
-        let options =
-            Options { attachment: Attachment::Softirq, softirq: Some(NET_RX), sample: 1, slow: None, split };
+        let options = Options {
+            attachment: Attachment::Softirq,
+            softirq: Some(NET_RX),
+            sample: 1,
+            slow: None,
+            split,
+            readings: Vec::new(),
+        };
         let mut timer = Timer::load(&shared, options).unwrap();
         let workloads = Workloads::discover(&crate::host::Host::own()).into();
-        let mut slots = Slots::new(Labeller { keys: vec![Key::Comm], formats: Vec::new(), workloads });
+        let mut slots = Slots::new(Labeller { keys: vec![Key::Comm], values: Vec::new(), workloads });
         let mut totals = Totals::default();
         totals.set_max_series(1);
         let mut read_at = |timer: &mut Timer, minute: u64| {

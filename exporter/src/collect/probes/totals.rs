@@ -51,6 +51,8 @@ pub struct Totals {
     pub calls: u64,
     pub in_progress: u64,
     pub lost: Lost,
+    /// The calls in the histograms that are timed only up to a jump.
+    pub partial: u64,
     /// All series together, those that have expired included.
     pub all: Histogram,
     /// Whether the budget has ever made these estimates.
@@ -58,8 +60,8 @@ pub struct Totals {
     series: SeriesTable<Labels, Series>,
     /// The latest slow calls, the newest last, each with the labels of its series.
     exemplars: VecDeque<(Labels, Exemplar)>,
-    /// The calls and losses of programs that are gone.
-    carried: (u64, Lost),
+    /// The calls, losses and partial calls of programs that are gone.
+    carried: (u64, Lost, u64),
     /// `calls` and `all` as the last window closed.
     reported: (u64, Histogram),
 }
@@ -90,6 +92,7 @@ impl Default for Totals {
             calls: 0,
             in_progress: 0,
             lost: Lost::default(),
+            partial: 0,
             all: Histogram::default(),
             is_estimate: false,
             series: SeriesTable::new(0),
@@ -126,9 +129,24 @@ impl Totals {
         self.lost.add(&self.carried.1);
     }
 
+    pub(super) fn set_partial(&mut self, partial: u64) {
+        self.partial = self.carried.2 + partial;
+    }
+
+    /// The share of the timed calls that are partial.
+    pub fn partial_share(&self) -> f64 {
+        (self.partial as f64 / self.all.count().max(1) as f64).min(1.0)
+    }
+
+    /// What to tell the user, if any call is partial.
+    pub fn partial_warning(&self) -> Option<String> {
+        let (calls, percent) = (self.partial, 100.0 * self.partial_share());
+        (calls > 0).then(|| format!("{calls} calls ({percent:.1}%) are timed only up to a jump out of the function, since their return was not seen"))
+    }
+
     /// The programs are gone; the counts of the next add to theirs.
     pub(super) fn carry_over(&mut self) {
-        (self.carried, self.in_progress) = ((self.calls, self.lost), 0);
+        (self.carried, self.in_progress) = ((self.calls, self.lost, self.partial), 0);
     }
 
     /// Adds calls that ended by `now`.
@@ -161,7 +179,16 @@ impl Totals {
         self.series.retain(|_, series| now <= series.last_call + EXPIRY);
     }
 
-    pub(super) fn metrics(&self, probe: &str, out: &mut Metrics) {
+    pub(super) fn metrics(&self, probe: &str, is_in_files: bool, out: &mut Metrics) {
+        if is_in_files {
+            let help = "Calls in the histogram that are timed only up to a jump out of the function.";
+            out.counter(
+                "pilotlight_probe_partial_calls_total",
+                help,
+                Labels::from([("probe", probe)]),
+                self.partial as f64,
+            );
+        }
         let help = "Calls of the probed function, timed or not.";
         out.counter(CALLS, help, Labels::from([("probe", probe)]), self.calls as f64);
         for (labels, histogram) in self.histograms() {

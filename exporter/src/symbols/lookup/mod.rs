@@ -6,12 +6,19 @@ use anyhow::Result;
 
 use super::{
     Symbol, Symbols,
-    name::{Fit, Name, last_segments, readable},
+    name::{Fit, Name, last_segments, plain_names, readable},
     variant::{self, Variant},
 };
-use crate::model::text::{near_names, printable};
+use crate::{
+    arch::Code,
+    binary::Elf,
+    model::text::{near_names, printable},
+};
 
 const MAX_SUGGESTIONS: usize = 3;
+/// The most code, and the most other symbols, that a function without a size may span.
+const MAX_UNSIZED_BYTES: u64 = 64 << 10;
+const MAX_LABELS: usize = 64;
 
 /// Why a name gives no function to time.
 #[derive(Debug, PartialEq, Eq)]
@@ -32,7 +39,10 @@ pub fn lookup(symbols: &impl Symbols, wanted: &str) -> Result<Matches> {
         wanted.rsplit_once("@0x").and_then(|(name, hex)| Some((name, u64::from_str_radix(hex, 16).ok()?)));
     let name = Name::new(picked.map_or(wanted, |(name, _)| name));
     let is_there = |symbol: &Symbol<&str>| picked.is_none_or(|(_, address)| address == symbol.address);
-    symbols.pick(|symbol| name.fit(symbol.name).filter(|_| is_there(symbol))).map(Matches)
+    let fit = |symbol: &Symbol<&str>| {
+        name.fit(symbol.name).filter(|fit| is_there(symbol) && !(*fit == Fit::Glob && symbol.is_ifunc))
+    };
+    symbols.pick(fit).map(Matches)
 }
 
 impl Matches {
@@ -40,9 +50,11 @@ impl Matches {
     /// may stand for another function.
     pub fn in_full(&self) -> impl Iterator<Item = &Symbol> + Clone {
         let is_exact = self.0.iter().any(|(fit, _)| *fit == Fit::Exact);
+        let is_glob = self.0.iter().all(|(fit, _)| *fit == Fit::Glob);
         let counts = move |fit: Fit| match fit {
             Fit::Exact | Fit::Readable | Fit::Copy | Fit::Instance => true,
             Fit::MangledCopy => !is_exact,
+            Fit::Glob => is_glob,
             Fit::Suffixed | Fit::LastSegments => false,
         };
         self.0.iter().filter(move |(fit, _)| counts(*fit)).map(|(_, symbol)| symbol)
@@ -69,9 +81,11 @@ impl Matches {
         Ok(symbols)
     }
 
-    /// The one function that answers best. The name may be an abbreviation.
+    /// The one function that answers best; of a destructor's variants, the innermost. The name may be an abbreviation.
     pub fn best(&self) -> Result<Symbol, Unresolved> {
-        let rank = |(fit, symbol): &(Fit, Symbol)| (*fit, variant_of(symbol));
+        let rank = |(fit, symbol): &(Fit, Symbol)| {
+            (*fit, variant_of(symbol), variant::inner_names(&symbol.name).count())
+        };
         let best = self.0.iter().map(rank).min().ok_or(Unresolved::Missing)?;
         let mut symbols: Vec<_> =
             self.0.iter().filter(|one| rank(one) == best).map(|(_, symbol)| symbol).collect();
@@ -101,6 +115,23 @@ pub fn cold_parts(symbols: &impl Symbols, functions: &[Symbol]) -> Result<Vec<Sy
     Ok(parts)
 }
 
+/// Gives a size to each of these symbols that has none, as those of assembly functions may not.
+pub fn measure(elf: &Elf, all: &impl Symbols, mut symbols: Vec<Symbol>) -> Result<Vec<Symbol>> {
+    for symbol in symbols.iter_mut().filter(|symbol| symbol.size == 0) {
+        let (start, mut starts) = (symbol.address, BTreeSet::new());
+        all.each(&mut |other| {
+            starts
+                .extend(Some(other.address).filter(|address| address.wrapping_sub(start) < MAX_UNSIZED_BYTES))
+        })?;
+        let bytes = elf.read_at(start, MAX_UNSIZED_BYTES)?;
+        // It ends before the next symbol if it can, and a jump there is then a tail call.
+        let ends = starts.iter().map(|next| (next - start) as usize).skip(1).chain([bytes.len()]);
+        let mut sizes = ends.take(MAX_LABELS).map(|end| Code::measure(start, &bytes[..end.min(bytes.len())]));
+        symbol.size = sizes.find(|&size| size > 0).unwrap_or(0);
+    }
+    Ok(symbols)
+}
+
 /// `; did you mean a or b?` to end an error with, or nothing if no function's name is near `wanted`.
 /// Names are compared by as many of their last segments as `wanted` has, and are suggested in full.
 pub fn did_you_mean(symbols: &impl Symbols, wanted: &str) -> Result<String> {
@@ -108,6 +139,7 @@ pub fn did_you_mean(symbols: &impl Symbols, wanted: &str) -> Result<String> {
     let mut near: Vec<String> = Vec::new();
     symbols.each(&mut |symbol| {
         let name = readable(variant::split(symbol.name).0);
+        let name = if name.contains(['<', '(']) { plain_names(&name).swap_remove(0).into() } else { name };
         if !near_names(wanted, [last_segments(&name, segments)]).is_empty() {
             near.push(printable(name.as_bytes()));
             let order = near_names(wanted, near.iter().map(|name| last_segments(name, segments)));

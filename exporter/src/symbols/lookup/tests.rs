@@ -148,3 +148,47 @@ fn an_address_is_named_by_the_shortest_alias_that_holds_it() {
     let names = symbols.names_at(&[0x14, 0x18, 0x20].into()).unwrap();
     assert_eq!(names, [(0x14, "read".into()), (0x20, "shop::Cart::total".into())].into());
 }
+
+#[test]
+fn a_method_has_the_same_names_under_both_of_rusts_manglings() {
+    let cases = [
+        // `shop::Disk::sync` and `<shop::Disk>::sync`
+        (
+            ["_ZN4shop4Disk4sync17h0123456789abcdefE", "_RNvMCs1_4shopNtB2_4Disk4sync"],
+            &["shop::Disk::sync", "<shop::Disk>::sync"][..],
+        ),
+        // `<shop::Disk as shop::Store>::get`
+        (
+            [
+                "_ZN42_$LT$shop..Disk$u20$as$u20$shop..Store$GT$3get17h0123456789abcdefE",
+                "_RNvXCs1_4shopNtB2_4DiskNtB2_5Store3get",
+            ],
+            &["shop::Disk::get", "shop::Store::get", "<shop::Disk as shop::Store>::get", "shop::Disk::g*"],
+        ),
+        // `shop::Cache<T>::peek` and `<shop::Cache<u8>>::peek`
+        (
+            ["_ZN4shop14Cache$LT$T$GT$4peek17h0123456789abcdefE", "_RNvMCs1_4shopINtB2_5CachehE4peek"],
+            &["shop::Cache::peek"],
+        ),
+    ];
+    for (symbols, names) in cases {
+        for (symbol, wanted) in
+            symbols.into_iter().flat_map(|symbol| names.iter().map(move |wanted| (symbol, wanted)))
+        {
+            assert_eq!(all(&[symbol, "get"], wanted), [symbol], "{wanted}");
+            assert_eq!(best(&[symbol, "get"], wanted), Ok(symbol.into()), "{wanted}");
+        }
+    }
+}
+
+#[test]
+fn a_glob_counts_only_where_no_function_has_that_name() {
+    // `Ref::operator*()` and `Ref::operator+()`
+    let names =
+        ["_ZN3RefdeEv", "_ZN3RefpsEv", "tcp_v4_rcv", "tcp_v4_err.cold", "tcp_v6_rcv", "main.(*BTree).Insert"];
+    assert_eq!(all(&names, "Ref::operator*"), [names[0]]);
+    assert_eq!(all(&names, "tcp_v?_*"), [names[2], names[4]]);
+    assert_eq!(best(&names, "*v6*"), Ok(names[4].into()));
+    assert_eq!(all(&names, "main.(*Tree).Insert"), [""; 0]);
+    assert_eq!(all(&names, "main.(*BTree).*"), [names[5]]);
+}

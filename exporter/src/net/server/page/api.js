@@ -23,6 +23,7 @@
  * @property {number} calls
  * @property {number} coverage 1 while its counts are exact
  * @property {number} cost in CPUs
+ * @property {number} partial_share of the timed calls, those whose time ends at a jump out of the function
  */
 
 /**

@@ -57,8 +57,8 @@ const state = (error, otherwise) => html("span", { class: error ? "bad" : "good"
 export function drawStatus({ node, kernel, version, probes = [], snapshots, sinks }) {
   document.title = `${node} · pilotlight`;
   byId("node").textContent = `${node} · Linux ${kernel} · v${version}`;
-  const probeRows = probes.map(({ name, up, error, mechanism, calls, coverage, cost }) =>
-    [name, state(error, "attached"), up ? mechanism : "", count(calls), up ? percent(coverage) : "", up ? percent(cost) : ""]);
+  const probeRows = probes.map(({ name, up, error, mechanism, calls, coverage, cost, partial_share: partial }) =>
+    [name, state(error ?? (partial ? `attached; ${percent(partial)} of calls are timed only up to a jump` : null), "attached"), up ? mechanism : "", count(calls), up ? percent(coverage) : "", up ? percent(cost) : ""]);
   drawTable("probes", ["Probe", "State", "Mechanism"], ["Calls", "Coverage", "Cost, of a CPU"], probeRows, "No probe is configured.");
   const snapshotRows = snapshots.map(({ name, at, from, until }) =>
     [name, clock(at), html("a", { href: linkTo({ range: [from, until], zoom: [] }) }, span([from, until]))]);
