@@ -148,38 +148,49 @@ static __always_inline bool give_up(const struct call_key *key, const struct cal
 	return false;
 }
 
+#define NOT_KEPT (-1LL)
+
 /*
- * `context` is the program's, as a number. This and `end_call` are global, so that the verifier walks
- * them once, and reaches the costly `send_stack` by one path.
+ * Counts a call, and returns its weight in the table. This, `keep_call` and `end_call` are global, so
+ * that the verifier walks them once, and reaches the costly `send_stack` by one path.
  */
-__noinline int begin_call(const struct call_key *place, u64 site, u64 context, u64 return_address)
+__noinline s64 admit_call(const struct call_key *place)
 {
 	struct cpu_state *cpu = this_cpu();
 
 	if (!cpu || !place)
-		return 0;
+		return NOT_KEPT;
 	/* Before Linux 6.2, a map's key cannot lie in a global function's argument. */
 	struct call_key key = *place;
 	struct call *earlier = bpf_map_lookup_elem(&shared_calls, &key);
 
 	if (earlier && (earlier->weight & LOOPING)) {
 		earlier->weight &= ~LOOPING;
-		return 0;
+		return NOT_KEPT;
 	}
 	/* A call that had this place on the stack is over, and its return was not seen. */
 	if (earlier && give_up(&key, earlier))
 		add_to(&cpu->stale, 1, OWN_CPU);
 	if (!is_wanted()) {
 		add_to(&cpu->passed, 1, OWN_CPU);
-		return 0;
+		return NOT_KEPT;
 	}
 	u64 number = cpu->calls;
 
 	add_to(&cpu->calls, 1, OWN_CPU);
 	u64 weight = take_turn(&cpu->timing, number);
 
-	if (!weight && !entry_is_jumped_to)
+	return weight || entry_is_jumped_to ? weight : NOT_KEPT;
+}
+
+/* `context` is the program's, as a number. With `admit_call` in the same frame, Linux 6.1 runs out of stack. */
+__noinline int keep_call(const struct call_key *place, u64 site, u64 context, u64 return_address, u64 weight)
+{
+	struct cpu_state *cpu = this_cpu();
+
+	if (!cpu || !place)
 		return 0;
+	struct call_key key = *place;
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct call call = { .weight = weight, .return_address = return_address };
 
@@ -198,6 +209,14 @@ __noinline int begin_call(const struct call_key *place, u64 site, u64 context, u
 	else
 		add_to(&cpu->entered, 1, OWN_CPU);
 	return 0;
+}
+
+static __always_inline void begin_call(const struct call_key *key, u64 site, u64 context, u64 return_address)
+{
+	s64 weight = admit_call(key);
+
+	if (weight != NOT_KEPT)
+		keep_call(key, site, context, return_address, weight);
 }
 
 /* Returns whether the call keeps its stack. `returns_to` is that of a uprobe, or 0. */

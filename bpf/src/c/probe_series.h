@@ -38,7 +38,8 @@ struct {
 
 static __always_inline u32 new_series(struct series_key *key)
 {
-	bool is_error = series_for_errors && (u32)key->arguments.values[result_index % MAX_ARGUMENTS].words[0] >= (u32)-MAX_ERRNO;
+	u32 index = result_index;
+	bool is_error = series_for_errors && index < MAX_ARGUMENTS && (u32)key->arguments.values[index].words[0] >= (u32)-MAX_ERRNO;
 	u32 number, *taken;
 
 	/* This also spares overflowing calls the lock of the empty queue. */

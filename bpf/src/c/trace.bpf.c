@@ -151,7 +151,8 @@ static __always_inline u64 copy_text(u8 *to, const struct field *field, u64 reco
 	bytes = text.limit + 1;
 	barrier_var(bytes);
 	bytes = read_text((char *)to, (u64)bytes < MAX_TEXT_BYTES ? bytes : MAX_TEXT_BYTES, &text);
-	return bytes < 0 ? 0 : bytes;
+	/* Older kernels, 6.12 among them, do not count the zero of a process's empty text. */
+	return bytes < 0 ? 0 : bytes ?: 1;
 }
 
 __noinline int append_text(struct scratch *out, u32 used, const struct field *field, u64 record)

@@ -45,6 +45,8 @@ pub fn meaning(format: &str, field: &Declared, enumerators: &impl Enumerators) -
     let by_type = || match (field.c_type.trim_start_matches("const "), &*field.name) {
         ("dev_t", _) => Meaning::Device,
         ("int", "sig") => Meaning::Signal,
+        // Linux 6.1 prints these as bare pointers.
+        ("void *", "location" | "function" | "caller") => Meaning::Code,
         ("int" | "long" | "ssize_t", "ret" | "err" | "error" | "retval") => Meaning::Result,
         (c_type, _) => c_type
             .strip_prefix("enum ")
@@ -158,6 +160,7 @@ mod tests {
         assert_eq!(meaning_of("unsigned long at", 8, printing), Meaning::Code);
         assert_eq!(meaning_of("__be32 from", 4, printing), Meaning::Address);
         assert_eq!(meaning_of("unsigned long a", 8, printing), Meaning::Plain);
+        assert_eq!(meaning_of("void * location", 8, r#""at %p", REC->location"#), Meaning::Code);
         assert_eq!(
             meaning_of("unsigned long at", 8, r#""%pS", (void *)(_stext + (REC->at))"#),
             Meaning::Plain
