@@ -25,6 +25,13 @@ cpu:
   debug_dirs: []
   debuginfod: []
 
+offcpu:
+  enabled: false             # stacks of the threads that wait
+  min: 1ms                   # shorter waits are left out
+
+delays:
+  enabled: true              # run-queue wait, throttling and I/O wait of each container and unit
+
 drops:
   enabled: true
   reasons: true              # false: the kernel's counters alone

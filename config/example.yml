@@ -20,7 +20,9 @@ probes:
     by: [file->f_mode]
   - function: handle_request
     binary: /usr/bin/myserver
-    by: [pod]
+    by: [pod, retval]
+  - usdt: postgresql:query   # from query__start to query__done
+    binary: postgres
 
 events:
   - name: retransmits

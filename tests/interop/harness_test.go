@@ -165,6 +165,7 @@ func usualConfig() string {
 node: test-node
 window: 1s
 cpu: {frequency: 199}
+offcpu: {enabled: true}
 limits: {cpu: off, cpu_per_core: off, memory: 512MiB}
 probes: [{function: wait_for_disk, binary: %q, slow: 2ms}]
 `, shop)

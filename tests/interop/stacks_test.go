@@ -16,9 +16,10 @@ const (
 	cpuType   = "process_cpu:cpu:nanoseconds:cpu:nanoseconds"
 	slowType  = "slow:delay:nanoseconds:slow:count"
 	dropsType = "drops:packets:count:drops:count"
+	waitsType = "offcpu:delay:nanoseconds:waits:count"
 )
 
-var routes = map[string]string{cpuType: "profile", slowType: "slow", dropsType: "drops"}
+var routes = map[string]string{cpuType: "profile", slowType: "slow", dropsType: "drops", waitsType: "offcpu"}
 
 // Values by "root;...;leaf {labels}", whatever format they came in.
 type stacks map[string]int64
@@ -77,7 +78,7 @@ func (e *exporter) windows(t *testing.T, typeID string, from, until time.Time) *
 
 func (e *exporter) waitForStacks(t *testing.T) {
 	t.Helper()
-	for route, function := range map[string]string{"profile": "apply_discounts", "slow": "save_order", "drops": "reason:NO_SOCKET"} {
+	for route, function := range map[string]string{"profile": "apply_discounts", "slow": "save_order", "drops": "reason:NO_SOCKET", "offcpu": "save_order"} {
 		eventually(t, function+" in "+route, func() bool {
 			return pprofStacks(e.pprof(t, route+"?since=1h"), nil).total(function) > 0
 		})

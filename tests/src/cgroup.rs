@@ -26,9 +26,13 @@ impl Cgroup {
         if is_unified() {
             fs::write(format!("{ROOT}/cgroup.subtree_control"), "+cpu").expect("the cpu controller");
         }
-        let mounts = if is_unified() { &[""][..] } else { &["cpu", "pids"] };
-        let directories: Vec<_> =
-            mounts.iter().map(|mount| Path::new(ROOT).join(mount).join(&unit)).collect();
+        let mounts = if is_unified() { &[""][..] } else { &["cpu", "pids", "unified"] };
+        let directories: Vec<_> = mounts
+            .iter()
+            .map(|mount| Path::new(ROOT).join(mount))
+            .filter(|root| root.exists())
+            .map(|root| root.join(&unit))
+            .collect();
         directories.iter().for_each(|directory| fs::create_dir(directory).expect("a new cgroup"));
         Self { unit, directories }
     }

@@ -5,9 +5,12 @@ use std::{
     fs,
     net::UdpSocket,
     path::{Path, PathBuf},
+    process::Command,
 };
 
-use pilotlight_tests::{Exporter, checkout, eventually, http::free_address, run_pilotlight};
+use pilotlight_tests::{
+    Cgroup, Exporter, Process, checkout, eventually, http::free_address, private_workload, run_pilotlight,
+};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|file| file.unwrap().path());
@@ -22,8 +25,11 @@ fn quoted(text: &str) -> impl Iterator<Item = &str> {
 
 #[test]
 fn the_metrics_page_matches_a_live_scrape() {
+    let (unit, program) = (Cgroup::create(), private_workload("shop_probes"));
+    let member = Process::spawn(Command::new(&program).arg("wait"));
+    unit.add(member.pid());
     let exporter = Exporter::start(&format!(
-        "targets: {{pids: [{}]}}\nevents: [{{match: sched_switch}}]\nexport: {{pyroscope: {{url: 'http://{}'}}}}",
+        "targets: {{pids: [{}]}}\nprobes: [{{function: find_user, binary: {program:?}}}]\nevents: [{{match: sched_switch}}]\nexport: {{pyroscope: {{url: 'http://{}'}}}}",
         std::process::id(),
         free_address()
     ));
@@ -90,7 +96,18 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
 #[test]
 fn every_flag_is_in_the_manual() {
     let manual: String = pages().into_iter().map(|(_, text)| text).collect();
-    for command in ["serve", "check", "drops", "profile cpu", "latency", "lines", "events"] {
+    for command in [
+        "serve",
+        "check",
+        "drops",
+        "profile cpu",
+        "profile offcpu",
+        "tasks",
+        "latency",
+        "lines",
+        "events",
+        "trace",
+    ] {
         let arguments: Vec<_> = command.split(' ').chain(["--help"]).collect();
         let help = run_pilotlight(&arguments).success().stdout;
         let flags = help.lines().filter(|line| line.trim_start().starts_with('-')).map(|line| {

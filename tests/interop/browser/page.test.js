@@ -79,6 +79,13 @@ test("heat maps, the ledger, probes, snapshots and sinks are shown, and lead to 
   await box(page, "save_order").waitFor();
 });
 
+test("waits have a tab of their own", async (context) => {
+  const page = await open(context, fixed);
+  await page.getByText("Waiting", { exact: true }).click();
+  await showing(page, "#heading", "Waiting");
+  await box(page, "save_order").waitFor();
+});
+
 test("a drag chooses a range, which can be compared with another", async (context) => {
   const page = await open(context, fixed, "dark");
   await box(page, "main").waitFor();

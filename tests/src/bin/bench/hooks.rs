@@ -1,10 +1,13 @@
-//! The time that hooks add to each packet of a pinned loopback loop.
+//! The time that hooks add to each turn of a pinned loop.
 
 use std::{process::Command, thread, time::Duration};
 
-use pilotlight_tests::{Exporter, Process, run, workload};
+use pilotlight_tests::{Exporter, Process, run, wait_until, workload};
 
-use crate::{Figures, rounds, switched};
+use crate::{
+    Figures, rounds, switched,
+    usage::{descriptor_infos, field},
+};
 
 const NO_BUDGET: &str = "limits: {cpu: off, cpu_per_core: off}\ncpu: {enabled: false}\n";
 const SOFTIRQ_HISTOGRAM: &str = "tracepoint:irq:softirq_entry /args->vec == 3/ { @start[cpu] = nsecs; } \
@@ -42,7 +45,14 @@ fn packet_time(mode: &str, milliseconds: u32) -> (f64, f64) {
 /// Each contender's times, less the median of the bare runs between the rounds. It serves any kind of
 /// hook, and is good to about 100 ns.
 pub fn added_time<const N: usize>(mode: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Figures; N] {
-    let measure = || packet_time(mode, 2000).1;
+    added_to(|| packet_time(mode, 2000).1, rounds, contenders)
+}
+
+fn added_to<const N: usize>(
+    mut measure: impl FnMut() -> f64,
+    rounds: usize,
+    contenders: [Contender<'_>; N],
+) -> [Figures; N] {
     let (mut bare, mut times) = (Figures(vec![measure()]), contenders.map(|_| Figures::default()));
     for _ in 0..rounds {
         for ((_, attach), times) in contenders.iter().zip(&mut times) {
@@ -55,7 +65,7 @@ pub fn added_time<const N: usize>(mode: &str, rounds: usize, contenders: [Conten
         bare.0.push(measure());
     }
     let added = times.map(|times| Figures(times.0.iter().map(|time| time - bare.quantile(0.5)).collect()));
-    println!("{:24} {bare:.0} ns a packet", "nothing attached");
+    println!("{:24} {bare:.0} ns", "nothing attached");
     contenders.iter().zip(&added).for_each(|((name, _), added)| println!("{name:24} adds {added:.0} ns"));
     added
 }
@@ -117,6 +127,38 @@ pub fn dropped_packet() {
     let [empty, ours] = switched::added_time("drop", [("empty program", &|| empty(&["kfree_skb"])), ledger]);
     println!("pilotlight / empty       {}, aim 1.5", ours.over(&empty));
     println!("pilotlight / bpftrace    {}", over_bpftrace("drop", ledger, DROPS_BY_REASON));
+}
+
+pub fn context_switch() {
+    let mut program = Process::spawn(&mut Command::new(workload("bench_pipe")));
+    let (pid, mut round) = (program.pid().to_string(), 0..);
+    let measure = || {
+        program.send_line("");
+        let line = program.wait_for_stdout(&format!("round {}.", round.next().expect("no end")));
+        field(&line, "").expect("a figure")
+    };
+    let exporter =
+        |config: &str| -> Box<dyn Running> { Box::new(Exporter::start_with(config, &["--pid", &pid])) };
+    let offcputime = || -> Box<dyn Running> {
+        let peer = Process::spawn(with_tracefs("offcputime").args(["--pid", &pid]));
+        // It prints nothing until it ends.
+        wait_until("offcputime to attach", || {
+            descriptor_infos(peer.pid()).iter().any(|info| info.contains("link_type:"))
+        });
+        Box::new(peer)
+    };
+    let [_, ours, every, theirs] = added_to(
+        measure,
+        rounds(7),
+        [
+            ("the default config", &|| exporter("")),
+            ("pilotlight", &|| exporter("offcpu: {enabled: true}")),
+            ("pilotlight, min: 0s", &|| exporter("offcpu: {enabled: true, min: 0s}")),
+            ("offcputime", &offcputime),
+        ],
+    );
+    println!("pilotlight / offcputime  {}, aim 0.5", ours.over(&theirs));
+    println!("min: 0s / offcputime     {}", every.over(&theirs));
 }
 
 /// bpftrace attaches through perf events, which cannot be switched quickly.

@@ -10,9 +10,10 @@ mod usage;
 
 use std::{env, fmt};
 
-const BENCHMARKS: [(&str, fn()); 11] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("probe", hooks::probe),
     ("drop", hooks::dropped_packet),
+    ("switch", hooks::context_switch),
     ("budget", hooks::saturated_core),
     ("samples", samples::run),
     ("default", footprint::run),
