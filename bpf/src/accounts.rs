@@ -112,8 +112,8 @@ impl Accounts {
     /// The accounts of the threads that are targets now.
     pub fn threads(&self) -> Result<impl Iterator<Item = Account> + use<>> {
         let mut output = iterate(&self.iterator)?;
-        // SAFETY: an account is made of integers.
         Ok(std::iter::from_fn(move || {
+            // SAFETY: an account is made of integers.
             unsafe { read_record::<account>(&mut output, usize::MAX) }.map(Into::into)
         }))
     }

@@ -14,6 +14,7 @@ macro_rules! skeleton {
 pub mod accounts;
 pub mod allocator;
 pub mod arch;
+mod bells;
 pub mod drops;
 pub mod ethtool;
 pub mod events;

@@ -3,15 +3,17 @@
 use std::{io::BufReader, time::Duration};
 
 use anyhow::{Context, Result};
-use libbpf_rs::{Iter, Link, MapCore, MapFlags, skel::OpenSkel};
+use libbpf_rs::{Iter, Link, MapCore, MapFlags, MapHandle, skel::OpenSkel};
 
 use self::skel::types::{lasting_wait, wait, wait_state};
 use crate::{
     Instance, Shared,
+    arch::PAGE_BYTES,
+    bells::Bells,
     instance::{iterate, put_map, read_record},
+    kernel,
     mapped::read_global,
     raw_sample::RawSample,
-    ring,
     shared::{
         first_word,
         skel::types::{stack_cause, stack_record},
@@ -26,8 +28,8 @@ pub const MAX_WATCHED: u32 = 64;
 /// About the kernel memory for each thread.
 pub const THREAD_BYTES: usize = size_of::<wait>() + 72;
 const STATE_BITS: u32 = 3;
-/// Each stack takes 16 bytes of the bell, and at least 1 KiB of its own ring.
-const RING_BYTES_FOR_A_BELL_BYTE: u32 = 64;
+/// For each of `stacks_of_a_place`. A stack takes 8 bytes of its CPU's bell.
+const BELL_BYTES: u32 = 512;
 
 /// What to load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,12 +121,13 @@ impl Waits {
             constants.stacks_of_a_place = options.stacks_of_a_place;
             open.maps.waits.set_max_entries(options.max_threads)?;
             open.maps.watched.set_max_entries(MAX_WATCHED)?;
-            open.maps.bell.set_max_entries(ring.map.max_entries() / RING_BYTES_FOR_A_BELL_BYTE)?;
+            open.maps.bells.set_max_entries(kernel::possible_cpus() as u32)?;
             shared.lend_maps(open.open_object_mut(), |name| !name.starts_with("shared_ring"))
         })
         .context("cannot load the programs that time waits")?;
         put_map(&instance.maps.shared_ring, &*ring)?;
-        ring.bell = Some(ring::Reader::of(&instance.maps.bell)?);
+        let bytes = (options.stacks_of_a_place * BELL_BYTES).next_power_of_two().max(PAGE_BYTES as u32);
+        ring.bells = Bells::fill(&MapHandle::try_from(&instance.maps.bells)?, bytes)?;
         let programs = &instance.progs;
         Ok(Self {
             _hooks: [programs.take_stack.attach()?, programs.switch_tasks.attach()?],

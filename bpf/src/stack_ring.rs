@@ -6,6 +6,7 @@ use anyhow::Result;
 use libbpf_rs::{MapHandle, MapType};
 
 use crate::{
+    bells::Bells,
     instance::create_map,
     raw_sample::{Context, Origin, RawSample, SampleQueue, UserStack},
     ring::Reader,
@@ -16,15 +17,15 @@ use crate::{
 pub struct StackRing {
     pub(crate) map: MapHandle,
     reader: Reader,
-    /// A ring that gets a word for each stack, and that nobody else empties.
-    pub(crate) bell: Option<Reader>,
+    /// Those that are rung for its stacks. Nobody else empties them.
+    pub(crate) bells: Bells,
 }
 
 impl StackRing {
     /// A ring that no program writes to yet. `size` is a power of two.
     pub fn new(size: usize) -> Result<Self> {
         let map = create_map(MapType::RingBuf, "shared_stacks", 0, 0, size as u32)?;
-        Ok(Self { reader: Reader::of(&map)?, map, bell: None })
+        Ok(Self { reader: Reader::of(&map)?, map, bells: Bells::default() })
     }
 }
 
@@ -39,7 +40,7 @@ impl SampleQueue for StackRing {
 
     fn advance(&mut self) {
         self.reader.advance();
-        self.bell.iter_mut().for_each(Reader::clear);
+        self.bells.make_room(self.reader.peek().is_none());
     }
 }
 

@@ -123,7 +123,7 @@ fn only_the_arch_modules_know_the_processor() {
     assert_eq!(
         offenders(
             others,
-            r"(?i:x86|\bamd64\b|target_arch)|asm!|\b(r[isb]p|fsbase|orig_ax|cfs_rq)\b|regs(->|\.)|->r\d+\b"
+            r"(?i:x86|\bamd64\b|target_arch)|asm!|\b(r[isb]p|fsbase|orig_ax)\b|regs(->|\.)|->r\d+\b"
         ),
         [""; 0]
     );

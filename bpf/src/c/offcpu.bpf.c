@@ -105,11 +105,16 @@ struct {
 	__type(value, struct stratum);
 } strata SEC(".maps");
 
-/* Nobody reads it: waking a ring's reader is the one way for a program to raise an interrupt. */
+/*
+ * Nobody reads them: waking a ring's reader is the one way for a program to raise an interrupt. Each
+ * CPU has its own, since a ring raises none while another CPU has yet to take the last.
+ */
 struct {
-	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, PAGE_BYTES);
-} bell SEC(".maps");
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__array(values, struct stack_ring);
+} bells SEC(".maps");
 
 static __always_inline struct cpu_state *this_cpu(void)
 {
@@ -243,10 +248,11 @@ static __always_inline void end_wait(struct wait *wait, struct task_struct *task
 	cause.weight = (u32)choose_weight(class, place_of(task, wait->state), now >> SECOND_BITS);
 	if (!cause.weight || !is_watched(task))
 		return;
-	void *ring = get_ring();
-	bool has_room = ring && (class >= LONG_CLASS || !ring_is_fuller_than(ring, 2));
+	u32 number = bpf_get_smp_processor_id();
+	void *ring = get_ring(), *bell = bpf_map_lookup_elem(&bells, &number);
+	bool has_room = ring && bell && (class >= LONG_CLASS || !(ring_is_fuller_than(ring, 2) || ring_is_fuller_than(bell, 2)));
 
-	if (!count_unless_sent(has_room && !bpf_ringbuf_output(&bell, &class, sizeof(class), BPF_RB_FORCE_WAKEUP)))
+	if (!count_unless_sent(has_room && !bpf_ringbuf_output(bell, &number, 0, BPF_RB_FORCE_WAKEUP)))
 		return;
 	if (cpu->due.weight)
 		__sync_fetch_and_add(&interrupts_missed, 1);

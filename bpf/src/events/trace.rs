@@ -91,9 +91,12 @@ pub struct Output {
     record_bytes: Vec<u16>,
 }
 
+/// The hooks that the kernel refuses, each with the cause.
+pub type Refused = Vec<(usize, String)>;
+
 impl Tracer {
-    /// Loads the programs, without attaching them. Also returns the hooks that the kernel refuses, each with the cause.
-    pub fn load(shared: &Shared, settings: &Settings) -> Result<(Self, Output, Vec<(usize, String)>)> {
+    /// Loads the programs, without attaching them.
+    pub fn load(shared: &Shared, settings: &Settings) -> Result<(Self, Output, Refused)> {
         let all =
             settings.hooks.iter().flat_map(|(_, hook)| [&hook.print, &hook.start, &hook.stop]).flatten();
         let mut rules: Vec<&Rule> = Vec::new();

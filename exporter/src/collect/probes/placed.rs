@@ -134,10 +134,8 @@ impl Placed {
 
     /// Takes the uprobes out of the files that are over, and says whether there were any.
     pub fn release(&mut self, programs: &Programs, mut is_over: impl FnMut(&mut Probed) -> bool) -> bool {
-        self.0
-            .extract_if(.., |_, probed| is_over(probed))
-            .map(|(id, _lease)| programs.remove_file(id))
-            .count()
-            > 0
+        let before = self.0.len();
+        self.0.retain(|id, probed| is_over(probed).then(|| programs.remove_file(*id)).is_none());
+        self.0.len() < before
     }
 }
