@@ -86,7 +86,10 @@ __noinline int read_argument(struct value *out, const struct argument *path, u64
 	u16 place = 0;
 
 	if (path->traits & ARGUMENT_CONSTANT) {
-		out->words[0] = as_number((u32)path->offsets[0] | (u64)path->offsets[1] << 32, path);
+		address = (u32)path->offsets[0] | (u64)path->offsets[1] << 32;
+		if (!bytes)
+			return bpf_probe_read_user_str(out, sizeof(*out), (void *)address) >= 0;
+		out->words[0] = as_number(address, path);
 		return true;
 	}
 	if (path->traits & ARGUMENT_DATA_LOC) {

@@ -117,7 +117,11 @@ fn list(args: &Args) -> Result<()> {
         .with_context(|| file.path.display().to_string())?;
     let chosen = usdt_sites(&all, args.usdt.as_ref().unwrap_or(&Usdt { provider: None, name: "*".into() }));
     if chosen.is_empty() {
-        log::notice(format_args!("{} has no such USDT sites", file.path.display()));
+        log::notice(format_args!(
+            "{} has no {}USDT sites",
+            file.path.display(),
+            if all.is_empty() { "" } else { "such " }
+        ));
     }
     let sites = chosen.iter().map(|site| usdt::Site {
         provider: &site.provider,
@@ -166,6 +170,8 @@ pub fn run(args: Args) -> Result<()> {
         mechanism: condition.mechanism,
         elapsed,
         calls: totals.calls,
+        in_progress: totals.in_progress,
+        is_split: !args.by.is_empty(),
         partial: (totals.partial, totals.partial_share()),
         estimated: totals.is_estimate,
         lost: &totals.lost.by_reason(),

@@ -215,7 +215,16 @@ impl Node for Exporter {
                 offcpu::PROFILE.route
             ));
         }
-        Ok(Box::new(offcpu::watch_process(&self.engine.context, pid).map_err(|error| format!("{error:#}"))?))
+        let watched =
+            offcpu::watch_process(&self.engine.context, pid).map_err(|error| format!("{error:#}"))?;
+        match offcpu::is_target(&self.engine.context, pid) {
+            Ok(false) => Err(format!("the process {pid} is not among this exporter's targets")),
+            _ => Ok(Box::new(watched)),
+        }
+    }
+
+    fn why_no_stacks(&self, kind: ProfileKind) -> Option<String> {
+        (kind == offcpu::PROFILE).then(|| self.engine.context.waiters.why_none())?
     }
 
     fn is_ready(&self) -> bool {

@@ -90,6 +90,7 @@ pub struct Run {
     engine: Engine,
     command: Option<Held>,
     timeout: Option<Duration>,
+    passed: Duration,
     /// The target flags, as they were given.
     flags: String,
     /// For a command that prints as it goes: what ends the run early.
@@ -121,6 +122,7 @@ impl Run {
             engine,
             command,
             timeout: args.timeout,
+            passed: Duration::ZERO,
             flags: args.targets.describe(),
             ending: None,
         })
@@ -184,7 +186,7 @@ impl Run {
         let start = Instant::now();
         // The command may have been killed before there was a handler to hear of it.
         let mut may_have_ended = self.command.is_some();
-        let deadline = start + self.timeout.unwrap_or(LONGEST_RUN.0);
+        let deadline = start + self.timeout.unwrap_or(LONGEST_RUN.0).saturating_sub(self.passed);
         let ending = self.ending.clone().unwrap_or_default();
         loop {
             tokio::select! {
@@ -232,6 +234,11 @@ impl Run {
                 _ => 0,
             });
         of_stacks.sum()
+    }
+
+    /// Takes off the timeout the time for which measuring has gone on already.
+    pub fn count_as_passed(&mut self, passed: Duration) {
+        self.passed = passed;
     }
 
     /// The target flags as they were given; empty if there were none.

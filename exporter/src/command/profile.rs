@@ -153,6 +153,7 @@ fn off_cpu(args: &OffCpuArgs) -> Result<()> {
     let mut waits = OffCpu::new(run.context.clone());
     waits.commit(run.settings.clone());
     waits.failure().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;
+    run.count_as_passed(waits.watched_for());
     run.wait(&format!("timing waits of {} or more", args.min))?;
     waits.finish(LAST_STACKS);
     for (reason, count) in waits.lost().into_iter().filter(|(_, count)| *count > 0) {
@@ -160,6 +161,7 @@ fn off_cpu(args: &OffCpuArgs) -> Result<()> {
     }
 
     let mut profile = profile_of(run.finish()?, offcpu::PROFILE, 1);
+    let was_empty = profile.samples.is_empty();
     profile.samples.retain(|sample| {
         args.state.is_empty() || args.state.iter().any(|state| state == sample.labels.get("state"))
     });
@@ -171,8 +173,10 @@ fn off_cpu(args: &OffCpuArgs) -> Result<()> {
             "{idle} stacks of threads that had nothing to do are left out; --idle keeps them"
         ));
     }
-    if profile.samples.is_empty() {
+    if was_empty {
         tracing::warn!("no waits of {} or more were seen", args.min);
+    } else if profile.samples.is_empty() {
+        tracing::warn!("all waits were idle, or in other states than those of --state");
     }
     args.common.show(&run, profile, "Off-CPU time")
 }

@@ -206,7 +206,7 @@ fn an_error_names_the_file_line_key_and_fix() {
         ("targets:\n  comms: a, b", "2: targets.comms", "[a, b]"),
         ("targets:\n  comms:\n    -a\n    -b", "2: targets.comms", "[a, b]"),
         ("x-a: &a\n  frequency: 0\ncpu:\n  <<: *a", "2: cpu.frequency", "from 1 to"),
-        ("probes:\n  - # gone\n  - f\n  - name: g", "4: probes[1]", "function is missing"),
+        ("probes:\n  - # gone\n  - f\n  - name: g", "4: probes[1].function", "function is missing"),
         ("cpu:\n  <<: 5", "2: cpu.<<", "only keys and values"),
         ("\nnode: {{ name }}", "2: node", "template"),
         ("targets:\n  comms:\n    - !a", "3: targets.comms[0]", "in quotes"),

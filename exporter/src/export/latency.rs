@@ -17,6 +17,9 @@ pub struct Report<'a> {
     pub mechanism: &'a str,
     pub elapsed: Duration,
     pub calls: u64,
+    /// Those that had not ended by the end of the run.
+    pub in_progress: u64,
+    pub is_split: bool,
     /// The timed calls whose time ends at a jump out of the function, and their share.
     pub partial: (u64, f64),
     pub estimated: bool,
@@ -95,10 +98,16 @@ impl Report<'_> {
         for (reason, count) in self.lost.iter().filter(|(_, count)| *count > 0) {
             let _ = writeln!(out, "not timed: {count} ({})", reason.replace('_', " "));
         }
+        if self.in_progress > 0 {
+            let _ = writeln!(out, "not timed: {} (still in progress)", self.in_progress);
+        }
         if let (calls @ 1.., share) = self.partial {
             let _ = writeln!(out, "timed only up to a jump: {calls} ({:.1}%)", 100.0 * share);
         }
         let parts = self.parts();
+        if self.is_split && parts.is_empty() && self.total.count() > 0 {
+            out.push_str("no call had a value for --by that could be read\n");
+        }
         for (labels, summary) in &parts {
             let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
             let _ =
@@ -134,6 +143,7 @@ impl Report<'_> {
             "mechanism": self.mechanism,
             "elapsed_ns": self.elapsed.as_nanos() as u64,
             "calls": self.calls,
+            "in_progress": self.in_progress,
             "partial": self.partial.0,
             "partial_share": self.partial.1,
             "estimated": self.estimated,

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::model::lines::{Line, Refusal, Report};
+use crate::model::lines::{Line, Refusal, Report, UNTIMED};
 
 impl Line {
     fn name(&self) -> String {
@@ -14,6 +14,9 @@ impl Line {
 
     fn description(&self) -> String {
         match &self.source {
+            Some(source) if self.callees.iter().any(|callee| callee.ends_with(UNTIMED)) => {
+                format!("{source} {UNTIMED}")
+            }
             Some(source) => source.clone(),
             None if self.callees.is_empty() => String::new(),
             None => format!("calls {}", self.callees.join(", ")),

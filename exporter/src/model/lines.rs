@@ -22,6 +22,9 @@ pub struct Report {
     pub refused: Vec<Refusal>,
 }
 
+/// Follows the name of a function that a line jumps to.
+pub const UNTIMED: &str = "(tail call, not timed)";
+
 /// A source line; or, without line tables, a basic block.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Line {

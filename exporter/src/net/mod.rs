@@ -41,6 +41,10 @@ pub trait Node: Send + Sync + 'static {
     /// Takes one process's stacks of this kind, with the label `pid`, while the result lives. Both this and
     /// dropping the result block.
     fn watch_process(&self, kind: ProfileKind, pid: u32) -> Result<Box<dyn Send>, String>;
+    /// Why a capture of this kind would be empty whatever happens. It may block.
+    fn why_no_stacks(&self, _: ProfileKind) -> Option<String> {
+        None
+    }
     /// Whether the collectors have started.
     fn is_ready(&self) -> bool;
     /// What is wrong with each thread that has died or stopped making progress.

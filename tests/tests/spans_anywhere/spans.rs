@@ -105,3 +105,12 @@ fn a_mistake_names_its_fix() {
         assert!(refused.stderr.contains(cause), "{}", refused.stderr);
     }
 }
+
+#[test]
+fn a_span_that_has_not_ended_and_a_value_that_cannot_be_read_are_owned_up_to() {
+    let binary = private_workload("shop_probes").display().to_string();
+    let span = ["--from", "usdt:cache__miss", "--to", "usdt:cache__miss", "--by", "arg1:string"];
+    let common = ["latency", "--binary", &binary, "--cpu-per-core", "off", "-c", &format!("{binary} orders")];
+    let text = run_pilotlight(&[&common[..], &span].concat()).success().stdout;
+    assert!(text.contains("not timed: 1 (") && text.contains("no call had a value for --by"), "{text}");
+}

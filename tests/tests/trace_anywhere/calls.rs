@@ -123,3 +123,16 @@ fn what_a_stalled_reader_makes_it_lose_is_counted() {
         log.split(" events were lost").next().unwrap().rsplit(' ').next().unwrap().parse().expect(&log);
     assert_eq!(printed.lines().count() + lost, calls, "{log}");
 }
+
+#[test]
+fn descriptors_and_offsets_keep_their_sign_and_constants_have_names() {
+    let command = "perl -e 'syscall 3, -1; syscall 8, -1, -2, 2'";
+    let text = trace(&["close,lseek", "--where", "fd == -1"], command).success().stdout;
+    assert!(
+        text.contains("close(fd=-1) = -9 EBADF") && text.contains("(fd=-1, offset=-2, whence=SEEK_END)"),
+        "{text}"
+    );
+    assert_eq!(traced(&["lseek", "--where", "offset < 0 && whence == SEEK_END"], command).len(), 1);
+    let mapped = trace(&["mmap", "--where", "fd == -1"], "true; ls /").success().stdout;
+    assert!(mapped.contains("prot=PROT_READ|PROT_WRITE, flags=MAP_PRIVATE|MAP_ANONYMOUS, fd=-1"), "{mapped}");
+}

@@ -44,7 +44,6 @@ fn it_is_off_by_default_and_a_request_switches_it_on_for_one_process() {
     let of = |waits: &Waits| exporter.folded(&format!("/debug/pprof/offcpu?seconds=2&pid={}", waits.pid()));
     let profile = of(&wanted);
     assert_near("the naps", profile.count(|stack| stack.has("take_nap")) as f64 / 1e9, 2.0, 0.6);
-    assert_eq!(of(&stranger).total(), 0, "it is no target");
     wait_until("the hook to go", || !hooks_switches(&exporter));
     let kept = exporter.folded("/debug/pprof/offcpu?since=5m");
     assert!(
@@ -52,9 +51,12 @@ fn it_is_off_by_default_and_a_request_switches_it_on_for_one_process() {
         "{kept}"
     );
 
-    for (query, cause) in
-        [("offcpu?seconds=1&pid=4194304", "no process has"), ("profile?seconds=1&pid=1", "only /debug")]
-    {
+    for (query, cause) in [
+        ("offcpu?seconds=1", "profiling is off"),
+        (&format!("offcpu?seconds=1&pid={}", stranger.pid()), "not among this exporter's targets"),
+        ("offcpu?seconds=1&pid=4194304", "no process has"),
+        ("profile?seconds=1&pid=1", "only /debug"),
+    ] {
         let refused = exporter.get(&format!("/debug/pprof/{query}"));
         assert!(refused.status == 400 && refused.text().contains(cause), "{}", refused.text());
     }

@@ -15,6 +15,7 @@ use pilotlight_bpf::{
 use super::{
     meaning::Meaning,
     printing::{self, Enumerators},
+    syscalls,
 };
 use crate::{
     arch::{syscall_event, syscall_number},
@@ -129,7 +130,13 @@ impl Catalog {
                 Some(elsewhere) => format!("; did you mean {elsewhere}?"),
                 None => did_you_mean(wanted, events),
             },
-            None => did_you_mean(wanted, events.flat_map(|event| <[&str; 2]>::from(halves(event)))),
+            None => {
+                let calls = events.clone().filter_map(|event| event.strip_prefix("syscalls:sys_enter_"));
+                let of_call = did_you_mean(wanted, calls).replace("mean ", "mean sys_enter_");
+                Some(did_you_mean(wanted, events.flat_map(|event| <[&str; 2]>::from(halves(event)))))
+                    .filter(|near| !near.is_empty())
+                    .unwrap_or(of_call)
+            }
         };
         if near.is_empty() { "; `pilotlight events --list` shows them all".into() } else { near }
     }
@@ -189,7 +196,9 @@ impl Catalog {
             let field = Some(Field { storage: Storage::Signed, offset, size: 8 });
             Declared { name: name.into(), c_type: "long".into(), offset, size: 8, field, meaning }
         };
-        let mut fields = self.decoded_fields(&event.replacen(":sys_exit_", ":sys_enter_", 1), wanted)?;
+        let entry = event.replacen(":sys_exit_", ":sys_enter_", 1);
+        let mut fields = self.decoded_fields(&entry, wanted)?;
+        fields.iter_mut().for_each(|argument| syscalls::interpret(&entry, argument));
         fields.extend([
             long("ret", RESULT_OFFSET, Meaning::Result),
             long("duration", DURATION_OFFSET, Meaning::Plain),
@@ -197,14 +206,15 @@ impl Catalog {
         Ok(fields)
     }
 
-    /// The pattern; or if it names no event and does name system calls, that of their entries.
+    /// The pattern of the system calls that this one names, if it is one's name or names no event; else itself.
     pub fn or_system_call(&self, pattern: Pattern) -> Pattern {
         let names_any = |pattern: &Pattern| {
             self.available.lines().map(halves).any(|(category, name)| pattern.names(category, name))
         };
         let (mark, name) = pattern.text.split_at(pattern.excludes.into());
         let of_call = format!("{mark}syscalls:sys_enter_{}", syscall_event(name)).parse().ok();
-        of_call.filter(|of_call| !names_any(&pattern) && names_any(of_call)).unwrap_or(pattern)
+        let may_be_call = syscall_number(syscall_event(name)).is_some() || !names_any(&pattern);
+        of_call.filter(|of_call| may_be_call && names_any(of_call)).unwrap_or(pattern)
     }
 }
 

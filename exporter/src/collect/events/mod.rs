@@ -8,6 +8,7 @@ mod naming;
 mod printing;
 mod selection;
 mod spelled;
+mod syscalls;
 mod totals;
 mod watch;
 

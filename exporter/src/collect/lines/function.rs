@@ -17,6 +17,7 @@ use crate::{
     arch::{self, Code, Flow, Instruction, Thunk},
     binary::{Elf, demangle},
     files::Located,
+    model::lines::UNTIMED,
     symbols::Symbol,
 };
 
@@ -123,7 +124,7 @@ impl TimedFunction {
                 (None, Some(name), _) => name,
                 (None, None, Some(target)) => format!("{target:#x}"),
             };
-            Some((instruction.address, if is_call { name } else { format!("{name} (tail call, not timed)") }))
+            Some((instruction.address, if is_call { name } else { format!("{name} {UNTIMED}") }))
         };
         self.callees = self.code.instructions().iter().filter_map(callee).collect();
     }

@@ -6,11 +6,14 @@ use crate::model::{SECOND, Stack};
 pub const LONG_SLEEP: u64 = SECOND;
 
 /// Parts of the names of functions in which a thread waits for a lock or for a peer, however long.
-const HELD_UP_IN: [&str; 14] = [
+const HELD_UP_IN: [&str; 17] = [
     "pthread_mutex_",
     "pthread_rwlock_",
     "__lll_lock_wait",
     "ObjectMonitor::enter",
+    "ReentrantLock",
+    "ReentrantReadWriteLock",
+    "StampedLock",
     "::lock_contended",
     "::read_contended",
     "::write_contended",

@@ -9,6 +9,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
+use pilotlight_bpf::accounts::Accounts;
 use pilotlight_bpf::offcpu::MAX_WATCHED;
 use serde_json::json;
 
@@ -81,6 +82,21 @@ impl State {
     }
 }
 
+impl Waiters {
+    /// Why nobody's waits are being counted; `None` if somebody's are.
+    pub fn why_none(&self) -> Option<String> {
+        let (state, off) =
+            (self.0.lock(), "off-CPU profiling is off; add pid=PID, or set offcpu: {enabled: true}");
+        state.watch.is_none().then(|| state.failure.clone().unwrap_or(off.into()))
+    }
+}
+
+/// Whether a process passes the target filter, which only the kernel applies.
+pub fn is_target(context: &Context, pid: u32) -> Result<bool> {
+    let mut threads = Accounts::load(&context.bpf, false)?.threads()?;
+    Ok(threads.any(|thread| thread.owner.is_some_and(|owner| owner.pid == pid)))
+}
+
 /// Profiles the waits of one process too, if it is a target. Its stacks get the label `pid`.
 pub fn watch_process(context: &Arc<Context>, pid: u32) -> Result<WatchedProcess> {
     let process =
@@ -129,6 +145,12 @@ impl OffCpu {
         state.read(&self.context, patience, true);
         state.layout = None;
         let _ = state.follow(&self.context);
+    }
+
+    /// The time since the waits began to be counted. Reading those in progress takes a while.
+    pub fn watched_for(&self) -> Duration {
+        let since = self.context.waiters.0.lock().watch.as_ref().map(|watch| watch.chosen_at);
+        Duration::from_nanos(since.map_or(0, |since| self.context.host.clock.now() - since))
     }
 
     /// Why the waits are not watched although the config asks for it.

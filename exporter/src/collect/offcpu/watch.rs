@@ -56,7 +56,7 @@ pub struct Watch {
     ledger: Arc<Ledger>,
     processes: BTreeSet<u32>,
     /// When it was last told whom to watch.
-    chosen_at: u64,
+    pub chosen_at: u64,
     pub layout: Layout,
 }
 

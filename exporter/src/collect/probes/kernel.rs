@@ -126,6 +126,11 @@ impl KernelFunctions {
                 Ok(hint) if hint.is_empty() => {
                     "no such kernel function; it may be inlined, or in a module that is not loaded".into()
                 }
+                Ok(hint) if hint.contains(&format!("__traceiter_{function}")) => {
+                    format!(
+                        "no such kernel function; it is a tracepoint, which a span names as CATEGORY:{function}"
+                    )
+                }
                 Ok(hint) => format!("no such kernel function{hint}"),
                 Err(cause) => cause,
             }),

@@ -144,6 +144,7 @@ impl Binary<'_> {
         };
         match self.names.section(".symtab") {
             _ if !hint.is_empty() => bail!("no such function{hint}"),
+            _ if function.ends_with(')') => bail!("no such function; write its name without the parameters"),
             None => bail!("no such function; the file is stripped, so install its debug symbols"),
             Some(_) => bail!("no such function; it may be inlined"),
         }

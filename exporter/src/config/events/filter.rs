@@ -202,6 +202,9 @@ impl<'a> Parser<'a> {
                 None if word.contains(['.', ':']) || word.starts_with("-E") => {
                     (Value::Text(word.to_owned()), word.len())
                 }
+                None if word.ends_with('s') => {
+                    return self.fail("a number has no unit; write a duration in nanoseconds");
+                }
                 None => return self.fail("this is not a 64-bit number; put a string in quotes"),
             },
             _ => (Value::Text(word.to_owned()), word.len()),

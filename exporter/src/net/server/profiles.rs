@@ -119,16 +119,14 @@ impl Drop for Watched {
     }
 }
 
-async fn watch(server: &Arc<Server>, kind: ProfileKind, pids: Vec<u32>) -> Result<Option<Watched>, Refusal> {
-    if pids.is_empty() {
-        return Ok(None);
-    }
+async fn watch(server: &Arc<Server>, kind: ProfileKind, pids: Vec<u32>) -> Result<Watched, Refusal> {
     let node = server.node.clone();
     let watch = move || {
-        pids.into_iter().map(|pid| node.watch_process(kind, pid)).collect::<Result<_, _>>().map(Watched)
+        let watched = pids.into_iter().map(|pid| node.watch_process(kind, pid)).collect::<Result<_, _>>()?;
+        node.why_no_stacks(kind).map_or(Ok(Watched(watched)), Err)
     };
     let watched = spawn_blocking(watch).await.map_err(|error| Refusal::internal(error.to_string()))?;
-    watched.map(Some).map_err(Refusal::bad_request)
+    watched.map_err(Refusal::bad_request)
 }
 
 impl Server {
