@@ -138,6 +138,10 @@ func decodeOTLP(dictionary pprofile.ProfilesDictionary, resource pcommon.Map, pr
 	if typeID == "cpu:samples:count:cpu:nanoseconds" {
 		typeID = cpuType
 	}
+	// Pyroscope names it after its period, which the Waiting dashboard has a variable for.
+	if typeID == "waits:delay:nanoseconds:waits:count" {
+		typeID = waitsType
+	}
 	found := stacks{}
 	for _, sample := range profile.Samples().All() {
 		var names []string

@@ -83,7 +83,7 @@ func TestGrafanasCallsAreAnsweredFromTheHistory(t *testing.T) {
 				ids = append(ids, one.ID)
 			}
 		}
-		if !slices.Equal(ids, []string{cpuType, slowType, dropsType, "events:events:count:events:count", waitsType}) {
+		if !slices.Equal(ids, []string{cpuType, waitsType, slowType, dropsType, "events:events:count:events:count"}) {
 			t.Error(ids)
 		}
 	})

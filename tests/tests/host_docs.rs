@@ -111,7 +111,7 @@ fn every_flag_is_in_the_manual() {
         let arguments: Vec<_> = command.split(' ').chain(["--help"]).collect();
         let help = run_pilotlight(&arguments).success().stdout;
         let flags = help.lines().filter(|line| line.trim_start().starts_with('-')).map(|line| {
-            line.split([' ', ','])
+            line.split([' ', ',', '['])
                 .filter(|word| !word.is_empty())
                 .take_while(|word| word.starts_with('-'))
                 .collect::<Vec<_>>()

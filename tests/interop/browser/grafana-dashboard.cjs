@@ -12,7 +12,9 @@ function toVariable({ type, name, query, datasource, current, multi, includeAll,
   const common = { name, isMulti: multi, includeAll, allValue, defaultToAll: includeAll, value: current?.value ?? "" };
   return type === "datasource"
     ? new scenes.DataSourceVariable({ ...common, pluginId: query })
-    : new scenes.QueryVariable({ ...common, query, datasource, sort, refresh });
+    : type === "custom"
+      ? new scenes.CustomVariable({ ...common, query })
+      : new scenes.QueryVariable({ ...common, query, datasource, sort, refresh });
 }
 
 function toPanel({ type, title, fieldConfig, datasource, targets, interval, maxDataPoints }, width) {

@@ -80,6 +80,7 @@ exports.PyroscopeDatasource = class extends DataSourceWithBackend {
   }
 
   applyTemplateVariables(query, scopedVars) {
-    return { ...query, labelSelector: getTemplateSrv().replace(query.labelSelector, scopedVars) };
+    const [labelSelector, profileTypeId] = [query.labelSelector, query.profileTypeId].map((text) => getTemplateSrv().replace(text, scopedVars));
+    return { ...query, labelSelector, profileTypeId };
   }
 };

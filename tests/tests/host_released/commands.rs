@@ -26,6 +26,8 @@ fn read_help(command: &[&str], facts: &mut Facts) {
             let (spellings, value) = head.split_once(" <").map_or((head, ""), |(flags, _)| (flags, " VALUE"));
             subject = format!("{name} {}", spellings.rsplit(", ").next().unwrap());
             facts.extend([format!("{subject}{value}"), format!("{name} {spellings}{value}")]);
+            // An argument that has become optional can still be given.
+            facts.insert(subject.replace('[', "<").replace(']', ">"));
         }
         // A default that is described in words is no value.
         let default = text.split_once("[default: ").and_then(|(_, rest)| rest.split_once(']'));
