@@ -146,3 +146,19 @@ pub fn dot(report: &Report) -> String {
     }
     out + "}\n"
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tail_call_is_marked_beside_its_source() {
+        let line = |callee: &str| Line {
+            source: Some("return f();".into()),
+            callees: vec![callee.into()],
+            ..Line::default()
+        };
+        assert_eq!(line("f (tail call, not timed)").description(), "return f(); (tail call, not timed)");
+        assert_eq!(line("f").description(), "return f();");
+    }
+}
