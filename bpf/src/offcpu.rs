@@ -119,6 +119,7 @@ impl Waits {
             (constants.source, constants.own_pid) = (source, std::process::id());
             constants.min_nanoseconds = options.min.as_nanos() as u64;
             constants.stacks_of_a_place = options.stacks_of_a_place;
+            constants.unwinder_warns_of_return_probes = kernel::unwinder_warns_of_return_probes().into();
             open.maps.waits.set_max_entries(options.max_threads)?;
             open.maps.watched.set_max_entries(MAX_WATCHED)?;
             open.maps.bells.set_max_entries(kernel::possible_cpus() as u32)?;

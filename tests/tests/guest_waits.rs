@@ -7,6 +7,7 @@ use std::{fs, process::Command};
 use pilotlight_tests::{
     Cgroup, Exporter, Process, Signal, Undo, assert_in_guest, eventually, sh, start_one_shot, wait_until,
 };
+use serde_json::Value;
 use waits_anywhere::rig::*;
 
 const IO_WAIT: &str = "pilotlight_io_wait_seconds_total";
@@ -93,4 +94,31 @@ fn more_units_than_the_series_limit_allows_fold_into_one() {
     });
     assert_eq!(metrics.matching(RUNQUEUE, &[]).len(), 100 / 20 + 1);
     drop(sleepers);
+}
+
+/// A warning would end the guest. The hog also makes the command slow to finish, and the waits of that time must not count.
+#[test]
+fn threads_that_starve_inside_a_kretprobe_get_the_time_of_the_run_and_the_kernel_does_not_warn() {
+    assert_in_guest();
+    let exporter = Exporter::start("probes: [{function: hrtimer_nanosleep, mechanism: kprobe}]");
+    let mut waits = Waits::start(600.0, &["take_nap"]);
+    sh(&format!("taskset -acp 0 {}", waits.pid()));
+    waits.begin();
+    wait_until("a nap in the probe", || {
+        let status = exporter.status();
+        let is_entered = |probe: &Value| probe["name"] == "hrtimer_nanosleep" && probe["in_progress"] != 0;
+        status["probes"].as_array().unwrap().iter().any(|probe| probe["up"] == true && is_entered(probe))
+    });
+    let mut hog = Command::new("taskset");
+    let _hog = Process::spawn(hog.args(["-c", "0", "chrt", "-f", "1", "sh", "-c", "while :; do :; done"]));
+    let mut profiler = waits.profiler(&["-t", "3"]);
+    sh(&format!("taskset -acp 1 {}", profiler.pid()));
+    let profile = Waited::parse(&profiler.wait().success().stdout);
+    let seconds = |comm: &str, state: &str| {
+        let stacks = profile.0.iter().filter(|stack| stack["comm"] == comm && stack["state"] == state);
+        stacks.map(|stack| stack["ns"].as_f64().unwrap() / 1e9).sum::<f64>()
+    };
+    let (starved, whole_run) = (seconds("take_nap", "runqueue"), seconds("waits", "sleep"));
+    assert!(whole_run >= 3.0 && starved > whole_run / 2.0, "{profile}");
+    assert_near("the naps", starved + seconds("take_nap", "sleep"), whole_run, 0.05 * whole_run);
 }

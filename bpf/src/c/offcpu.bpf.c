@@ -65,6 +65,7 @@ const volatile u32 source, own_pid;
 const volatile u64 min_nanoseconds;
 /* About how many stacks one place gives in a second on each CPU. */
 const volatile u32 stacks_of_a_place;
+const volatile u32 unwinder_warns_of_return_probes;
 
 /* Whether all targets are watched, and not only those in `watched`; and since when. */
 u64 watches_all, watched_since;
@@ -315,13 +316,29 @@ int take_stack(void *ctx)
 	return 0;
 }
 
+struct llist_head___offcpu {
+	void *first;
+} KERNEL_TYPE;
+struct task_struct___offcpu {
+	struct llist_head___offcpu rethooks;
+} KERNEL_TYPE;
+
+/* The warning is only for a runnable task, but any may be woken during the walk. */
+static __always_inline bool may_be_unwound(struct task_struct *task)
+{
+	struct task_struct___offcpu *probed = (void *)task;
+
+	return !unwinder_warns_of_return_probes || !bpf_core_field_exists(probed->rethooks) ||
+	       !BPF_CORE_READ(probed, rethooks.first);
+}
+
 /* Another task's memory is out of reach here, so user space copies the span. */
 static __always_inline void describe_waiting(struct stack_record *record, struct task_struct *task)
 {
 	struct settings *settings = get_settings();
 	struct user_span span = {};
 	u64 no_goroutine[2] = {};
-	long bytes = bpf_get_task_stack(task, record->kernel, sizeof(record->kernel), 0);
+	long bytes = may_be_unwound(task) ? bpf_get_task_stack(task, record->kernel, sizeof(record->kernel), 0) : 0;
 
 	if (!settings)
 		return;

@@ -42,6 +42,8 @@ struct State {
     idle_at: [FxHashSet<Stack>; 2],
     shown_pids: BTreeSet<u32>,
     readings: u64,
+    /// No time after this counts.
+    end: Option<u64>,
 }
 
 struct Lasting {
@@ -75,6 +77,11 @@ impl Ledger {
     /// Gives the stacks of these processes the label `pid`.
     pub fn show_pids(&self, pids: &BTreeSet<u32>) {
         self.state.lock().shown_pids.clone_from(pids);
+    }
+
+    /// Ends the run. Waits go on arriving while the last stacks are named, which can take seconds.
+    pub fn end_at(&self, time: u64) {
+        self.state.lock().end = Some(time);
     }
 
     /// Adds a wait that has ended, or the last piece of one.
@@ -163,7 +170,7 @@ impl Ledger {
     }
 
     fn record(&self, state: &State, place: &Place, wait: &Wait, is_idle: bool, (weight, count): (u64, u64)) {
-        for part in parts(wait, self.min) {
+        for part in parts(wait, self.min).filter_map(|part| part.before(state.end.unwrap_or(u64::MAX))) {
             let mut labels = Labels::clone(&place.labels).with("state", part.state);
             let is_idle = is_idle && part.state == "sleep";
             if is_idle {

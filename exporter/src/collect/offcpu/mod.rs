@@ -142,6 +142,7 @@ impl OffCpu {
     /// Counts them a last time, taking up to `patience` for their stacks, and unloads the programs.
     pub fn finish(&mut self, patience: Duration) {
         let mut state = self.context.waiters.0.lock();
+        state.watch.iter().for_each(|watch| watch.end_at(self.context.host.clock.now()));
         state.read(&self.context, patience, true);
         state.layout = None;
         let _ = state.follow(&self.context);

@@ -11,6 +11,15 @@ pub struct Part {
     pub length: u64,
 }
 
+impl Part {
+    /// As much of it as lies before `time`.
+    pub fn before(self, time: u64) -> Option<Self> {
+        let end = self.end.min(time);
+        let length = self.length.saturating_sub(self.end - end);
+        (length > 0).then_some(Self { end, length, ..self })
+    }
+}
+
 /// The parts, in order of time. One that is shorter than `min` goes to the longest.
 pub fn parts(wait: &Wait, min: u64) -> impl Iterator<Item = Part> + use<> {
     let first = match wait.cause {
@@ -52,6 +61,14 @@ mod tests {
             divide(Cause::Io, 100, 70, 50),
             [("io", 930, 30), ("throttled", 980, 50), ("runqueue", 1000, 20)]
         );
+    }
+
+    #[test]
+    fn a_part_is_cut_at_the_end_of_the_run() {
+        let part = Part { state: "io", end: 1000, length: 100 };
+        assert_eq!(part.before(2000), Some(part));
+        assert_eq!(part.before(930), Some(Part { end: 930, length: 30, ..part }));
+        assert_eq!(part.before(900), None);
     }
 
     #[test]

@@ -128,6 +128,11 @@ impl Watch {
         Ok(())
     }
 
+    /// Counts no time after this.
+    pub fn end_at(&self, time: u64) {
+        self.ledger.end_at(time);
+    }
+
     /// What was lost so far, by reason.
     pub fn lost(&self) -> [(&'static str, u64); 3] {
         self.waits.lost()
