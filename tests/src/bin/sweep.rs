@@ -86,12 +86,13 @@ fn main() {
             let batches = functions.chunks(BATCH).enumerate().filter(|(batch, _)| is_for(turn, *batch));
             batches.map(|(_, batch)| probe(mechanism, batch)).sum::<usize>()
         });
+        let spans: usize = functions.chunks(2 * BATCH).map(time_spans).sum();
         let timed = functions.iter().step_by(LINES_STRIDE).filter(|function| time_lines(function)).count();
         println!(
-            "== {name}: {} functions; fentry and kprobe took {attached:?}, lines {timed}",
+            "== {name}: {} functions; fentry and kprobe took {attached:?}, spans {spans}, lines {timed}",
             functions.len()
         );
-        assert!(name == "named" || !attached.contains(&0), "nothing was probed");
+        assert!(name == "named" || (!attached.contains(&0) && spans > 0), "nothing was probed");
     }
     if is_wanted("events") {
         count_events();
@@ -124,11 +125,24 @@ fn at_random(all: &BTreeSet<String>) -> Vec<&String> {
     shuffled
 }
 
-/// Runs the probes beside the sampler and the drop counter, and says how many were attached.
 fn probe(mechanism: &str, functions: &[&String]) -> usize {
     println!("{mechanism}: {functions:?}");
     let entry = |function| format!("{{function: {function}, mechanism: {mechanism}, slow: 1us, by: [comm]}}");
-    let probes: Vec<_> = functions.iter().map(entry).collect();
+    attach(&functions.iter().map(entry).collect::<Vec<_>>())
+}
+
+/// Times the way from each even function to the next.
+fn time_spans(functions: &[&String]) -> usize {
+    println!("spans: {functions:?}");
+    let entry = |pair: &[&String]| {
+        let (from, to) = (pair[0], pair[pair.len() - 1]);
+        format!("{{name: {from}, from: {from}, to: {to}, slow: 1us, by: [comm]}}")
+    };
+    attach(&functions.chunks(2).map(entry).collect::<Vec<_>>())
+}
+
+/// Runs the probes beside the sampler, the off-CPU profile and the drop counter, and says how many were attached.
+fn attach(probes: &[String]) -> usize {
     let status = serve(&format!("probes: [{}]", probes.join(", ")));
     status["probes"].as_array().expect("probes").iter().filter(|probe| probe["up"] == true).count()
 }
@@ -140,7 +154,7 @@ fn time_lines(function: &str) -> bool {
     lines.wait_within(LONG).status.success()
 }
 
-/// Every event, with stacks and split counts.
+/// Every event, with stacks and split counts, and traced.
 fn count_events() {
     let listed = sh("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing
         cut -d: -f1 /sys/kernel/tracing/available_events | sort -u");
@@ -150,18 +164,23 @@ fn count_events() {
             println!("events, {options}: {batch:?}");
             serve(&format!("events: [{{match: [{}], {options}}}]", batch.join(", ")));
         }
+        trace(batch);
     }
     println!("== events: {} categories", categories.len());
+}
+
+fn trace(patterns: &[String]) {
+    println!("trace: {patterns:?}");
+    let flags = ["-t", "2", "--all", "-c", &format!("bash -c '{LOAD}'")];
+    let mut command = pilotlight(&["trace", &patterns.join(",").replace('\'', "")]);
+    Process::spawn(command.args(flags)).wait_within(LONG).success();
 }
 
 /// Puts the guest under load once all is attached, and returns the status. Removing the probes is part of the test.
 fn serve(config: &str) -> serde_json::Value {
     let (file, address) = (env::temp_dir().join("sweep.yml"), http::free_address());
-    fs::write(
-        &file,
-        format!("listen: {address}\ndefault_probes: false\nlimits: {{memory: 256MiB}}\n{config}"),
-    )
-    .expect("a file");
+    let usual = "default_probes: false\nlimits: {memory: 256MiB}\noffcpu: {enabled: true, min: 0s}";
+    fs::write(&file, format!("listen: {address}\n{usual}\n{config}")).expect("a file");
     let mut exporter = Process::spawn(pilotlight(&["serve", "--config"]).arg(file));
     let status = eventually_within(LONG, "all to be attached", || {
         thread::sleep(Duration::from_secs(2));
