@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result};
 use libbpf_rs::{Link, MapCore, MapFlags};
 
-use self::skel::types::{call_record, traced};
+use self::skel::types::{call, call_record, traced};
 use super::{Field, Glob, Rule, per_cpu, perf::Anchor, rule::RawField};
 use crate::{Instance, Shared, instance::read_record, mapped::read_global, probe::recursion_misses, ring};
 
@@ -161,6 +161,18 @@ impl Tracer {
         self.perf_links.clear();
         let calls = &self.instance.maps.calls;
         Vec::from_iter(calls.keys()).iter().for_each(|key| drop(calls.delete(key)));
+    }
+
+    /// The threads that are in a system call, each with the time at which that began.
+    pub fn in_progress(&self) -> Vec<(u64, u64)> {
+        let calls = &self.instance.maps.calls;
+        let word = |bytes: &[u8]| bytes.first_chunk().map(|word| u64::from_ne_bytes(*word));
+        let of_key = |key: Vec<u8>| {
+            let value = calls.lookup(&key, MapFlags::ANY).ok()??;
+            word(&key).zip(word(&value[std::mem::offset_of!(call, start)..]))
+        };
+        // A walk begins again when its last key has gone.
+        calls.keys().take(4 * MAX_CALLS as usize).filter_map(of_key).collect()
     }
 
     /// How often the programs have run on each CPU.

@@ -1,6 +1,6 @@
 //! Makes one line of the entry and the exit of a system call.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{Shown, Traced};
 
@@ -40,10 +40,39 @@ impl Calls {
         Some(traced)
     }
 
-    /// Those whose exit has not come, the oldest first.
-    pub fn unfinished(&mut self) -> Vec<Traced> {
+    /// Those whose exit has not come, the oldest first. If exits were lost, `in_progress` has the thread and the
+    /// start of each call that the kernel knows not to have returned. The others are counted among the lost.
+    pub fn unfinished(&mut self, in_progress: Option<&FxHashSet<(u64, u64)>>) -> Vec<Traced> {
+        self.0.retain(|&task, entry| in_progress.is_none_or(|calls| calls.contains(&(task, entry.time))));
         let mut entries: Vec<_> = std::mem::take(&mut self.0).into_values().collect();
         entries.sort_by_key(|entry| entry.time);
         entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_whose_exit_was_lost_is_not_shown_as_in_progress() {
+        let mut calls = Calls::default();
+        for (task, time) in [(1, 10), (2, 20), (3, 30)] {
+            let (event, comm, fields) = ("syscalls:sys_enter_write".into(), "dd".into(), Vec::new());
+            let entry = Traced {
+                time,
+                event,
+                pid: 7,
+                tid: 7,
+                comm,
+                cpu: 0,
+                fields,
+                syscall: Some("write"),
+                returned: None,
+            };
+            assert!(calls.pair(task, Side::Entry, entry).is_none());
+        }
+        let left = calls.unfinished(Some(&FxHashSet::from_iter([(2, 20), (3, 35)])));
+        assert_eq!(Vec::from_iter(left.iter().map(|entry| entry.time)), [20]);
     }
 }
