@@ -101,7 +101,8 @@ fn more_units_than_the_series_limit_allows_fold_into_one() {
 fn threads_that_starve_inside_a_kretprobe_get_the_time_of_the_run_and_the_kernel_does_not_warn() {
     assert_in_guest();
     let exporter = Exporter::start("probes: [{function: hrtimer_nanosleep, mechanism: kprobe}]");
-    let mut waits = Waits::start(600.0, &["take_nap"]);
+    // The spinner uses up the time that Linux 6.12 keeps for ordinary threads.
+    let mut waits = Waits::start(600.0, &["take_nap", "spin"]);
     sh(&format!("taskset -acp 0 {}", waits.pid()));
     waits.begin();
     wait_until("a nap in the probe", || {
