@@ -158,11 +158,11 @@ fn time_lines(function: &str) -> bool {
 fn count_events() {
     let listed = sh("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing
         cut -d: -f1 /sys/kernel/tracing/available_events | sort -u");
-    let categories: Vec<_> = listed.lines().map(|category| format!("'{category}:*'")).collect();
+    let categories: Vec<_> = listed.lines().map(|category| format!("{category}:*")).collect();
     for batch in categories.chunks(BATCH) {
         for options in ["stacks: true, by: [comm]", "stacks: true", "by: [comm]"] {
             println!("events, {options}: {batch:?}");
-            serve(&format!("events: [{{match: [{}], {options}}}]", batch.join(", ")));
+            serve(&format!("events: [{{match: {batch:?}, {options}}}]"));
         }
         trace(batch);
     }
@@ -172,7 +172,7 @@ fn count_events() {
 fn trace(patterns: &[String]) {
     println!("trace: {patterns:?}");
     let flags = ["-t", "2", "--all", "-c", &format!("bash -c '{LOAD}'")];
-    let mut command = pilotlight(&["trace", &patterns.join(",").replace('\'', "")]);
+    let mut command = pilotlight(&["trace", &patterns.join(",")]);
     Process::spawn(command.args(flags)).wait_within(LONG).success();
 }
 

@@ -16,21 +16,26 @@ pub enum Side {
     Exit,
 }
 
-/// The entries that await their exit, by thread.
+/// The calls that await their exit.
 #[derive(Default)]
-pub struct Calls(FxHashMap<u64, Traced>);
+pub struct Calls {
+    /// By thread.
+    entries: FxHashMap<u64, Traced>,
+    /// Known only if exits were lost.
+    in_progress: Option<FxHashSet<(u64, u64)>>,
+}
 
 impl Calls {
     /// What is complete now.
     pub fn pair(&mut self, task: u64, side: Side, mut traced: Traced) -> Option<Traced> {
         match side {
             Side::Whole => {}
-            Side::Entry if self.0.len() >= MAX_IN_PROGRESS && !self.0.contains_key(&task) => {}
-            Side::Entry => return self.0.insert(task, traced).and(None),
+            Side::Entry if self.entries.len() >= MAX_IN_PROGRESS && !self.entries.contains_key(&task) => {}
+            Side::Entry => return self.entries.insert(task, traced).and(None),
             // An entry has the names that execve has since unmapped. An exit has those that were not yet in
             // memory at the entry, and the addresses that the call has filled in.
             Side::Exit => {
-                let entry = self.0.remove(&task).filter(|entry| entry.time == traced.time);
+                let entry = self.entries.remove(&task).filter(|entry| entry.time == traced.time);
                 let pairs = entry.into_iter().flat_map(|entry| entry.fields).zip(&mut traced.fields);
                 pairs
                     .filter(|((_, early), _)| matches!(early, Shown::Text(_)))
@@ -40,11 +45,18 @@ impl Calls {
         Some(traced)
     }
 
-    /// Those whose exit has not come, the oldest first. If exits were lost, `in_progress` has the thread and the
-    /// start of each call that the kernel knows not to have returned. The others are counted among the lost.
-    pub fn unfinished(&mut self, in_progress: Option<&FxHashSet<(u64, u64)>>) -> Vec<Traced> {
-        self.0.retain(|&task, entry| in_progress.is_none_or(|calls| calls.contains(&(task, entry.time))));
-        let mut entries: Vec<_> = std::mem::take(&mut self.0).into_values().collect();
+    /// `in_progress` has the thread and the start of each call that the kernel knows not to have returned. Any
+    /// other whose exit does not come is counted among the lost already.
+    pub fn note_lost_exits(&mut self, in_progress: Vec<(u64, u64)>) {
+        self.in_progress = Some(in_progress.into_iter().collect());
+    }
+
+    /// Those that have not returned, the oldest first.
+    pub fn unfinished(&mut self) -> Vec<Traced> {
+        let in_progress = self.in_progress.as_ref();
+        self.entries
+            .retain(|&task, entry| in_progress.is_none_or(|calls| calls.contains(&(task, entry.time))));
+        let mut entries: Vec<_> = std::mem::take(&mut self.entries).into_values().collect();
         entries.sort_by_key(|entry| entry.time);
         entries
     }
@@ -72,7 +84,8 @@ mod tests {
             };
             assert!(calls.pair(task, Side::Entry, entry).is_none());
         }
-        let left = calls.unfinished(Some(&FxHashSet::from_iter([(2, 20), (3, 35)])));
+        calls.note_lost_exits(vec![(2, 20), (3, 35)]);
+        let left = calls.unfinished();
         assert_eq!(Vec::from_iter(left.iter().map(|entry| entry.time)), [20]);
     }
 }

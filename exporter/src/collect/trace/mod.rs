@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use pilotlight_bpf::events::trace::{Output, Settings, Tracer};
-use rustc_hash::FxHashSet;
 
 pub use self::plan::Wish;
 use self::{calls::Calls, decode::Decoder, plan::Plan};
@@ -49,8 +48,6 @@ pub struct Trace {
     output: Output,
     decoder: Decoder,
     calls: Calls,
-    /// The calls that had not returned at the stop, if the ring has lost exits.
-    in_progress: Option<FxHashSet<(u64, u64)>>,
     /// What the user should know about events that are left out.
     pub notes: Vec<String>,
 }
@@ -88,7 +85,7 @@ impl Trace {
         }
         let (hook, decoder) =
             (context.budget.add("events", "trace", Tracing(tracer))?, Decoder::new(&context.host, layouts));
-        Ok(Self { hook: Some(hook), output, decoder, calls: Calls::default(), in_progress: None, notes })
+        Ok(Self { hook: Some(hook), output, decoder, calls: Calls::default(), notes })
     }
 
     /// The next event that is complete; `None` if there is none for now.
@@ -105,15 +102,16 @@ impl Trace {
     /// part of the time. What is left comes from [`Self::next`], and then from [`Self::unfinished`].
     pub fn stop(&mut self) -> ([(&'static str, u64); 3], bool) {
         let Some(hook) = self.hook.take() else { return Default::default() };
-        let (lost, in_progress) = hook.with(|tracing, _| (tracing.0.lost(), tracing.0.in_progress()));
-        let has_overflowed = lost.iter().any(|&(reason, count)| reason == "ring_full" && count > 0);
-        self.in_progress = has_overflowed.then(|| in_progress.into_iter().collect());
+        let lost = hook.with(|tracing, _| tracing.0.lost());
+        if lost.iter().any(|&(reason, count)| reason == "ring_full" && count > 0) {
+            self.calls.note_lost_exits(hook.with(|tracing, _| tracing.0.in_progress()));
+        }
         (lost, hook.was_limited())
     }
 
     /// The system calls that have not returned, the oldest first.
     pub fn unfinished(&mut self) -> Vec<Traced> {
-        self.calls.unfinished(self.in_progress.as_ref())
+        self.calls.unfinished()
     }
 
     /// Whether an event has turned tracing off.
