@@ -6,7 +6,7 @@ use crate::model::{SECOND, Stack};
 pub const LONG_SLEEP: u64 = SECOND;
 
 /// Parts of the names of functions in which a thread waits for a lock or for a peer, however long.
-const HELD_UP_IN: [&str; 17] = [
+const HELD_UP_IN: [&str; 19] = [
     "pthread_mutex_",
     "pthread_rwlock_",
     "__lll_lock_wait",
@@ -17,6 +17,9 @@ const HELD_UP_IN: [&str; 17] = [
     "::lock_contended",
     "::read_contended",
     "::write_contended",
+    // Postgres has locks of its own.
+    "ProcSleep",
+    "LWLockAcquire",
     "futex_lock_pi",
     "_lock_inode_wait",
     "sys_flock",
