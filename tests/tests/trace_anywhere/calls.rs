@@ -51,6 +51,11 @@ fn a_filter_takes_arguments_the_result_and_the_duration_together() {
             && slow.contains(") = 0 <1."),
         "{slow}"
     );
+    assert_eq!(traced(&["clock_nanosleep", "--where", "duration > 0.9s"], "sleep 0; sleep 1").len(), 1);
+    for (filter, hint) in [("fd > 1ms", "fd takes no unit"), ("uservaddr == 127.0.0.1", "by daddr instead")] {
+        let refused = trace(&["connect", "--where", filter], "true").exits_with(2);
+        assert!(refused.stderr.contains(hint), "{}", refused.stderr);
+    }
 }
 
 #[test]

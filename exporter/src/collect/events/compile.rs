@@ -63,14 +63,18 @@ pub struct Record<'a> {
     pub of_syscall: bool,
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
     /// What a field stands for.
     pub fn meaning(self, name: &str) -> Meaning {
-        self.fields.iter().find(|own| own.name == name).map(|own| own.meaning.clone()).unwrap_or_default()
+        self.declared(name).map(|own| own.meaning.clone()).unwrap_or_default()
+    }
+
+    fn declared(self, name: &str) -> Option<&'a Declared> {
+        self.fields.iter().find(|own| own.name == name)
     }
 
     fn find(self, name: &str, at: Option<usize>) -> Result<Field, Unfit> {
-        let Some(declared) = self.fields.iter().find(|own| own.name == name) else {
+        let Some(declared) = self.declared(name) else {
             let common = COMMON_FIELDS.iter().find(|(own, _)| *own == name);
             return common
                 .map(|&(_, storage)| Field::ambient(storage))
@@ -159,6 +163,17 @@ impl Compiler<'_> {
         let Comparison { field: name, operator, user_string, .. } = comparison;
         let mut field = record.find(name, Some(comparison.field_at))?;
         let made = match &comparison.value {
+            Value::Time(_) if !(record.of_syscall && name == "duration") => {
+                Err(format!("{name} takes no unit; only the duration of a traced system call does"))
+            }
+            Value::Text(_)
+                if !user_string
+                    && record.declared(name).is_some_and(|own| own.c_type == "struct sockaddr *") =>
+            {
+                Err(format!(
+                    "{name} is a pointer that a filter cannot follow; filter sock:inet_sock_set_state by daddr instead"
+                ))
+            }
             Value::Text(text) if !field.storage.is_text() && !user_string => {
                 let made = spelled::condition(field, &record.meaning(name), *operator, text, self.code);
                 made.map(|condition| (condition, *operator == Operator::NotEqual))
@@ -217,7 +232,7 @@ impl Compiler<'_> {
                 });
                 Ok((Operation::Glob, index as u64, negated))
             }
-            (Value::Number(number), false) => {
+            (Value::Number(number) | Value::Time(number), _) => {
                 let value =
                     fit(*number, *field).ok_or_else(|| format!("this is out of the range of {name}"))?;
                 Ok(match operator {
@@ -325,6 +340,7 @@ mod tests {
         let cases = [
             ("name == 3", "column 9: name is a string"),
             ("a ~ x*", "column 5: a is a number"),
+            ("a > 1ms", "column 5: a takes no unit"),
             ("small == 256", "column 10: this is out of the range"),
             ("small > -1", "column 9: this is out of the range"),
         ];

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use pilotlight_bpf::events::MAX_TESTS;
 
-use crate::model::text::printable;
+use crate::{config::value::Span, model::text::printable};
 
 const MAX_NESTING: usize = 32;
 
@@ -67,6 +67,8 @@ const OPERATORS: [(&str, Operator); 8] = [
 pub enum Value {
     /// From `i64::MIN` to `u64::MAX`.
     Number(i128),
+    /// A number that was written with a unit of time, in nanoseconds.
+    Time(i128),
     Text(String),
 }
 
@@ -196,14 +198,11 @@ impl<'a> Parser<'a> {
                 None => return self.fail("this quote is not closed"),
             },
             _ if word.is_empty() => return self.fail("expected a number or a string"),
-            Some('-' | '0'..='9') if operator != Operator::Glob => match number(word) {
-                Some(number) => (Value::Number(number), word.len()),
+            Some('-' | '0'..='9') if operator != Operator::Glob => match quantity(word) {
+                Some(quantity) => (quantity, word.len()),
                 // An address, a device, or an error such as -ENOENT.
                 None if word.contains(['.', ':']) || word.starts_with("-E") => {
                     (Value::Text(word.to_owned()), word.len())
-                }
-                None if word.ends_with('s') => {
-                    return self.fail("a number has no unit; write a duration in nanoseconds");
                 }
                 None => return self.fail("this is not a 64-bit number; put a string in quotes"),
             },
@@ -217,6 +216,11 @@ impl<'a> Parser<'a> {
         self.at += length;
         Ok(value)
     }
+}
+
+fn quantity(word: &str) -> Option<Value> {
+    let time = || word.parse().ok().map(|Span(time)| Value::Time(time.as_nanos() as i128));
+    number(word).map(Value::Number).or_else(time)
 }
 
 /// A number as C writes it: decimal, `0x` hexadecimal, or octal after a `0`.
@@ -248,6 +252,7 @@ mod tests {
     fn values_are_written_as_in_c() {
         assert_eq!(value_of("a == 0x1F"), Value::Number(31));
         assert_eq!(value_of("a&0644"), Value::Number(420));
+        assert_eq!(value_of("a>1.5ms"), Value::Time(1_500_000));
         assert_eq!(value_of("a>-2"), Value::Number(-2));
         assert_eq!(value_of("a == 18446744073709551615"), Value::Number(u64::MAX.into()));
         assert_eq!(value_of("a ~ 'x && \"y\"'"), Value::Text("x && \"y\"".into()));
