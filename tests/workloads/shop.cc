@@ -77,6 +77,14 @@ PROBED void hidden() { sink = 3; }
 struct Cart {
     PROBED virtual ~Cart() { sink = 4; }
 };
+
+// With a virtual base, the variants of its destructor differ. GCC has them share a fourth, since they may not be cloned.
+struct Part {
+    virtual ~Part() {}
+};
+struct Wheel : virtual Part {
+    PROBED ~Wheel() { sink = 5; }
+};
 }  // namespace shop
 
 static void orders() {
@@ -112,6 +120,9 @@ static void names() {
         sink = without_size(i % 2) + without_type(i);
         shop::Cart *volatile on_heap = new shop::Cart, on_stack;
         delete on_heap;
+        shop::Part *volatile part = new shop::Wheel;
+        shop::Wheel spare;
+        delete part;
     }
 }
 

@@ -35,12 +35,15 @@ pub fn is_cold_part(symbol: &str, function: &str) -> bool {
 }
 
 /// The symbols that this one may call to do its work, if it is a C++ constructor or destructor. A class has up to
-/// three of each: the deleting destructor calls the complete one, and a complete one calls that of the base.
+/// three of each: the deleting destructor calls the complete one, and a complete one calls that of the base. GCC may
+/// put the body in a fourth, which all of them call.
 pub fn inner_names(symbol: &str) -> impl Iterator<Item = String> {
-    let inner = [("D0E", "D1E"), ("D0E", "D2E"), ("D1E", "D2E"), ("C1E", "C2E")]
-        .into_iter()
-        .filter(|_| symbol.starts_with("_Z"));
-    inner.filter_map(|(outer, inner)| {
+    const OUTERMOST_FIRST: [&[&str]; 2] = [&["D0E", "D1E", "D2E", "D4E"], &["C1E", "C2E", "C4E"]];
+    let kinds = OUTERMOST_FIRST.into_iter().filter(|_| symbol.starts_with("_Z"));
+    let pairs = kinds.flat_map(|all| {
+        (0..all.len()).flat_map(move |at| all[at + 1..].iter().map(move |inner| (all[at], inner)))
+    });
+    pairs.filter_map(|(outer, inner)| {
         symbol.rsplit_once(outer).map(|(class, rest)| format!("{class}{inner}{rest}"))
     })
 }

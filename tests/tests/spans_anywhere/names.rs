@@ -23,6 +23,7 @@ fn hidden_functions_assembly_globs_and_a_virtual_destructor_count_each_call_once
         ("without_type", 10),
         ("step_t*", 20),
         ("shop::Cart::~Cart", 20),
+        ("shop::Wheel::~Wheel", 20),
     ] {
         assert_eq!(
             ["latency", "lines"].map(|command| calls(command, "shop_probes", function)),
