@@ -80,6 +80,7 @@ impl Table {
             row.workload = workload;
             (row.pid, row.comm) = match self.by {
                 By::Pid => (Some(owner.pid), printable(&owner.comm)),
+                By::Pod if *row.workload == Workload::default() => (None, "(no pod or unit)".into()),
                 By::Pod => (None, String::new()),
             };
         }
