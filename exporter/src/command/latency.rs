@@ -158,6 +158,7 @@ pub fn run(args: Args) -> Result<()> {
         || run.wait(&format!("timing {subject} by {}", condition.mechanism)),
     )?;
     let probe = &mut probes.probes()[0];
+    let warnings = probe.last_warnings();
     probe.stop();
     let (totals, window) = (probe.totals(), run.finish()?);
     if totals.is_estimate {
@@ -174,6 +175,7 @@ pub fn run(args: Args) -> Result<()> {
         is_split: !args.by.is_empty(),
         partial: (totals.partial, totals.partial_share()),
         estimated: totals.is_estimate,
+        warnings: &warnings,
         lost: &totals.lost.by_reason(),
         total: &totals.all,
         longest: &totals.longest(),

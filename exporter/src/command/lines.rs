@@ -92,5 +92,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut session = Session::start(&run.context, graph)?;
     let doing = format!("timing {} with {} probes", outline.function, session.probes());
     while_ticking(|| session.tick(), || run.wait(&doing))?;
+    // For the warning about processes that began since the last tick.
+    session.tick();
     show(session.finish())
 }

@@ -23,6 +23,8 @@ pub struct Report<'a> {
     /// The timed calls whose time ends at a jump out of the function, and their share.
     pub partial: (u64, f64),
     pub estimated: bool,
+    /// Why calls may be missing that no count shows.
+    pub warnings: &'a [String],
     /// The calls that are in no histogram, by reason.
     pub lost: &'a [(&'static str, u64)],
     pub total: &'a Histogram,
@@ -104,6 +106,7 @@ impl Report<'_> {
         if let (calls @ 1.., share) = self.partial {
             let _ = writeln!(out, "timed only up to a jump: {calls} ({:.1}%)", 100.0 * share);
         }
+        out.extend(self.warnings.iter().map(|warning| format!("warning: {warning}\n")));
         let parts = self.parts();
         if self.is_split && parts.is_empty() && self.total.count() > 0 {
             out.push_str("no call had a value for --by that could be read\n");
@@ -147,6 +150,7 @@ impl Report<'_> {
             "partial": self.partial.0,
             "partial_share": self.partial.1,
             "estimated": self.estimated,
+            "warnings": self.warnings,
             "lost": self.lost.iter().copied().collect::<BTreeMap<_, _>>(),
             "series": self.parts().iter().map(part).collect::<Value>(),
             "slow": self.slow_stacks().into_iter().map(stack).collect::<Value>(),

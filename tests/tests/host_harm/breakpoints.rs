@@ -85,6 +85,22 @@ fn a_targets_later_child_is_probed_and_the_status_says_that_it_was_late() {
 }
 
 #[test]
+fn a_result_warns_of_a_child_that_lived_for_a_moment_and_only_then() {
+    let program = private_workload("calls");
+    for (child, is_warned) in [("", false), ("(:);", true)] {
+        let script = format!("read -r go; {child} echo over; read -r end");
+        let mut shell = Process::spawn(Command::new("sh").args(["-c", &script]));
+        let (binary, pid) = (program.display().to_string(), shell.pid().to_string());
+        let mut timer =
+            start_one_shot(&["latency", "tick", "--binary", &binary, "--pid", &pid, "-o", "json"]);
+        shell.send_line("");
+        shell.wait_for_stdout("over");
+        let result = timer.stop(Signal::SIGINT).success().json();
+        assert_eq!(result["warnings"].to_string().contains("first calls"), is_warned, "{result}");
+    }
+}
+
+#[test]
 fn a_target_whose_main_thread_has_ended_is_probed_all_the_same() {
     let program = private_workload("headless");
     let mut target = Process::spawn(&mut Command::new(&program));

@@ -115,13 +115,18 @@ impl Guard {
                 let targets = targets.as_ref().map(|(pids, _)| pids);
                 context.breakpoints.census.lock().users(host, targets, self.file.opened.about.inode)
             }
-            Some((mut pids, None)) => {
-                pids.retain(|pid| fs::exists(host.proc(pid)).unwrap_or(false));
+            Some((listed, None)) => {
+                let pids = listed
+                    .iter()
+                    .copied()
+                    .filter(|pid| fs::exists(host.proc(pid)).unwrap_or(false))
+                    .collect();
                 if self.needs_all_processes(host, &pids) {
                     return Scope::Everywhere;
                 }
+                // A child that has come and gone since the last look is still listed.
                 self.has_late_children |=
-                    !pids.is_subset(self.first_targets.get_or_insert_with(|| pids.clone()));
+                    !listed.is_subset(self.first_targets.get_or_insert_with(|| listed.clone()));
                 pids
             }
             _ => {

@@ -215,6 +215,12 @@ impl Probe {
         std::mem::replace(&mut self.condition, condition) != self.condition
     }
 
+    /// Why calls may have been missed, up to this moment.
+    pub fn last_warnings(&mut self) -> Vec<String> {
+        self.guard();
+        self.condition().warnings
+    }
+
     /// Whether it needs [`Self::guard`].
     pub(super) fn has_breakpoints(&self) -> bool {
         self.origin.binaries.as_ref().is_some_and(Binaries::is_placed)
