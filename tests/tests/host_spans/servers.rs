@@ -1,9 +1,9 @@
-//! Debian's nginx, OpenSSL and Postgres, each as a copy of this test's own.
+//! Debian's nginx, OpenSSL and Postgres, in processes of this test's own.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use pilotlight_tests::{
-    Process, Signal, copy_program, http, run, run_pilotlight, sh, start_one_shot, wait_until,
+    Folded, Process, Signal, copy_program, http, run, run_pilotlight, sh, start_one_shot, wait_until,
 };
 use serde_json::Value;
 
@@ -85,46 +85,72 @@ fn nginxs_requests_and_its_tls_handshakes_are_counted_exactly_and_timed_whole() 
 }
 
 #[test]
+fn a_running_clients_handshakes_are_timed_whole_though_a_library_makes_the_calls() {
+    // With no peer, each returns before its caller could be learnt.
+    let script = "import contextlib, ssl
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+sessions = [context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname='shop') for _ in range(20)]
+input('ready\\n')
+for session in sessions:
+    with contextlib.suppress(ssl.SSLWantReadError): session.do_handshake()
+input('done\\n')";
+    let mut client = Process::spawn(Command::new("/usr/bin/python3").args(["-uc", script]));
+    client.wait_for_stdout("ready");
+    let pid = client.pid().to_string();
+    let handshakes =
+        measure(&["SSL_do_handshake", "--binary", "libssl.so.3", "--by", "retval", "--pid", &pid], || {
+            client.send_line("");
+            client.wait_for_stdout("done");
+        });
+    assert!(series(&handshakes) == ["retval=-1: 20"] && handshakes["partial"] == 0, "{handshakes}");
+}
+
+/// A server on a socket in a folder of its own.
+struct Postgres {
+    server: Process,
+    programs: String,
+    folder: tempfile::TempDir,
+}
+
+impl Postgres {
+    fn start() -> Self {
+        let programs = sh("ls -d /usr/lib/postgresql/*/bin | tail -n 1").trim().to_owned();
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o777)).unwrap();
+        let unprivileged = |program: &str| {
+            let mut command = Command::new("setpriv");
+            command.args(["--reuid=nobody", "--regid=nogroup", "--clear-groups"]).current_dir(&folder);
+            command.args([&format!("{programs}/{program}"), "-D", "data"]);
+            command
+        };
+        run(unprivileged("initdb").args(["--no-sync", "-U", "test"])).success();
+        let settings = ["-c", "listen_addresses=", "-c", "autovacuum=off", "-k"];
+        let mut server = Process::spawn(unprivileged("postgres").args(settings).arg(folder.path()));
+        server.wait_for_stderr("ready to accept connections");
+        Self { server, programs, folder }
+    }
+
+    /// A client whose backend exists.
+    fn connect(&self) -> Process {
+        let mut psql = Command::new(format!("{}/psql", self.programs));
+        let mut client =
+            Process::spawn(psql.args(["-U", "test", "-At", "postgres", "-h"]).arg(self.folder.path()));
+        client.send_line("select 'connected';");
+        client.wait_for_stdout("connected");
+        client
+    }
+}
+
+#[test]
 fn postgres_has_the_sites_that_readelf_lists_and_its_queries_are_counted_exactly() {
-    let programs = sh("ls -d /usr/lib/postgresql/*/bin | tail -n 1").trim().to_owned();
-    let (postgres, folder) = (format!("{programs}/postgres"), tempfile::tempdir().unwrap());
-    let listed = run_pilotlight(&["latency", "--list", "--binary", &postgres, "-o", "json"]).success().json();
-    let in_notes = sh(&format!("readelf -n {postgres}")).matches("Provider: postgresql").count();
+    let mut postgres = Postgres::start();
+    let program = format!("{}/postgres", postgres.programs);
+    let listed = run_pilotlight(&["latency", "--list", "--binary", &program, "-o", "json"]).success().json();
+    let in_notes = sh(&format!("readelf -n {program}")).matches("Provider: postgresql").count();
     assert!(listed.as_array().unwrap().len() == in_notes && in_notes > 50, "{listed}");
 
-    fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o777)).unwrap();
-    let at = folder.path().display().to_string();
-    let unprivileged = |program: &str| {
-        let mut command = Command::new("setpriv");
-        command
-            .args([
-                "--reuid=nobody",
-                "--regid=nogroup",
-                "--clear-groups",
-                &format!("{programs}/{program}"),
-                "-D",
-                "data",
-            ])
-            .current_dir(&at);
-        command
-    };
-    run(unprivileged("initdb").args(["--no-sync", "-U", "test"])).success();
-    let mut server = Process::spawn(unprivileged("postgres").args([
-        "-k",
-        &at,
-        "-c",
-        "listen_addresses=",
-        "-c",
-        "autovacuum=off",
-    ]));
-    server.wait_for_stderr("ready to accept connections");
     // The backend exists before the probe does, since a new process gets its breakpoints only a moment after it starts.
-    let mut client = Process::spawn(
-        Command::new(format!("{programs}/psql")).args(["-h", &at, "-U", "test", "-At", "postgres"]),
-    );
-    client.send_line("select 'connected';");
-    client.wait_for_stdout("connected");
-
+    let mut client = postgres.connect();
     let flags = [
         "--usdt",
         "postgresql:query__start",
@@ -133,7 +159,7 @@ fn postgres_has_the_sites_that_readelf_lists_and_its_queries_are_counted_exactly
         "--binary",
         "postgres",
         "--pid",
-        &server.pid().to_string(),
+        &postgres.server.pid().to_string(),
     ];
     let queries = measure(&flags, || {
         client.send_line(
@@ -147,5 +173,26 @@ fn postgres_has_the_sites_that_readelf_lists_and_its_queries_are_counted_exactly
         ["arg0=select 'all';: 1", "arg0=select 1;: 40", "arg0=select pg_sleep(0.05);: 3"]
     );
     assert!(at_least(&queries, 50) >= 3, "{queries}");
-    server.stop(Signal::SIGINT);
+    postgres.server.stop(Signal::SIGINT);
+}
+
+#[test]
+fn sessions_that_queue_on_a_lock_of_postgres_are_not_idle_and_count_each() {
+    let mut postgres = Postgres::start();
+    let mut holder = postgres.connect();
+    holder.send_line(
+        "create table stock as select 1 as units; begin; update stock set units = 2; select 'held';",
+    );
+    holder.wait_for_stdout("held");
+    let mut waiters = [(); 3].map(|()| postgres.connect());
+    waiters.iter_mut().for_each(|waiter| waiter.send_line("update stock set units = 3;"));
+    wait_until("three to wait", || {
+        holder.send_line("select 'waiting ' || count(*) from pg_locks where not granted;");
+        holder.stdout().contains("waiting 3")
+    });
+    let pid = postgres.server.pid().to_string();
+    let flags = ["profile", "offcpu", "--idle=false", "-t", "3", "-o", "folded", "--pid", &pid];
+    let profile = Folded::parse(&run_pilotlight(&flags).success().stdout);
+    assert!(profile.count(|stack| stack.has_chain(&["ProcSleep"])) >= 3 * 3_000_000_000, "{profile}");
+    postgres.server.stop(Signal::SIGINT);
 }

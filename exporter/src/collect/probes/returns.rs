@@ -6,7 +6,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use pilotlight_bpf::probe::{ReturnPlace, Timer, UserSite};
+use pilotlight_bpf::{
+    probe::{ReturnPlace, Timer, UserSite},
+    process_log::Region,
+};
 
 use super::{
     callers,
@@ -18,14 +21,15 @@ use super::{
 use crate::{
     binary::{Elf, unwind::Extents},
     collect::breakpoints::copies_its_code,
-    host::{files::locate_mapped, processes::parse_executable},
+    host::{Host, processes::parse_executable},
     model::SECOND,
 };
 
 /// The most times that uprobes are placed in callers; each time holds its file open.
 const MAX_PLACINGS: usize = 64;
-/// The most programs that are searched for calls.
-const MAX_SEARCHED: usize = 16;
+/// The most programs, and the most libraries, that are searched for calls.
+const MAX_PROGRAMS: usize = 16;
+const MAX_LIBRARIES: usize = 128;
 /// A caller's file is let go once no process has had it mapped for this long.
 const UNUSED: u64 = 300 * SECOND;
 
@@ -38,23 +42,33 @@ pub struct Returns {
 }
 
 impl Returns {
-    /// Finds the calls in the function's own file, and in the programs that have that mapped or are about to run.
+    /// Finds the calls in the function's own file, in the program that is about to run, and in the programs and
+    /// libraries of the processes that have the file mapped.
     pub fn foresee(&mut self, file: &Found, entries: &[u64], programs: &Programs, room: usize) {
         let (mut names, context) = (BTreeSet::new(), &programs.context);
+        let host = &context.host;
         self.room = Some(room);
         self.place(file, programs, |elf| callers::in_own_file(elf, entries, &mut names));
         let (targets, command) = context.breakpoints.targets().unzip();
-        let pids = targets.unwrap_or_else(|| context.host.pids().collect()).into_iter();
-        let users = pids
-            .filter(|&pid| context.host.mapped_inodes(pid).any(|inode| inode == file.located.about.inode));
-        let running = users.filter_map(|pid| Roots::program_of(&context.host, pid));
+        let mut users = targets.unwrap_or_else(|| host.pids().collect());
+        users.retain(|&pid| host.mapped_inodes(pid).any(|inode| inode == file.located.about.inode));
+
         let mut seen = BTreeSet::from([Identity::from(&file.located.about)]);
-        let all = command.flatten().and_then(|program| Roots::in_own(&program)).into_iter().chain(running);
-        for program in
-            all.filter(|program| seen.insert(Identity::from(&program.located.about))).take(MAX_SEARCHED)
-        {
-            self.place(&program, programs, |elf| callers::in_importer(elf, &names));
-        }
+        let mut search = |files: &mut dyn Iterator<Item = Found>, most| {
+            for file in files.filter(|file| seen.insert(Identity::from(&file.located.about))).take(most) {
+                self.place(&file, programs, |elf| callers::in_importer(elf, &names));
+            }
+        };
+        let running = users.iter().filter_map(|&pid| Roots::program_of(host, pid));
+        let command = command.flatten().and_then(|program| Roots::in_own(&program));
+        search(&mut command.into_iter().chain(running), MAX_PROGRAMS);
+        let mut mapped = BTreeSet::new();
+        let mut libraries = users
+            .iter()
+            .flat_map(|&pid| code_of(host, pid).map(move |region| (pid, region)))
+            .filter(|(_, region)| mapped.insert((region.device, region.inode)))
+            .filter_map(|(pid, region)| Roots::mapped_by(host, pid, &region));
+        search(&mut libraries, MAX_LIBRARIES);
     }
 
     /// Guards the files, and probes the places that calls have made known.
@@ -87,13 +101,10 @@ impl Returns {
     /// Since when a place has had a uprobe; `None` if it cannot have one.
     fn learn(&mut self, place: &ReturnPlace, programs: &Programs) -> Option<u64> {
         let host = &programs.context.host;
-        let mut regions =
-            host.maps(place.pid).ok()?.map_while(Result::ok).filter_map(|line| parse_executable(&line));
-        let region = regions
-            .find(|region| (region.start..region.end).contains(&place.address) && region.inode != 0)?;
-        let (located, offset) =
-            (locate_mapped(host, &region, place.pid)?, place.address - region.start + region.offset);
-        let file = Found { path: located.path(), located, root: host.root_of(place.pid) };
+        let region =
+            code_of(host, place.pid).find(|region| (region.start..region.end).contains(&place.address))?;
+        let (file, offset) =
+            (Roots::mapped_by(host, place.pid, &region)?, place.address - region.start + region.offset);
         let since = |placed: &Placed| {
             placed
                 .files()
@@ -123,4 +134,10 @@ impl Returns {
             tracing::debug!("no uprobes in the caller {}: {error:#}", file.path.display());
         }
     }
+}
+
+/// The code that a process has mapped from files.
+fn code_of(host: &Host, pid: u32) -> impl Iterator<Item = Region> + use<> {
+    let lines = host.maps(pid).into_iter().flatten().map_while(Result::ok);
+    lines.filter_map(|line| parse_executable(&line)).filter(|region| region.inode != 0)
 }

@@ -7,10 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use pilotlight_bpf::process_log::Region;
+
 use crate::{
     arch,
     files::{Located, Root},
-    host::Host,
+    host::{Host, files::locate_mapped},
 };
 
 /// Where a name without a directory is looked for.
@@ -84,6 +86,12 @@ impl Roots {
             located: Located::follow(&link).ok()?,
             root: host.root_of(pid),
         })
+    }
+
+    /// The file that a process has mapped there.
+    pub fn mapped_by(host: &Host, pid: u32, region: &Region) -> Option<Found> {
+        let located = locate_mapped(host, region, pid)?;
+        Some(Found { path: located.path(), located, root: host.root_of(pid) })
     }
 
     fn within(root: &Root, binary: &Path) -> Option<Found> {

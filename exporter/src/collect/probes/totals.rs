@@ -141,7 +141,8 @@ impl Totals {
     /// What to tell the user, if any call is partial.
     pub fn partial_warning(&self) -> Option<String> {
         let (calls, percent) = (self.partial, 100.0 * self.partial_share());
-        (calls > 0).then(|| format!("{calls} calls ({percent:.1}%) are timed only up to a jump out of the function, since their return was not seen"))
+        let (noun, verb) = if calls == 1 { ("call", "is") } else { ("calls", "are") };
+        (calls > 0).then(|| format!("{calls} {noun} ({percent:.1}%) {verb} timed only up to a jump out of the function, since the return was not seen"))
     }
 
     /// The programs are gone; the counts of the next add to theirs.
