@@ -4,7 +4,7 @@
 
 listen: 127.0.0.1:9947       # :9947 lets other machines connect
 window: 10s                  # stacks are aggregated per window
-history: 1h                  # the most that is kept; limits.memory may shorten it
+history: 1h                  # the most that is kept in memory; limits.memory may shorten it
 labels: {}                   # added to everything that is pushed
 # node: worker-1             # default: NODE_NAME from the environment, else the host name
 
@@ -53,6 +53,11 @@ limits:
   cpu_per_core: 5%           # the hooks' cost on any one CPU; or off
   # memory: 64MiB            # default: 64MiB, and 2MiB more for each CPU past 8
   series: 10000
+
+storage:
+  # dir: /var/lib/pilotlight # default: STATE_DIRECTORY from the environment; without it, memory only
+  max_size: 512MiB
+  retention: 7d
 
 export: {}                   # nothing is pushed
 server: {}                   # no TLS and no password

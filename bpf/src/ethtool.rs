@@ -7,6 +7,7 @@ use std::{
 };
 
 const GET_DRIVER_INFO: u32 = 0x03;
+const GET_RINGS: u32 = 0x10;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATISTICS: u32 = 0x1d;
 const STATISTICS_SET: u32 = 1;
@@ -30,6 +31,12 @@ impl Ethtool<'_> {
     pub fn driver(&self) -> io::Result<(Vec<u8>, u32)> {
         let info = self.ask(&[GET_DRIVER_INFO], INFO_BYTES)?;
         Ok((info[DRIVER_AT..][..NAME_BYTES].to_vec(), bytemuck::pod_read_unaligned(&info[COUNT_AT..][..4])))
+    }
+
+    /// The entries of its receive rings, and the most that they can be given.
+    pub fn receive_ring(&self) -> io::Result<(u32, u32)> {
+        let words: [u32; 9] = bytemuck::pod_read_unaligned(&self.ask(&[GET_RINGS], size_of::<[u32; 9]>())?);
+        Ok((words[5], words[1]))
     }
 
     /// The names of its `count` statistics. Each ends at its first NUL.

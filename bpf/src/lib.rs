@@ -28,6 +28,7 @@ mod perf;
 pub mod probe;
 pub mod process_log;
 pub mod raw_sample;
+pub mod readers;
 pub mod realtime;
 pub mod resolver;
 mod ring;

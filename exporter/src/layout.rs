@@ -8,7 +8,7 @@ use std::{
 use regex_lite::Regex;
 
 /// Each folder, and the others that it may import.
-const IMPORTS: [(&str, &str); 14] = [
+const IMPORTS: [(&str, &str); 15] = [
     ("model", ""),
     ("arch", "model"),
     ("config", "model"),
@@ -17,12 +17,13 @@ const IMPORTS: [(&str, &str); 14] = [
     ("host", "model arch config files binary"),
     ("symbols", "model arch files binary host"),
     ("unwind", "model arch config files binary host symbols"),
-    ("record", "model"),
+    ("record", "model files"),
+    ("explain", "model record"),
     ("collect", "model arch config files binary host symbols unwind record"),
     ("export", "model"),
-    ("net", "model config host record export"),
-    ("command", "model arch config files binary host symbols unwind record collect export net"),
-    ("fuzz", "model arch config binary host symbols collect export"),
+    ("net", "model config host record explain export"),
+    ("command", "model arch config files binary host symbols unwind record collect explain export net"),
+    ("fuzz", "model arch config binary host symbols record collect explain export"),
 ];
 
 /// The files in a folder of the workspace and below it, each with its path from that folder and its code.

@@ -8,6 +8,7 @@ mod binary;
 mod collect;
 mod command;
 mod config;
+mod explain;
 mod export;
 mod files;
 #[cfg(any(test, feature = "fuzz"))]

@@ -1,44 +1,9 @@
 /* Lists who holds the sockets that may have lost packets, in every network namespace at once. */
-#include "drops_net.h"
+#include "sockets.h"
 
 #define SOCK_RAW 3
-#define IPPROTO_MPTCP 262
-#define SOCK_BINDPORT_LOCK 8
 #define MAX_GENERATIONS 4
 
-typedef struct {
-	int counter;
-} KERNEL_TYPE atomic_t;
-struct numa_drop_counters {
-	atomic_t drops0;
-	atomic_t drops1;
-} KERNEL_TYPE;
-struct sock___owners {
-	atomic_t sk_drops;
-	struct numa_drop_counters *sk_drop_counters;
-	u8 sk_userlocks;
-	u16 sk_type;
-	u16 sk_protocol;
-} KERNEL_TYPE;
-struct mptcp_sock {
-	struct sock___owners *first;
-} KERNEL_TYPE;
-struct socket {
-	struct sock *sk;
-} KERNEL_TYPE;
-struct inode {
-	unsigned long i_ino;
-} KERNEL_TYPE;
-struct file {
-	struct inode *f_inode;
-} KERNEL_TYPE;
-struct fdtable {
-	unsigned int max_fds;
-	struct file **fd;
-} KERNEL_TYPE;
-struct files_struct {
-	struct fdtable *fdt;
-} KERNEL_TYPE;
 struct nsproxy {
 	struct net *net_ns;
 } KERNEL_TYPE;
@@ -47,7 +12,6 @@ struct task_struct___owners {
 	u64 self_exec_id;
 	u64 parent_exec_id;
 	struct task_struct___owners *real_parent;
-	struct files_struct *files;
 	struct nsproxy *nsproxy;
 } KERNEL_TYPE;
 struct bpf_iter_meta {
@@ -67,6 +31,7 @@ struct bpf_iter__task_file {
 /* One descriptor of one process. */
 struct socket_record {
 	u64 inode;
+	u64 file;
 	u64 cgroup;
 	u64 process_start;
 	u32 netns_inode;
@@ -84,24 +49,6 @@ struct socket_record {
 /* This puts the type in the skeleton, from which user space takes its size. */
 struct socket_record socket_record_type;
 
-/* From Linux 6.18, UDP and raw sockets count their drops apart for each of two NUMA nodes. */
-static __always_inline u32 socket_drops(struct sock___owners *sk)
-{
-	if (bpf_core_field_exists(sk->sk_drop_counters) && sk->sk_drop_counters)
-		return sk->sk_drop_counters->drops0.counter + sk->sk_drop_counters->drops1.counter;
-	return sk->sk_drops.counter;
-}
-
-static __always_inline bool holds(struct task_struct___owners *task, u32 fd, struct file *file)
-{
-	struct fdtable *table = BPF_CORE_READ(task, files, fdt);
-	struct file *held = NULL;
-
-	if (fd < BPF_CORE_READ(table, max_fds))
-		bpf_probe_read_kernel(&held, sizeof(held), BPF_CORE_READ(table, fd) + fd);
-	return held == file;
-}
-
 /*
  * A fork has its parent's descriptors, and the name of the thread that made it, until an exec that
  * may be slow or never come. So it goes by its parent while both have the descriptor. An exec raises
@@ -112,7 +59,7 @@ static __always_inline struct task_struct *holder_of(struct task_struct___owners
 	for (int i = 0; i < MAX_GENERATIONS; i++) {
 		struct task_struct___owners *parent = BPF_CORE_READ(task, real_parent);
 
-		if (BPF_CORE_READ(task, self_exec_id) != BPF_CORE_READ(task, parent_exec_id) || !holds(parent, fd, file))
+		if (BPF_CORE_READ(task, self_exec_id) != BPF_CORE_READ(task, parent_exec_id) || file_of(parent, fd) != file)
 			break;
 		task = parent;
 	}
@@ -130,29 +77,23 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 		return 0;
 	struct socket *socket = bpf_sock_from_file(file);
 	struct sock *sk = socket ? socket->sk : NULL;
-	struct sock___owners *more = (void *)sk;
+	struct sock___held *more = (void *)sk;
 
 	if (!sk || !is_inet(sk) || more->sk_type == SOCK_RAW)
 		return 0;
 	struct socket_record record = {
-		.drops = socket_drops(more),
+		.drops = socket_drops(receiving_sock(socket)),
 		.is_listening = sk->__sk_common.skc_state == TCP_LISTEN,
 	};
 
-	/* Go listens by Multipath TCP, and the first subflow is then the socket that drops. */
-	record.protocol = more->sk_protocol;
-	if (bpf_core_type_exists(struct mptcp_sock) && record.protocol == IPPROTO_MPTCP) {
-		struct mptcp_sock *multipath = (void *)BPF_CORE_READ(socket, sk);
-
-		record.drops = BPF_CORE_READ(multipath, first, sk_drops.counter);
-		record.protocol = IPPROTO_TCP;
-	}
+	record.protocol = more->sk_protocol == IPPROTO_MPTCP ? IPPROTO_TCP : more->sk_protocol;
 	/* A listener stands for the connections that it has accepted. */
 	if (!record.drops && !record.is_listening)
 		return 0;
 	struct task_struct *holder = holder_of((void *)task, ctx->fd, file);
 
 	record.inode = file->f_inode->i_ino;
+	record.file = address_of(file);
 	record.cgroup = task_cgroup_id(settings, holder);
 	record.process_start = BPF_CORE_READ((struct task_struct___owners *)holder, start_time);
 	record.netns_inode = sk->__sk_common.skc_net.net->ns.inum;
@@ -162,7 +103,7 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 	record.is_target = matches_targets(task);
 	bpf_core_read(record.comm, COMM_BYTES, &holder->comm);
 	/* An exec may have closed it meanwhile, and then the name is a stranger's. */
-	if (holds((void *)task, ctx->fd, file))
+	if (file_of(task, ctx->fd) == file)
 		bpf_seq_write(ctx->meta->seq, &record, sizeof(record));
 	return 0;
 }

@@ -275,11 +275,6 @@ impl DropProgram {
         }
     }
 
-    /// How many sites have ever been added. It costs no system call.
-    pub fn sites_added(&self) -> u64 {
-        self.control(offset_of!(control, sites_added)).load(Relaxed)
-    }
-
     /// Allows `stacks` in each second, this one included. An eighth of them is for sites that seldom drop.
     pub fn set_stacks_per_second(&self, stacks: u32) {
         let quiet = u64::from(stacks.div_ceil(8));

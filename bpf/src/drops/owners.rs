@@ -19,6 +19,8 @@ skeleton!("owners");
 #[repr(C)]
 pub struct SocketRecord {
     pub inode: u64,
+    /// The address of its file in the kernel.
+    pub file: u64,
     /// The process's, as stacks have it.
     pub cgroup: u64,
     /// When the process began, by the monotonic clock.

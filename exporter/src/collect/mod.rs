@@ -40,6 +40,26 @@ pub const ALL: &[Registration] = &[
     register::<events::Events>(),
 ];
 
+/// Why a config records no stacks of a kind, if it does not.
+pub fn why_off(kind: ProfileKind, config: &Config) -> Option<&'static str> {
+    let (drops, has_slow) =
+        (&config.drops, crate::config::probes::effective(config).iter().any(|probe| probe.slow.is_some()));
+    let has_events = crate::config::events::effective(config).iter().any(|event| event.stacks);
+    let reasons = [
+        (cpu::PROFILE, config.cpu.enabled, "cpu.enabled is false"),
+        (
+            offcpu::PROFILE,
+            config.offcpu.enabled,
+            "offcpu.enabled is false, so only the owners of sockets that lose packets are watched",
+        ),
+        (probes::PROFILE, has_slow, "no probe has a slow: setting"),
+        (drops::PROFILE, drops.enabled, "drops.enabled is false"),
+        (drops::PROFILE, drops.stacks_per_second.0 > 0, "drops.stacks_per_second is 0"),
+        (events::PROFILE, has_events, "no entry under events: has stacks: true"),
+    ];
+    reasons.into_iter().find(|&(own, is_on, _)| own == kind && !is_on).map(|(.., why)| why)
+}
+
 /// What all collectors share.
 pub struct Context {
     pub host: Host,

@@ -13,8 +13,8 @@ use anyhow::{Context as _, Result, anyhow};
 
 use super::{Collector, Context, Settings, Status, published::Published};
 use crate::{
-    model::{Clock, Health, Metrics, WindowPart, vitals},
-    record::Contributor,
+    model::{Clock, Health, Metrics, ProfileKind, WindowPart, vitals},
+    record::{Contributor, History},
 };
 
 /// How long a reader waits for fresh values before it makes do with the last ones.
@@ -27,16 +27,27 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_CHANGE: Duration = Duration::from_secs(300);
 
 /// A type of collector.
+#[derive(Clone, Copy)]
 pub struct Registration {
     /// Starts one, with nothing attached yet.
     pub start: fn(&Arc<Context>) -> Result<Arc<Running>>,
     /// Its [`Collector::check`].
     pub check: fn(&Arc<Context>, &Arc<Settings>) -> Vec<Health>,
+    profiles: &'static [ProfileKind],
+    counters: &'static [&'static str],
+}
+
+impl Registration {
+    /// Tells a history what its windows may hold of this collector's.
+    pub fn declare_to(&self, history: &History) {
+        self.profiles.iter().for_each(|&kind| history.register(kind));
+        history.register_counters(self.counters);
+    }
 }
 
 /// The entry of `C` in a list of collectors.
 pub const fn register<C: Collector>() -> Registration {
-    Registration { start: start::<C>, check: C::check }
+    Registration { start: start::<C>, check: C::check, profiles: C::PROFILES, counters: C::COUNTERS }
 }
 
 enum Request {
@@ -77,8 +88,7 @@ pub struct Running {
 pub struct Prepared(Arc<Running>);
 
 fn start<C: Collector>(context: &Arc<Context>) -> Result<Arc<Running>> {
-    C::PROFILES.iter().for_each(|&kind| context.recorder.history.register(kind));
-    context.recorder.history.register_counters(C::COUNTERS);
+    register::<C>().declare_to(&context.recorder.history);
     let own = context.clone();
     let running = Arc::new(Running::spawn(context.host.clock.clone(), move || C::new(own))?);
     context.recorder.add_contributor(running.clone());

@@ -6,6 +6,7 @@ mod counts;
 mod drops;
 mod engine;
 mod events;
+mod explain;
 mod latency;
 mod lines;
 mod log;
@@ -17,6 +18,7 @@ mod targets;
 mod tasks;
 mod tethered;
 mod trace;
+mod view;
 
 use std::{fmt, process::ExitCode};
 
@@ -46,6 +48,10 @@ enum Command {
     Serve(serve::Args),
     /// Validate a config, and say what this kernel and these privileges allow
     Check(check::Args),
+    /// Say who lost packets, why, and what to do
+    Explain(explain::Args),
+    /// Serve the page and the profiles of an incident's bundle or a data folder
+    View(view::Args),
     /// Count dropped packets, by reason, place and owner
     Drops(drops::Args),
     /// Take one profile
@@ -92,6 +98,8 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::View(args) => view::run(args),
         Command::Drops(args) => drops::run(args),
         Command::Profile(kind) => profile::run(kind),
         Command::Tasks(args) => tasks::run(args),

@@ -1,7 +1,7 @@
 //! The running exporter, and the thread that starts and reloads it.
 
 use std::{
-    fs,
+    env, fs,
     path::Path,
     sync::{
         Arc,
@@ -23,21 +23,28 @@ use super::{
 };
 use crate::{
     collect::{self, Settings, Status, offcpu},
-    model::{Labels, Metrics, Profile, ProfileKind, vitals},
+    explain::Tracker,
+    model::{Labels, Metrics, Profile, ProfileKind, time::unix_seconds, vitals},
     net::{Net, Node},
-    record::History,
+    record::{
+        History,
+        store::{self, Store},
+    },
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Memory is divided anew this long after a start, which leaves much of it free, and then this often.
 const FIRST_WEIGHING: Duration = Duration::from_secs(3);
 const WEIGHING_INTERVAL: Duration = Duration::from_secs(60);
+const LAST_WRITE_PATIENCE: Duration = Duration::from_secs(3);
 
 type Reply = SyncSender<Result<(), String>>;
 
 pub struct Exporter {
     args: Args,
     engine: Engine,
+    store: Arc<Store>,
+    tracker: Mutex<Option<Tracker>>,
     net: Arc<Net>,
     reloads: SyncSender<Option<Reply>>,
     started: SystemTime,
@@ -51,10 +58,16 @@ impl Exporter {
     pub fn start(args: Args, settings: &Arc<Settings>, net: Arc<Net>) -> Result<Arc<Self>> {
         let serving = net.prepare(&settings.config, &settings.node)?;
         let (engine, change) = Engine::prepare_start(settings, collect::ALL)?;
+        let history = &engine.context.recorder.history;
+        let (store, tracker) =
+            (Store::new(history.clone()), Tracker::start(history, settings.plan.thinning / 2)?);
+        store.configure(storing(settings, &engine))?;
         let (reloads, requests) = mpsc::sync_channel(1);
         let exporter = Arc::new(Self {
             args,
             engine,
+            store,
+            tracker: Mutex::new(Some(tracker)),
             net,
             reloads,
             started: SystemTime::now(),
@@ -76,6 +89,16 @@ impl Exporter {
     pub fn close_last_window(&self) {
         self.ready.store(false, Relaxed);
         self.engine.finish();
+        self.tracker.lock().take().into_iter().for_each(Tracker::finish);
+    }
+
+    /// Waits a moment until the history and the sinks' places in it are stored.
+    pub fn flush_store(&self) {
+        if !self.store.flush(LAST_WRITE_PATIENCE) {
+            tracing::warn!(
+                "storage: the disk has not answered for {LAST_WRITE_PATIENCE:?}, so the last windows may be lost"
+            );
+        }
     }
 
     fn control(self: &Arc<Self>, start: Change, requests: &Receiver<Option<Reply>>) {
@@ -141,6 +164,9 @@ impl Exporter {
         let serving = self.net.prepare(&settings.config, &settings.node)?;
         self.net.commit(serving, self.clone());
         self.engine.commit(measuring);
+        if let Err(error) = self.store.configure(storing(&settings, &self.engine)) {
+            tracing::error!("storage: cannot start its thread: {error}");
+        }
         self.engine.warn_of_shortfall();
         removed.iter().for_each(|safeguard| tracing::warn!("the new config turns off {safeguard}"));
         Ok(())
@@ -151,14 +177,44 @@ fn is_blank_file(path: &Path) -> bool {
     path.is_file() && fs::read(path).is_ok_and(|bytes| bytes.trim_ascii().is_empty())
 }
 
-fn unix_seconds(time: SystemTime) -> f64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as f64 / 1e3
+fn kernel_of(engine: &Engine) -> String {
+    engine.context.host.sysctl("kernel/osrelease").unwrap_or_default()
+}
+
+fn storing(settings: &Settings, engine: &Engine) -> Option<store::Settings> {
+    let (config, storage) = (&settings.config, &settings.config.storage);
+    Some(store::Settings {
+        folder: storage.folder(env::var_os("STATE_DIRECTORY"))?,
+        max_size: storage.max_size.0,
+        retention: storage.retention.0,
+        whole_for: config.history.0,
+        memory: settings.plan.thinning,
+        node: settings.node.clone(),
+        kernel: kernel_of(engine),
+    })
+}
+
+/// The keys of `/status` that describe a history. The page opens with the last `recent` of it.
+pub fn history_status(history: &History, window: Duration, recent: Duration) -> Status {
+    let snapshots = history.snapshots().into_iter().map(|kept| {
+        let [at, from, until] = [kept.at, kept.from, kept.until].map(unix_seconds);
+        json!({"name": kept.name, "at": at, "from": from, "until": until})
+    });
+    let reach = history.reach();
+    let own = json!({
+        "window_seconds": window.as_secs_f64(),
+        "recent_seconds": recent.as_secs_f64(),
+        "from": reach.map(|(from, _)| unix_seconds(from)),
+        "until": reach.map(|(_, until)| unix_seconds(until)),
+    });
+    Status::from_iter([("history".to_owned(), own), ("snapshots".to_owned(), snapshots.collect())])
 }
 
 impl Node for Exporter {
     fn metrics(&self) -> Metrics {
         let mut out = self.engine.metrics();
         log::metrics(&mut out);
+        self.store.metrics(&mut out);
         let (loaded_at, error) = self.loaded.lock().clone();
         let mut gauge = |name, help, value| out.gauge(name, help, Labels::new(), value);
         gauge(
@@ -175,27 +231,21 @@ impl Node for Exporter {
     }
 
     fn status(&self) -> Status {
-        let (settings, reach) = (self.engine.settings(), self.history().reach());
-        let snapshots = self.history().snapshots().into_iter().map(|kept| {
-            let [at, from, until] = [kept.at, kept.from, kept.until].map(unix_seconds);
-            json!({"name": kept.name, "at": at, "from": from, "until": until})
-        });
+        let settings = self.engine.settings();
         let file = self.args.config.as_ref().map(|path| path.to_string_lossy());
         let own = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "node": settings.node,
-            "kernel": self.engine.context.host.sysctl("kernel/osrelease").unwrap_or_default(),
+            "kernel": kernel_of(&self.engine),
             "started": unix_seconds(self.started),
             "ready": self.is_ready(),
             "config": {"file": file, "error": self.loaded.lock().1},
-            "history": {
-                "window_seconds": settings.config.window.0.as_secs_f64(),
-                "from": reach.map(|(from, _)| unix_seconds(from)),
-                "until": reach.map(|(_, until)| unix_seconds(until)),
-            },
-            "snapshots": snapshots.collect::<Vec<_>>(),
+            "failures": self.failures(),
+            "memory": {"warning": self.engine.shortfall()},
+            "storage": self.store.status(),
         });
         let mut status = own.as_object().cloned().unwrap_or_default();
+        status.extend(history_status(self.history(), settings.config.window.0, settings.config.history.0));
         status.extend(self.engine.status());
         status
     }
@@ -225,6 +275,14 @@ impl Node for Exporter {
 
     fn why_no_stacks(&self, kind: ProfileKind) -> Option<String> {
         (kind == offcpu::PROFILE).then(|| self.engine.context.waiters.why_none())?
+    }
+
+    fn why_off(&self, kind: ProfileKind) -> Option<String> {
+        collect::why_off(kind, &self.engine.settings().config).map(str::to_owned)
+    }
+
+    fn is_live_since(&self, time: SystemTime) -> bool {
+        time > self.started
     }
 
     fn is_ready(&self) -> bool {

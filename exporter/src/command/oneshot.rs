@@ -27,7 +27,7 @@ use super::{
     targets::TargetArgs,
 };
 use crate::{
-    collect::{Context, Settings, cpu::Cpu, register, targets::Targets},
+    collect::{Context, Registration, Settings, cpu::Cpu, register, targets::Targets},
     config::{
         Config,
         value::{Count, Share, Size, Span},
@@ -61,6 +61,11 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
+    /// Whether any is given that says what to watch, or for how long.
+    pub fn is_given(&self) -> bool {
+        self.timeout.is_some() || self.command.is_some() || self.all || !self.targets.describe().is_empty()
+    }
+
     /// The first `--pid`.
     pub fn pid(&self) -> Option<u32> {
         self.targets.first_pid()
@@ -100,6 +105,15 @@ pub struct Run {
 impl Run {
     /// Checks privileges, and sets up the filters, the budget and the stack pipeline.
     pub fn start(args: &RunArgs, adjust: impl FnOnce(&mut Config)) -> Result<Self> {
+        Self::start_with(args, &[], adjust)
+    }
+
+    /// The same with more collectors, which then run as they do in an exporter.
+    pub fn start_with(
+        args: &RunArgs,
+        more: &[Registration],
+        adjust: impl FnOnce(&mut Config),
+    ) -> Result<Self> {
         let mut config = Config { window: LONGEST_RUN, history: LONGEST_RUN, ..Config::default() };
         config.cpu.enabled = false;
         (config.limits.cpu, config.limits.cpu_per_core, config.limits.memory) =
@@ -111,8 +125,8 @@ impl Run {
             config.targets.command = Some(command.program.clone());
         }
         adjust(&mut config);
-        let settings = engine::settings(config, true);
-        let engine = Engine::start(&settings, &[register::<Targets>(), register::<Cpu>()])?;
+        let settings = engine::settings(config, more.is_empty());
+        let engine = Engine::start(&settings, &[&[register::<Targets>(), register::<Cpu>()], more].concat())?;
         if let Some(error) = engine.status().get("cpu").and_then(|cpu| cpu["error"].as_str()) {
             bail!("{error}");
         }

@@ -231,7 +231,13 @@ impl Args {
             Format::Json => print(columns::json(&profile)),
             Format::Folded => print(folded::encode(&profile)),
             Format::Pprof => print(pprof::encode(&profile)),
-            Format::Svg => print(flamegraph::svg(&profile, title, run.settings.plan.largest_answer)?),
+            Format::Svg => print(flamegraph::svg(
+                &profile,
+                title,
+                &run.settings.node,
+                "",
+                run.settings.plan.largest_answer,
+            )?),
             Format::Report => print(report::encode(&profile, &in_binary)),
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     net::Net,
 };
 
-/// With `export.flush_timeout`, less than the 30 s that Kubernetes gives a pod to stop.
+/// With `export.flush_timeout` and the data folder's time, less than the 30 s that Kubernetes gives a pod to stop.
 const LAST_WINDOW_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, clap::Args)]
@@ -23,6 +23,9 @@ pub struct Args {
     /// The address and port to listen on [default: 127.0.0.1:9947]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
+    /// The data folder, in place of storage.dir [default: $STATE_DIRECTORY; without it, memory only]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
     /// Reload when the config file's content changes, as it does in a mounted ConfigMap
     #[arg(long, requires = "config")]
     pub watch_config: bool,
@@ -35,6 +38,7 @@ impl Args {
     pub fn load(&self) -> Result<Config> {
         let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         config.listen = self.listen.map_or(config.listen, |listen| listen.0);
+        config.storage.dir = self.data_dir.clone().or(config.storage.dir);
         self.targets.apply(&mut config.targets)?;
         Ok(config)
     }
@@ -67,10 +71,11 @@ async fn serve(args: Args, config: Config) -> Result<()> {
         }
     }
     tracing::info!("stopping");
-    let closing = tokio::task::spawn_blocking(move || exporter.close_last_window());
+    let own = exporter.clone();
+    let closing = tokio::task::spawn_blocking(move || own.close_last_window());
     if tokio::time::timeout(LAST_WINDOW_PATIENCE, closing).await.is_err() {
         tracing::warn!("the last window is lost, since it was not complete after {LAST_WINDOW_PATIENCE:?}");
     }
-    net.stop().await;
+    net.stop(|| exporter.flush_store()).await;
     Ok(())
 }

@@ -12,6 +12,7 @@ pub mod presets;
 pub mod probes;
 mod schema;
 pub mod server;
+pub mod storage;
 pub mod targets;
 #[cfg(test)]
 mod tests;
@@ -37,7 +38,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Stacks are aggregated over windows of this length.
     pub window: Span,
-    /// How long windows are kept; `limits.memory` may shorten it.
+    /// How long windows are kept in memory; `limits.memory` may shorten it.
     pub history: Span,
     /// Labels added to everything that is pushed.
     pub labels: BTreeMap<String, String>,
@@ -57,6 +58,7 @@ pub struct Config {
     /// Tracepoints to count.
     pub events: Vec<events::Event>,
     pub limits: limits::Limits,
+    pub storage: storage::Storage,
     pub export: export::Export,
     pub server: server::Server,
 }
@@ -79,6 +81,7 @@ impl Default for Config {
             probes: Vec::new(),
             events: Vec::new(),
             limits: Default::default(),
+            storage: Default::default(),
             export: Default::default(),
             server: Default::default(),
         }
@@ -154,6 +157,7 @@ impl Config {
         self.offcpu.validate()?;
         self.drops.validate()?;
         self.limits.validate()?;
+        self.storage.validate()?;
         presets::validate(&self.presets)?;
         probes::validate(&self.probes)?;
         events::validate(&self.events)?;

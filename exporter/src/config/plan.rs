@@ -26,6 +26,8 @@ pub struct Plan {
     pub unsent_answers: usize,
     /// The most for one answer, in bytes.
     pub largest_answer: usize,
+    /// The most for the stacks of stored windows while they are thinned, in bytes.
+    pub thinning: usize,
     /// The most for the requests in progress, in bytes.
     pub request_bodies: usize,
     /// The most HTTP connections, and the most of them with grown buffers, unless they wait for their answers.
@@ -81,6 +83,7 @@ impl Plan {
             thread_table: memory / 32,
             unsent_answers: memory / 16,
             largest_answer: memory / 4,
+            thinning: memory / 16,
             request_bodies: memory / 8,
             connections: memory / 8 / CONNECTION_BYTES,
             heavy_connections: memory / 16 / HEAVY_CONNECTION_BYTES,

@@ -2,25 +2,23 @@
 
 use anyhow::{Context, Result};
 use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
+use maud::html;
 
 use super::{
     folded,
     tree::{Node, call_tree_within},
 };
-use crate::model::{Measure, Profile};
+use crate::model::{Measure, Profile, text::printable, time::utc_span};
 
 /// Several to each pixel.
 const MAX_NODES: usize = 16_384;
 /// About what one box takes without its name, while it is drawn.
 const BOX_BYTES: usize = 512;
 
-const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="60">
-<text x="600" y="35" text-anchor="middle" font-family="sans-serif">No samples</text></svg>
-"#;
-
 /// Draws the profile. Stacks of elapsed time are as wide as that time, the others as their count. The
-/// lightest are drawn as one if all would take more memory than `room`.
-pub fn svg(profile: &Profile, title: &str, room: usize) -> Result<Vec<u8>> {
+/// lightest are drawn as one if all would take more memory than `room`. A saved graph still says where and when
+/// it was taken, and with `why_empty` why it has no stacks.
+pub fn svg(profile: &Profile, title: &str, node: &str, why_empty: &str, room: usize) -> Result<Vec<u8>> {
     let (unit, per_unit) = match profile.kind.measure {
         Measure::SampledTime => (profile.kind.counted, profile.period.max(1)),
         Measure::ElapsedTime => ("ns", 1),
@@ -38,11 +36,18 @@ pub fn svg(profile: &Profile, title: &str, room: usize) -> Result<Vec<u8>> {
             );
         }
     }
+    let subtitle = format!("{node}, {}", utc_span(profile.start, profile.end));
     if stacks.is_empty() {
-        return Ok(EMPTY.into());
+        let lines = [title, &subtitle, "No samples", why_empty];
+        let empty = html! {
+            svg xmlns="http://www.w3.org/2000/svg" width="1200" height="120" font-family="sans-serif" font-size="14" {
+                @for (row, line) in (1..).zip(lines) { text x="600" y=(25 * row) text-anchor="middle" { (printable(line.as_bytes())) } }
+            }
+        };
+        return Ok((empty.into_string() + "\n").into());
     }
     let mut options = Options::default();
-    options.title = title.to_owned();
+    (options.title, options.subtitle) = (title.to_owned(), Some(printable(subtitle.as_bytes())));
     options.count_name = unit.to_owned();
     // This palette gives `_[k]` frames a colour of their own.
     options.colors = Palette::Multi(MultiPalette::Java);

@@ -1,8 +1,10 @@
 //! Encoders. They see only the model.
 
 pub mod batch;
+pub mod bundle;
 pub mod columns;
 pub mod exposition;
+pub mod findings;
 pub mod flamegraph;
 pub mod folded;
 pub mod gzip;
@@ -18,7 +20,6 @@ mod table;
 pub mod tasks;
 #[cfg(test)]
 pub mod tests;
-pub mod time;
 pub mod trace;
 pub mod tree;
 pub mod usdt;

@@ -8,9 +8,8 @@ use super::{
     batch::Part,
     gzip::Gzip,
     table::{Strings, Table},
-    time::unix_nanos,
 };
-use crate::model::{Frame, Line, Measure, Module, Profile, ProfileKind, Sample};
+use crate::model::{Frame, Line, Measure, Module, Profile, ProfileKind, Sample, time::unix_nanos};
 
 /// Addresses are file offsets, so each mapping starts at 0 and is longer than any file.
 pub(super) const MAPPING_LIMIT: u64 = 1 << 40;
@@ -36,9 +35,26 @@ impl From<ProfileKind> for ProfileType {
 
 /// The profile, gzipped. As in Go's profiles, a count comes before a time.
 pub fn encode(profile: &Profile) -> Vec<u8> {
+    encode_with_comment(profile, None)
+}
+
+/// The same with a remark, which `pprof -comments` shows.
+pub fn encode_with_comment(profile: &Profile, comment: Option<&str>) -> Vec<u8> {
     let count = (profile.kind.measure != Measure::Count).then_some(profile.kind.counted);
     let mut gzip = Gzip::default();
-    write(profile, profile.start, &profile.samples, count, |piece| gzip.write(&piece.encode_to_vec()));
+    let mut strings = 0;
+    write(profile, profile.start, &profile.samples, count, |piece| {
+        strings += piece.string_table.len() as i64;
+        gzip.write(&piece.encode_to_vec());
+    });
+    if let Some(comment) = comment {
+        let piece = protos::Profile {
+            string_table: vec![comment.into()],
+            comment: vec![strings],
+            ..Default::default()
+        };
+        gzip.write(&piece.encode_to_vec());
+    }
     gzip.finish()
 }
 

@@ -1,9 +1,11 @@
 //! Label selectors in PromQL's syntax: `{comm="nginx", pod=~"web-.*"}`.
 
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 use pilotlight_bpf::allocator::Gauge;
 use regex_lite::{Regex, RegexBuilder};
+
+use crate::model::text::did_you_mean;
 
 const MAX_MATCHERS: usize = 64;
 const MAX_TEXT_BYTES: usize = 32 << 10;
@@ -36,14 +38,36 @@ impl Selector {
 
     /// Whether the labels whose values `label` gives meet every condition.
     pub fn matches<'a>(&self, label: impl Fn(&str) -> &'a str) -> bool {
-        self.0.iter().all(|matcher| {
-            let value = label(&matcher.name);
-            let found = match &matcher.test {
-                Test::OneOf(values) => values.iter().any(|wanted| wanted == value),
-                Test::Matches(pattern) => pattern.is_match(value),
-            };
-            found != matcher.negated
+        self.0.iter().all(|matcher| matcher.accepts(label(&matcher.name)))
+    }
+
+    /// The first condition that none of a label's `values` meets, in words.
+    pub fn unmet<'a>(&self, values: impl Fn(&str) -> BTreeSet<&'a str>) -> Option<String> {
+        self.0.iter().find_map(|matcher @ Matcher { name, test, negated }| {
+            let values =
+                Some(values(name)).filter(|values| !values.iter().any(|value| matcher.accepts(value)))?;
+            Some(match (test, negated) {
+                _ if values.iter().all(|value| value.is_empty()) => format!("none has the label {name}"),
+                (Test::OneOf(wanted), false) if wanted.len() == 1 => {
+                    format!(
+                        "none has {name}={:?}{}",
+                        wanted[0],
+                        did_you_mean(&wanted[0], values.into_iter().filter(|own| !own.is_empty()))
+                    )
+                }
+                _ => format!("none meets the condition on {name}"),
+            })
         })
+    }
+}
+
+impl Matcher {
+    fn accepts(&self, value: &str) -> bool {
+        let found = match &self.test {
+            Test::OneOf(values) => values.iter().any(|wanted| wanted == value),
+            Test::Matches(pattern) => pattern.is_match(value),
+        };
+        found != self.negated
     }
 }
 

@@ -46,7 +46,8 @@ fn folded_stacks_merge_equal_names_and_keep_names_from_becoming_syntax() {
 
 #[test]
 fn markup_in_a_name_stays_text_in_the_svg() {
-    let svg = flamegraph::svg(&profile([calls(&["<img src=x>"], 1)]), "<img>", usize::MAX).unwrap();
+    let svg =
+        flamegraph::svg(&profile([calls(&["<img src=x>"], 1)]), "<img>", "<img>", "", usize::MAX).unwrap();
     let svg = String::from_utf8(svg).unwrap();
     assert!(svg.contains("&lt;img src=x&gt;") && !svg.contains("<img"));
 }
@@ -89,6 +90,7 @@ fn a_large_window_is_split_within_pyroscopes_limits_and_loses_nothing() {
     let profile = profile(many.chain((1..=3000).map(|value| sample([long(value)], value))));
     let expected: u64 = profile.samples.iter().map(|sample| sample.value).sum();
     let window = Window {
+        observations: Vec::new(),
         start: profile.start,
         end: profile.end,
         profiles: vec![profile],

@@ -4,8 +4,8 @@ use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
 
-use super::{latency::duration, time::unix};
-use crate::model::{Returned, Shown, Traced, text::error_name};
+use super::latency::duration;
+use crate::model::{Returned, Shown, Traced, text::error_name, time::unix};
 
 /// Results from here on are addresses.
 const LEAST_ADDRESS: i64 = 1 << 32;

@@ -55,8 +55,12 @@ pub(super) enum Channel {
 
 impl Channel {
     pub fn connect() -> io::Result<Self> {
+        Self::connect_within(DEADLINE)
+    }
+
+    pub fn connect_within(deadline: Duration) -> io::Result<Self> {
         let Some(socket) = reader::connect()? else { return Ok(Self::Here(Session::default())) };
-        set_socket_timeout(&socket, Timeout::Recv, Some(DEADLINE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(deadline))?;
         Ok(Self::Reader { socket, is_late: false })
     }
 
@@ -65,30 +69,35 @@ impl Channel {
         matches!(self, Self::Reader { is_late: false, .. })
     }
 
-    /// `name` is for the log.
-    pub fn ask(&mut self, request: &Request, with: Option<BorrowedFd>, name: &Path) -> io::Result<Packet> {
+    /// The answer. The outer error is the channel's own: `WouldBlock` while an answer is overdue.
+    pub fn exchange(
+        &mut self,
+        request: &Request,
+        with: Option<BorrowedFd>,
+    ) -> io::Result<io::Result<Packet>> {
         let (socket, is_late) = match self {
-            Self::Here(session) => return session.answer(request, with),
+            Self::Here(session) => return Ok(session.answer(request, with)),
             Self::Reader { socket, is_late } => (&*socket, is_late),
         };
-        let mut exchange = || {
-            if *is_late {
-                let _ = wire::receive(socket, RecvFlags::DONTWAIT)?;
-            }
-            *is_late = true;
-            wire::send(socket, 0, &serde_json::to_vec(request)?, with)?;
-            let answer = wire::receive(socket, RecvFlags::empty()).inspect_err(|error| {
-                if error.kind() == ErrorKind::WouldBlock {
-                    let name = printable(name.as_os_str().as_bytes());
-                    tracing::warn!(
-                        "{name} has not answered for {DEADLINE:?}; going on without it until it does"
-                    );
-                }
-            })?;
-            *is_late = false;
-            Ok(answer)
+        if *is_late {
+            let _ = wire::receive(socket, RecvFlags::DONTWAIT)?;
+        }
+        *is_late = true;
+        wire::send(socket, 0, &serde_json::to_vec(request)?, with)?;
+        wire::receive(socket, RecvFlags::empty()).inspect(|_| *is_late = false)
+    }
+
+    /// The same for somebody else's file, whose delays are counted. `name` is for the log.
+    pub fn ask(&mut self, request: &Request, with: Option<BorrowedFd>, name: &Path) -> io::Result<Packet> {
+        let was_late = match self {
+            Self::Here(session) => return session.answer(request, with),
+            Self::Reader { is_late, .. } => *is_late,
         };
-        let answer: io::Result<io::Result<Packet>> = exchange();
+        let answer = self.exchange(request, with);
+        if !was_late && answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            let name = printable(name.as_os_str().as_bytes());
+            tracing::warn!("{name} has not answered for {DEADLINE:?}; going on without it until it does");
+        }
         vitals::progress();
         match answer {
             Ok(Err(error)) if error.kind() == ErrorKind::TimedOut => Err(give_up()),

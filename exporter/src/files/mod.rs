@@ -6,6 +6,8 @@
 //! on the command line, the calling thread does the same work itself and takes as long as it needs.
 
 mod channel;
+mod folder;
+mod folder_session;
 mod handles;
 mod reader;
 mod resolve;
@@ -15,6 +17,7 @@ mod wire;
 
 pub use self::{
     channel::{attempt, timeouts},
+    folder::Folder,
     handles::{Located, Opened, Root},
     reader::{SUBCOMMAND, isolate, reader_cpu_time, serve},
     wire::About,

@@ -17,6 +17,7 @@ use rustix::{
 };
 
 use super::{
+    folder_session::FolderSession,
     resolve,
     stalls::{Group, Place, Stalls},
     wire::{About, PIECE_BYTES, Packet, Request},
@@ -30,6 +31,7 @@ pub(super) struct Session {
     /// `None` if every file is given all the time that it takes.
     stalls: Option<&'static Stalls>,
     open: Option<(Place, Content)>,
+    folder: FolderSession,
 }
 
 struct Content {
@@ -41,7 +43,7 @@ struct Content {
 
 impl Session {
     pub fn guarded_by(stalls: &'static Stalls) -> Self {
-        Self { stalls: Some(stalls), open: None }
+        Self { stalls: Some(stalls), open: None, folder: FolderSession::default() }
     }
 
     pub fn answer(&mut self, request: &Request, descriptor: Option<BorrowedFd>) -> io::Result<Packet> {
@@ -61,6 +63,7 @@ impl Session {
                 self.open(place, format!("/proc/self/fd/{}", located.as_raw_fd()).as_ref())
             }
             Request::OpenOfProcess { path } => self.open(place_of(path.as_ref()), path.as_ref()),
+            Request::InFolder { request, path } => self.folder.answer(request, path.as_ref(), descriptor),
             // The kernel knows this without asking the file system.
             Request::IsWanted => {
                 let lease = self.open.as_ref().ok_or(Errno::BADF)?.1.lease.iter();

@@ -41,6 +41,21 @@ pub(super) enum Request {
     About,
     Lease,
     IsWanted,
+    /// About a folder of pilotlight's own, which is never given up for being slow.
+    InFolder {
+        request: FolderRequest,
+        path: OsString,
+    },
+}
+
+/// Content travels in a file in memory, whose descriptor comes with the request or the answer.
+#[derive(Serialize, Deserialize)]
+pub(super) enum FolderRequest {
+    Claim { inner: Vec<String> },
+    List,
+    Read,
+    Write,
+    Remove,
 }
 
 /// What `stat` says.

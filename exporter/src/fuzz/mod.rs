@@ -102,7 +102,7 @@ fn names(data: &[u8]) {
     let profile = Profile { kind: cpu::PROFILE, start: time, end: time, period: 1, samples };
     let text = folded::encode(&profile);
     assert!(text.ends_with(" 7\n") && text.matches(char::is_control).count() == 1, "{text:?}");
-    let svg = String::from_utf8(flamegraph::svg(&profile, "", ROOM).expect("an SVG")).expect("UTF-8");
+    let svg = String::from_utf8(flamegraph::svg(&profile, "", "", "", ROOM).expect("an SVG")).expect("UTF-8");
     assert!(svg.contains("all (7 samples") && !svg.contains(['\u{fffe}', '\u{ffff}', '\u{1b}']));
     pprof::encode(&profile);
 }

@@ -1,4 +1,5 @@
 use std::{
+    collections::BTreeMap,
     fmt::{self, Display},
     fs,
     io::{self, BufRead, BufReader},
@@ -12,7 +13,7 @@ use procfs::{FromRead, process::StatM};
 
 use crate::{
     files::{Opened, Root, reader_cpu_time},
-    model::Clock,
+    model::{Clock, SECOND},
 };
 
 /// A machine's `/proc`, `/sys` and clocks. Cloning it is cheap.
@@ -20,6 +21,13 @@ use crate::{
 pub struct Host {
     root: Arc<PathBuf>,
     pub clock: Arc<dyn Clock>,
+}
+
+/// The machine's context switches, and each online CPU's idle nanoseconds.
+#[derive(Default)]
+pub struct SchedulerCounts {
+    pub switches: u64,
+    pub idle: BTreeMap<usize, u64>,
 }
 
 struct SystemClock;
@@ -137,6 +145,25 @@ impl Host {
     pub fn own_mapped_bytes(&self) -> usize {
         let pages = StatM::from_file(self.proc("self/statm")).map_or(0, |memory| memory.shared);
         (pages * procfs::page_size()) as usize
+    }
+
+    /// What `/proc/stat` has counted since the boot.
+    pub fn scheduler_counts(&self) -> SchedulerCounts {
+        // `procfs` leaves out the CPUs' numbers, which have gaps when one is offline.
+        let (text, mut counts) =
+            (fs::read_to_string(self.proc("stat")).unwrap_or_default(), SchedulerCounts::default());
+        for (name, rest) in text.lines().filter_map(|line| line.split_once(' ')) {
+            let numbers = rest.split(' ').filter_map(|number| number.parse::<u64>().ok());
+            match name.strip_prefix("cpu").and_then(|number| number.parse().ok()) {
+                Some(cpu) => {
+                    let idle_and_iowait: u64 = numbers.skip(3).take(2).sum();
+                    counts.idle.insert(cpu, idle_and_iowait * (SECOND / procfs::ticks_per_second()));
+                }
+                None if name == "ctxt" => counts.switches = numbers.sum(),
+                None => {}
+            }
+        }
+        counts
     }
 
     /// A kernel setting such as `kernel/osrelease`.

@@ -1,3 +1,7 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// A set of labels, sorted by name. As in Prometheus, an empty value is the same as no label.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Labels(Vec<(String, String)>);
@@ -69,5 +73,17 @@ impl<N: AsRef<str>, V: Into<String>> FromIterator<(N, V)> for Labels {
 impl<V: Into<String>, const N: usize> From<[(&str, V); N]> for Labels {
     fn from(pairs: [(&str, V); N]) -> Self {
         pairs.into_iter().collect()
+    }
+}
+
+impl Serialize for Labels {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_map(self.iter())
+    }
+}
+
+impl<'de> Deserialize<'de> for Labels {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Ok(BTreeMap::<String, String>::deserialize(from)?.into_iter().collect())
     }
 }

@@ -3,8 +3,10 @@ use std::{
     sync::Arc,
 };
 
+use serde::{Deserialize, Serialize};
+
 /// What a frame's code belongs to.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Module {
     /// A file's path as its process saw it, or a name in brackets: `[kernel]`, `[nfsd]`, `[jit]`.
     pub path: String,
@@ -14,7 +16,8 @@ pub struct Module {
 }
 
 /// The kinds of code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ModuleKind {
     Kernel,
     Native,

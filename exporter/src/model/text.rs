@@ -52,6 +52,16 @@ pub fn did_you_mean<S: AsRef<str>>(wanted: &str, candidates: impl IntoIterator<I
     }
 }
 
+/// Whether `name` is `pattern`, or starts with what comes before its final `*`.
+pub fn matches(pattern: &str, name: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+}
+
+/// Whether `name` matches any of the patterns that spaces divide.
+pub fn is_among(patterns: &str, name: &str) -> bool {
+    patterns.split(' ').any(|pattern| matches(pattern, name))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

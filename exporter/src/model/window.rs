@@ -6,7 +6,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{CountedTable, Histogram, Labels, Profile, ProfileKind};
+use serde::{Deserialize, Serialize};
+
+use super::{CountedTable, Histogram, Labels, Observation, Profile, ProfileKind};
 
 /// Everything aggregated over one stretch of time.
 #[derive(Clone, Debug)]
@@ -18,9 +20,17 @@ pub struct Window {
     pub latencies: Vec<Latency>,
     /// At most one for each series, and none of zero.
     pub increases: Vec<Increase>,
+    /// The readings of the drops that showed a loss or followed one, the oldest first.
+    pub observations: Vec<Observation>,
 }
 
 impl Window {
+    /// A stretch of time in which nothing was measured.
+    pub fn empty(start: SystemTime, end: SystemTime) -> Self {
+        let (profiles, latencies, increases, observations) = Default::default();
+        Self { start, end, profiles, latencies, increases, observations }
+    }
+
     /// The profile of one kind, if it has samples.
     pub fn profile(&self, kind: ProfileKind) -> Option<&Profile> {
         self.profiles.iter().find(|profile| profile.kind == kind)
@@ -37,7 +47,10 @@ impl Window {
             self.profiles.iter().map(|profile| size_of::<Profile>() + size_of_val(&*profile.samples));
         let buckets =
             self.latencies.iter().map(|latency| size_of::<Latency>() + size_of_val(&*latency.buckets));
-        size_of::<Self>() + size_of_val(&*self.increases) + samples.chain(buckets).sum::<usize>()
+        let observations = self.observations.iter().map(Observation::bytes);
+        size_of::<Self>()
+            + size_of_val(&*self.increases)
+            + samples.chain(buckets).chain(observations).sum::<usize>()
     }
 }
 
@@ -57,6 +70,7 @@ pub struct WindowPart {
     increases: BTreeMap<(&'static str, Arc<Labels>), f64>,
     /// They become samples once the window's stacks are in.
     pub counted: CountedTable,
+    pub observations: Vec<Observation>,
 }
 
 impl WindowPart {
@@ -76,8 +90,15 @@ impl WindowPart {
         }
     }
 
+    /// Adds the newest observation.
+    pub fn observe(&mut self, observation: Observation) {
+        self.observations.push(observation);
+        Observation::bound(&mut self.observations);
+    }
+
     /// Adds all of another part.
-    pub fn absorb(&mut self, other: Self) {
+    pub fn absorb(&mut self, mut other: Self) {
+        other.observations.drain(..).for_each(|observation| self.observe(observation));
         other.counted.iter().for_each(|counted| self.counted.add(counted.clone()));
         let (latencies, increases) = other.into_sums();
         self.add_all(&latencies, &increases);
@@ -97,7 +118,7 @@ impl WindowPart {
 }
 
 /// The calls of one probe in one window, for its heat map.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latency {
     pub probe: Arc<str>,
     /// `(p, n)`: `n` calls took more than 2^(p-1) seconds and at most 2^p. Sorted, and without zeros.

@@ -1,5 +1,6 @@
 //! The HTTP server and the senders.
 
+mod ask;
 mod client;
 mod download;
 mod process;
@@ -10,13 +11,17 @@ mod server;
 mod tests;
 mod tls;
 
-use std::{env, sync::Arc, time::Duration};
+use std::{
+    env,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::oneshot};
 
-pub use self::download::download;
+pub use self::{ask::ask, download::download};
 use self::{
     push::{Inputs, Sinks},
     report::Report,
@@ -44,6 +49,14 @@ pub trait Node: Send + Sync + 'static {
     /// Why a capture of this kind would be empty whatever happens. It may block.
     fn why_no_stacks(&self, _: ProfileKind) -> Option<String> {
         None
+    }
+    /// Why no stacks of this kind are recorded, if the config is the cause.
+    fn why_off(&self, _: ProfileKind) -> Option<String> {
+        None
+    }
+    /// Whether it is measuring, and has been since before this time. A recording never is.
+    fn is_live_since(&self, _: SystemTime) -> bool {
+        true
     }
     /// Whether the collectors have started.
     fn is_ready(&self) -> bool;
@@ -92,6 +105,15 @@ impl Net {
     /// block, and may be called on any thread. Clients of a new address wait from now until the commit.
     pub fn prepare(&self, config: &Config, node: &str) -> Result<Change> {
         let sinks = Sinks::prepare(&Inputs { config, node, environment: &|name| env::var(name).ok() })?;
+        self.prepare_with(config, node, sinks)
+    }
+
+    /// The same for a server alone, whatever sinks the environment asks for.
+    pub fn prepare_without_sinks(&self, config: &Config, node: &str) -> Result<Change> {
+        self.prepare_with(config, node, push::Change::default())
+    }
+
+    fn prepare_with(&self, config: &Config, node: &str, sinks: push::Change) -> Result<Change> {
         let state = self.state.lock();
         let current = state.running.as_ref().map(|running| &running.frontend);
         let server = Frontend::prepare(current, config, &self.runtime)?;
@@ -128,11 +150,14 @@ impl Net {
     }
 
     /// Stops serving, and flushes the sinks within a deadline. The last window is in the history by now.
-    pub async fn stop(&self) {
+    /// `at_the_end` is called while the sinks still have their places in it.
+    pub async fn stop(&self, at_the_end: impl FnOnce()) {
         let before = std::mem::replace(&mut *self.state.lock(), State { running: None, is_stopped: true });
         if let Some(Running { frontend, mut sinks, flush_timeout, .. }) = before.running {
             drop(frontend);
+            let _kept = sinks.list();
             sinks.flush(flush_timeout).await;
+            at_the_end();
         }
     }
 }

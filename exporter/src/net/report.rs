@@ -1,11 +1,11 @@
 //! The collectors and the sinks together: all that `/metrics` and `/status` show.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use parking_lot::Mutex;
 
 use super::{Node, process, push::Sink};
-use crate::model::{Labels, Metrics};
+use crate::model::{Labels, Metrics, time::unix_seconds};
 
 pub struct Report {
     node: Arc<dyn Node>,
@@ -42,6 +42,7 @@ impl Report {
     pub fn status(&self) -> serde_json::Value {
         let mut status = self.node.status();
         status.insert("sinks".into(), self.sinks.lock().iter().map(|sink| sink.status()).collect());
+        status.insert("now".into(), unix_seconds(SystemTime::now()).into());
         status.into()
     }
 }

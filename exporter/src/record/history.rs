@@ -1,22 +1,25 @@
-//! The bounded run of recent windows, and queries on it.
+//! The bounded run of recent windows in memory, and what goes with them: snapshots, incidents and the data folder.
 
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::VecDeque,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, Weak},
     time::{Duration, SystemTime},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::merge::{merge, sum};
-use crate::model::{Labels, Metrics, Profile, ProfileKind, Window};
+use super::{
+    cursor::{Cursor, Place},
+    incidents::Incidents,
+    merge::merge,
+    store::{Archive, Contents, Position},
+};
+use crate::model::{Labels, Metrics, ProfileKind, Window, time::as_nanos};
 
 /// A merged window spans no more than this, so that old time ranges can still be told apart.
 const MAX_MERGED_SPAN: Duration = Duration::from_secs(300);
@@ -25,59 +28,80 @@ const UNMERGED_WINDOWS: usize = 6;
 
 /// Windows, the oldest first.
 pub struct History {
-    state: Mutex<State>,
-    pushed: watch::Sender<u64>,
+    /// Taken before a cursor's place, where both are.
+    pub(super) state: Mutex<State>,
+    pub(super) pushed: watch::Sender<u64>,
+    /// Windows that ended by this time are those of earlier runs.
+    pub(super) began: SystemTime,
+    incidents: Mutex<Incidents>,
+    /// Counts all that the data folder has to follow.
+    changes: Mutex<u64>,
+    changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     span: Duration,
-    kinds: Vec<ProfileKind>,
-    counters: Vec<&'static str>,
-    entries: VecDeque<Entry>,
-    next_sequence: u64,
-    cursors: Vec<Weak<AtomicU64>>,
+    vocabulary: Vocabulary,
+    pub entries: VecDeque<Entry>,
+    pub next_sequence: u64,
+    cursors: Vec<Weak<Mutex<Place>>>,
     snapshots: VecDeque<Snapshot>,
     /// Windows past their time that a snapshot holds.
     held: Vec<Arc<Window>>,
+    pub archive: Option<Arc<Archive>>,
+    /// Where the sinks of the last run had come to. It is of no use once this run has a window.
+    resumable: BTreeMap<String, Position>,
     evicted: u64,
     merged: u64,
 }
 
-struct Entry {
+/// What windows may hold.
+#[derive(Clone, Default)]
+pub struct Vocabulary {
+    pub kinds: Vec<ProfileKind>,
+    pub counters: Vec<&'static str>,
+}
+
+pub(super) struct Entry {
     /// The number of the last window in it.
-    sequence: u64,
-    window: Arc<Window>,
+    pub sequence: u64,
+    pub window: Arc<Window>,
 }
 
 /// A stretch of time whose windows are kept from eviction.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// The name of the `events` entry that took it.
     pub name: String,
     /// When the event matched.
+    #[serde(with = "as_nanos")]
     pub at: SystemTime,
+    #[serde(with = "as_nanos")]
     pub from: SystemTime,
+    #[serde(with = "as_nanos")]
     pub until: SystemTime,
 }
 
-/// A sink's place in the history. Windows that it has yet to read are never merged.
-pub struct Cursor {
-    history: Arc<History>,
-    next: Arc<AtomicU64>,
-    missed: AtomicU64,
-}
-
-fn overlaps(window: &Window, from: SystemTime, until: SystemTime) -> bool {
+pub(super) fn overlaps(window: &Window, from: SystemTime, until: SystemTime) -> bool {
     window.start < until && window.end > from
 }
 
 impl History {
     /// An empty history that keeps windows for `span`.
     pub fn new(span: Duration) -> Arc<Self> {
+        Self::beginning_at(span, SystemTime::now())
+    }
+
+    /// The same, whose first window will begin at `began`.
+    pub fn beginning_at(span: Duration, began: SystemTime) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::new(State { span, ..State::default() }),
             pushed: watch::Sender::new(0),
+            began,
+            incidents: Mutex::default(),
+            changes: Mutex::default(),
+            changed: Condvar::new(),
         })
     }
 
@@ -88,23 +112,28 @@ impl History {
 
     /// Declares a kind of profile that windows may hold.
     pub fn register(&self, kind: ProfileKind) {
-        let kinds = &mut self.state.lock().kinds;
+        let kinds = &mut self.state.lock().vocabulary.kinds;
         kinds.extend((!kinds.contains(&kind)).then_some(kind));
     }
 
     /// The kinds of profile, in the order in which they were declared.
     pub fn kinds(&self) -> Vec<ProfileKind> {
-        self.state.lock().kinds.clone()
+        self.state.lock().vocabulary.kinds.clone()
     }
 
     /// Declares counters whose increases windows may hold.
     pub fn register_counters(&self, names: &[&'static str]) {
-        self.state.lock().counters.extend(names);
+        self.state.lock().vocabulary.counters.extend(names);
     }
 
     /// The counters that were declared.
     pub fn counters(&self) -> Vec<&'static str> {
-        self.state.lock().counters.clone()
+        self.state.lock().vocabulary.counters.clone()
+    }
+
+    /// The kinds and the counters.
+    pub(super) fn vocabulary(&self) -> Vocabulary {
+        self.state.lock().vocabulary.clone()
     }
 
     /// Adds the newest window, and forgets those past their time.
@@ -112,6 +141,7 @@ impl History {
         let mut state = self.state.lock();
         let sequence = state.next_sequence;
         state.next_sequence += 1;
+        state.resumable.clear();
         state.entries.push_back(Entry { sequence, window: Arc::new(window) });
         // Lengths are summed, not times compared, so that a step of the clock evicts nothing.
         let mut kept: Duration = state.entries.iter().map(|entry| entry.window.length()).sum();
@@ -124,6 +154,7 @@ impl History {
         }
         drop(state);
         self.pushed.send_replace(sequence + 1);
+        self.announce_change();
     }
 
     /// Gives up a little to save memory: by merging old windows if `merge` is set and that halves
@@ -149,31 +180,78 @@ impl History {
         self.state.lock().windows().map(|window| window.bytes()).sum()
     }
 
-    /// The windows that overlap a time range, the oldest first.
+    /// The windows in memory that overlap a time range, the oldest first.
     pub fn windows(&self, from: SystemTime, until: SystemTime) -> Vec<Arc<Window>> {
         self.state.lock().windows().filter(|window| overlaps(window, from, until)).cloned().collect()
     }
 
-    /// The start of the oldest window and the end of the newest, those that snapshots hold aside.
-    pub fn reach(&self) -> Option<(SystemTime, SystemTime)> {
-        let state = self.state.lock();
-        Some((state.entries.front()?.window.start, state.entries.back()?.window.end))
+    /// Reads or changes the list of incidents.
+    pub fn incidents<T>(&self, work: impl FnOnce(&mut Incidents) -> T) -> T {
+        work(&mut self.incidents.lock())
     }
 
-    /// One profile of the windows that overlap a time range, with the samples whose labels pass.
-    pub fn profile(
-        &self,
-        kind: ProfileKind,
-        from: SystemTime,
-        until: SystemTime,
-        keep: impl Fn(&Labels) -> bool,
-    ) -> Profile {
-        let windows = self.windows(from, until);
-        let (start, end) = match (windows.first(), windows.last()) {
-            (Some(first), Some(last)) => (first.start, last.end),
-            _ => (from, until),
+    /// Takes in what a data folder holds.
+    pub(super) fn adopt(&self, archive: Arc<Archive>, contents: Contents) {
+        let mut incidents = self.incidents.lock();
+        for stored in contents.incidents {
+            if incidents.get(&stored.id).is_none() {
+                incidents.put(stored);
+            }
+        }
+        let (state, stored) = (&mut *self.state.lock(), contents.state.unwrap_or_default());
+        for snapshot in stored.snapshots.into_iter().rev() {
+            if !state.snapshots.contains(&snapshot) {
+                state.snapshots.push_front(snapshot);
+            }
+        }
+        state.archive = Some(archive);
+        if state.next_sequence == 0 {
+            state.resumable = stored.sinks;
+            for place in state.cursors.iter().filter_map(Weak::upgrade) {
+                let place = &mut *place.lock();
+                place.passed = place
+                    .name
+                    .and_then(|name| state.resumable.remove(name))
+                    .map_or(place.passed, |own| own.0);
+            }
+        }
+        self.pushed.send_modify(|_| {});
+    }
+
+    /// Leaves the history with what is in memory.
+    pub(super) fn forget_archive(&self) {
+        self.state.lock().archive = None;
+    }
+
+    /// How far each sink has come.
+    pub(super) fn positions(&self) -> BTreeMap<String, Position> {
+        let state = self.state.lock();
+        let position = |place: Arc<Mutex<Place>>| {
+            let place = place.lock();
+            Some((place.name?.to_owned(), Position(place.passed)))
         };
-        Profile { start, end, ..sum(kind, windows.iter().map(|window| &**window), keep) }
+        state
+            .resumable
+            .clone()
+            .into_iter()
+            .chain(state.cursors.iter().filter_map(Weak::upgrade).filter_map(position))
+            .collect()
+    }
+
+    /// Wakes the threads that follow the history.
+    pub fn announce_change(&self) {
+        *self.changes.lock() += 1;
+        self.changed.notify_all();
+    }
+
+    /// A number that every change raises.
+    pub(super) fn changes(&self) -> u64 {
+        *self.changes.lock()
+    }
+
+    /// Waits until that number is no longer `seen`.
+    pub(super) fn wait_for_change(&self, seen: u64, patience: Duration) {
+        self.changed.wait_while_for(&mut self.changes.lock(), |changes| *changes == seen, patience);
     }
 
     /// Keeps a stretch of time from eviction. Past `most` snapshots, the oldest is released.
@@ -193,20 +271,46 @@ impl History {
 
     /// A cursor at the next window to be pushed.
     pub fn cursor(self: &Arc<Self>) -> Cursor {
-        let mut state = self.state.lock();
-        let next = Arc::new(AtomicU64::new(state.next_sequence));
+        self.new_cursor(None, |state| state.next_sequence)
+    }
+
+    /// The cursor of a sink. At the start it is where the last run left it, if the data folder knows.
+    pub fn cursor_of(self: &Arc<Self>, sink: &'static str) -> Cursor {
+        self.new_cursor(Some(sink), |state| state.next_sequence)
+    }
+
+    /// A cursor at the oldest window in memory.
+    pub(super) fn cursor_at_oldest(self: &Arc<Self>) -> Cursor {
+        self.new_cursor(None, |state| {
+            state.entries.front().map_or(state.next_sequence, |entry| entry.sequence)
+        })
+    }
+
+    fn new_cursor(self: &Arc<Self>, name: Option<&'static str>, next: fn(&State) -> u64) -> Cursor {
+        let state = &mut *self.state.lock();
+        let now = state.entries.back().map_or(self.began, |entry| entry.window.end);
+        let passed = name.and_then(|name| state.resumable.remove(name)).map_or(now, |own| own.0);
+        let place = Arc::new(Mutex::new(Place {
+            name,
+            next: next(state),
+            passed,
+            given: None,
+            is_given_earlier_run: false,
+            missed: 0,
+        }));
         state.cursors.retain(|cursor| cursor.strong_count() > 0);
-        state.cursors.push(Arc::downgrade(&next));
-        Cursor { history: self.clone(), next, missed: AtomicU64::new(0) }
+        state.cursors.push(Arc::downgrade(&place));
+        Cursor { history: self.clone(), place }
     }
 
     /// Reports how far back the history reaches, and what the memory limit has cost it.
     pub fn metrics(&self, out: &mut Metrics) {
+        self.incidents.lock().metrics(out);
         let state = self.state.lock();
         let kept: Duration = state.entries.iter().map(|entry| entry.window.length()).sum();
         out.gauge(
             "pilotlight_history_seconds",
-            "How far back the history of stacks reaches.",
+            "How far back the history in memory reaches.",
             Labels::new(),
             kept.as_secs_f64(),
         );
@@ -218,7 +322,7 @@ impl History {
 }
 
 impl State {
-    fn windows(&self) -> impl Iterator<Item = &Arc<Window>> {
+    pub fn windows(&self) -> impl Iterator<Item = &Arc<Window>> {
         self.held.iter().chain(self.entries.iter().map(|entry| &entry.window))
     }
 
@@ -237,7 +341,7 @@ impl State {
     /// Merges the oldest pair of neighbours that every cursor has passed, if they have much in common.
     fn merge_old(&mut self) -> bool {
         let cursors = self.cursors.iter().filter_map(Weak::upgrade);
-        let unread = cursors.map(|next| next.load(Relaxed)).min().unwrap_or(u64::MAX);
+        let unread = cursors.map(|place| place.lock().next).min().unwrap_or(u64::MAX);
         let mergeable = |&index: &usize| {
             let (older, newer) = (&self.entries[index], &self.entries[index + 1]);
             newer.sequence < unread
@@ -259,49 +363,5 @@ impl State {
         self.entries.remove(index);
         self.merged += 1;
         true
-    }
-}
-
-impl Cursor {
-    /// The oldest window that has not been passed, if there is one now.
-    pub fn peek(&self) -> Option<Arc<Window>> {
-        let state = self.history.state.lock();
-        let entry = self.catch_up(&state)?;
-        Some(entry.window.clone())
-    }
-
-    /// Waits for the oldest window that has not been passed.
-    pub async fn wait(&self) -> Arc<Window> {
-        let mut pushed = self.history.pushed.subscribe();
-        loop {
-            if let Some(window) = self.peek() {
-                return window;
-            }
-            // The sender lives in `self.history`, so this cannot fail.
-            let _ = pushed.changed().await;
-        }
-    }
-
-    /// Passes the window that `peek` or `wait` gave last.
-    pub fn advance(&self) {
-        self.next.fetch_add(1, Relaxed);
-    }
-
-    /// Windows that were evicted before this cursor reached them; counted at `peek` and `wait`.
-    pub fn missed(&self) -> u64 {
-        self.missed.load(Relaxed)
-    }
-
-    /// Windows pushed and not yet passed.
-    pub fn behind(&self) -> u64 {
-        self.history.state.lock().next_sequence.saturating_sub(self.next.load(Relaxed))
-    }
-
-    fn catch_up<'a>(&self, state: &'a State) -> Option<&'a Entry> {
-        let next = self.next.load(Relaxed);
-        let entry = state.entries.iter().find(|entry| entry.sequence >= next)?;
-        self.missed.fetch_add(entry.sequence - next, Relaxed);
-        self.next.store(entry.sequence, Relaxed);
-        Some(entry)
     }
 }

@@ -6,7 +6,9 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::{History, capture::Capture, memory::Memory, schedule::Schedule, tally::Entry};
-use crate::model::{Clock, Counted, Frames, Labels, Metrics, Profile, ProfileKind, Stack, WindowPart};
+use crate::model::{
+    Clock, Counted, Frames, Labels, Metrics, Observation, Profile, ProfileKind, Stack, WindowPart,
+};
 
 /// What has something to add to each window.
 pub trait Contributor: Send + Sync {
@@ -49,7 +51,8 @@ pub struct Recorder {
 impl Recorder {
     /// Opens the first window.
     pub fn new(settings: Settings, clock: Arc<dyn Clock>) -> Arc<Self> {
-        let (history, frames) = (History::new(settings.history), Arc::<Frames>::default());
+        let (history, frames) =
+            (History::beginning_at(settings.history, clock.wall()), Arc::<Frames>::default());
         Arc::new(Self {
             memory: Mutex::new(Memory::new(
                 history.clone(),
@@ -206,6 +209,12 @@ impl Recorder {
         }
         for increase in &mut window.increases {
             increase.labels = memory.share_series_labels(&increase.labels);
+        }
+        for Observation { losses, sockets, .. } in &mut window.observations {
+            let of_sockets = sockets.iter_mut().map(|socket| &mut socket.labels);
+            for labels in losses.iter_mut().map(|loss| &mut loss.labels).chain(of_sockets) {
+                *labels = memory.share_series_labels(labels);
+            }
         }
         self.history.push(window);
         memory.window_closed(self.open_bytes());

@@ -99,6 +99,7 @@ impl Schedule {
         self.closes_at().filter(|&due| due <= clock.now())?;
         let OpenWindow { end: at, tallies, ended } = self.open.pop_front()?;
         let (_, mut part) = ended?;
+        let observations = std::mem::take(&mut part.observations);
         let (counted, (latencies, increases)) = (std::mem::take(&mut part.counted), part.into_sums());
         let length = Duration::from_nanos(at - self.start.0);
         let (mut start, end) = (self.start.1, clock.wall_at(at));
@@ -109,7 +110,7 @@ impl Schedule {
         self.start = (at, end);
         let profiles = tallies.into_iter().map(|tally| tally.finish(start, end));
         let profiles = profiles.filter(|profile| !profile.samples.is_empty()).collect();
-        Some((Window { start, end, profiles, latencies, increases }, counted))
+        Some((Window { start, end, profiles, latencies, increases, observations }, counted))
     }
 
     /// About the memory of the open windows' samples.

@@ -1,6 +1,6 @@
 //! The ledger, and the sources that feed it.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -14,12 +14,16 @@ use super::{
         kernel::Kernel,
         namespace::Namespace,
         namespaces::Namespaces,
+        pace::{Pace, thread_cpu_time},
         tracer::{Detail, LoadedTracer, Tracer},
     },
+    reading::{SocketCounts, SoftnetCounts},
+    sentinel::Sentinel,
     stacks,
 };
 use crate::{
     collect::{Context, Settings},
+    config::drops::Class,
     model::{SECOND, WindowPart},
 };
 
@@ -27,8 +31,18 @@ use crate::{
 const FRESH: u64 = SECOND / 10;
 /// The longest time between readings when nobody asks, as with long windows.
 const UNASKED: Duration = Duration::from_secs(30);
-/// A new site is named within this time.
-const NAMING: Duration = Duration::from_secs(2);
+/// A new loss is noticed within this time.
+pub const TICK: Duration = Duration::from_secs(1);
+
+/// One reading, for the gathering of evidence.
+pub struct Taken {
+    /// The time in which its drops happened.
+    pub span: Range<u64>,
+    pub drops: Vec<Dropped>,
+    /// Empty unless a socket may have lost packets.
+    pub sockets: Vec<SocketCounts>,
+    pub softnet: Vec<SoftnetCounts>,
+}
 
 /// Counts drops, from its opening to its end, whatever is reloaded in between.
 pub struct Accounting {
@@ -43,6 +57,13 @@ pub struct Accounting {
     uplink_patterns: Vec<String>,
     /// When the last reading began and ended, and what it was for.
     last_reading: Option<(u64, u64, Purpose)>,
+    sentinel: Sentinel,
+    /// The last tick at which no loss had begun.
+    calm_at: u64,
+    /// Of the looks between readings, and of the readings that nobody waits for.
+    pace: Pace,
+    /// The readings since this was last emptied, which its owner does after every call.
+    pub taken: Vec<Taken>,
 }
 
 impl Accounting {
@@ -60,6 +81,10 @@ impl Accounting {
             profile: WindowPart::default(),
             uplink_patterns: Vec::new(),
             last_reading: None,
+            sentinel: Sentinel::default(),
+            calm_at: 0,
+            pace: Pace::default(),
+            taken: Vec::new(),
         })
     }
 
@@ -98,16 +123,26 @@ impl Accounting {
         started
     }
 
-    /// Does what cannot wait for a reader, and says how often that is.
-    pub fn tick(&mut self) -> Duration {
-        let now = self.context.host.clock.now();
-        let is_due = self.tracer.as_mut().is_some_and(|tracer| tracer.tick(now, &mut self.reader.failures));
-        if is_due
-            || self.last_reading.is_none_or(|(_, ended, _)| now - ended + SECOND > UNASKED.as_nanos() as u64)
+    /// Takes a reading if a loss has begun, if one `is_wanted`, or if the last is old. Call it every [`TICK`].
+    pub fn tick(&mut self, is_wanted: bool) {
+        let (host, began) = (self.context.host.clone(), thread_cpu_time());
+        let now = host.clock.now();
+        if self.pace.allows(now) {
+            let sites = self.tracer.as_mut().map(|tracer| tracer.tick(now, &mut self.reader.failures));
+            let is_traced = self.tracer.as_ref().is_some_and(Tracer::sees_all);
+            let is_counted = self.sentinel.look(&host, &self.reader.namespaces, is_traced, now);
+            if is_wanted || is_counted || sites.iter().flatten().any(|site| self.ledger.may_be_loss(site)) {
+                self.read(Purpose::Request);
+            }
+            self.pace.charge(now, thread_cpu_time() - began);
+            self.calm_at = now;
+        }
+        if self
+            .last_reading
+            .is_none_or(|(_, ended, _)| now.saturating_sub(ended) + SECOND > UNASKED.as_nanos() as u64)
         {
             self.read(Purpose::Routine);
         }
-        if self.tracer.is_some() { NAMING } else { UNASKED }
     }
 
     /// Brings the ledger up to date for a scrape or `/status`.
@@ -136,21 +171,39 @@ impl Accounting {
     }
 
     /// Takes a reading, and returns the drops since the last.
-    pub fn read(&mut self, purpose: Purpose) -> Vec<Dropped> {
+    pub fn read(&mut self, purpose: Purpose) -> &[Dropped] {
         let clock = &self.context.host.clock;
-        let began = clock.now();
+        let (began, since) = (clock.now(), self.last_reading.map_or(0, |(began, ..)| began));
         self.reader.read_links();
         let traced = self.tracer.as_mut().map(|tracer| tracer.read(began, &mut self.reader.failures));
-        let drops = self
-            .ledger
-            .record(traced.as_ref(), |needs| self.reader.read(needs, &self.uplink_patterns, purpose));
+        let (mut sockets, mut softnet) = Default::default();
+        let drops = self.ledger.record(traced.as_ref(), |needs| {
+            let reading = self.reader.read(needs, &self.uplink_patterns, purpose);
+            (sockets, softnet) = (reading.sockets.clone().unwrap_or_default(), reading.softnet.clone());
+            reading
+        });
         if let Some(node) = &self.node {
             let counted: Vec<_> = drops.iter().map(|dropped| stacks::counted(dropped, node)).collect();
-            let since = self.last_reading.map_or(0, |(began, ..)| began);
             self.context.recorder.offer_counted(PROFILE, &(since..began), &counted);
             counted.into_iter().for_each(|counted| self.profile.counted.add(counted));
         }
         self.last_reading = Some((began, clock.now(), purpose));
-        drops
+        let start = match since {
+            0 => began,
+            _ if self.would_have_noticed(&drops) => since.max(self.calm_at),
+            _ => since,
+        };
+        self.taken.push(Taken { span: start..began, drops, sockets, softnet });
+        self.taken.last().map_or(&[], |taken| &taken.drops)
+    }
+
+    /// Whether these losses would have led to a reading, had they begun before the last tick.
+    fn would_have_noticed(&self, drops: &[Dropped]) -> bool {
+        let tracer = self.tracer.as_ref().filter(|tracer| tracer.sees_all());
+        let is_noticed = |dropped: &Dropped| match tracer.filter(|_| !dropped.site.function.is_empty()) {
+            Some(tracer) => tracer.has_begun_after(&dropped.site, self.calm_at),
+            None => dropped.socket.is_some() && self.sentinel.was_calm(dropped.site.inode(), self.calm_at),
+        };
+        drops.iter().filter(|dropped| dropped.cause.class == Class::Loss).all(is_noticed)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+pub use crate::model::text::{is_among, matches};
 use crate::{
     config::drops::Class::{self, Benign, Loss, Policy},
     model::Labels,
@@ -111,16 +112,6 @@ pub struct Cause {
     pub direction: Direction,
     pub stage: &'static str,
     pub class: Class,
-}
-
-/// Whether `name` is `pattern`, or starts with what comes before its final `*`.
-pub fn matches(pattern: &str, name: &str) -> bool {
-    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
-}
-
-/// Whether `name` matches any of the patterns that spaces divide.
-pub fn is_among(patterns: &str, name: &str) -> bool {
-    patterns.split(' ').any(|pattern| matches(pattern, name))
 }
 
 impl Cause {

@@ -140,7 +140,12 @@ pub fn parse_softnet(text: &str) -> Option<Vec<SoftnetCounts>> {
         let mut columns = line.split(' ');
         let mut after = |skipped| u32::from_str_radix(columns.nth(skipped)?, 16).ok();
         // Offline CPUs have no line, so a line's position does not tell its CPU; its 13th column does.
-        Some(SoftnetCounts { dropped: after(1)?, squeezed: after(0)?, cpu: after(9)? as usize })
+        Some(SoftnetCounts {
+            processed: after(0)?,
+            dropped: after(0)?,
+            squeezed: after(0)?,
+            cpu: after(9)? as usize,
+        })
     };
     text.lines().map(row).collect()
 }

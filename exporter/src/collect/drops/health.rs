@@ -1,6 +1,6 @@
 //! How the collector runs here: its lines of `pilotlight check`, and its problems at `/status`.
 
-use super::{Drops, accounting::Accounting, ledger::own_reasons};
+use super::{Drops, accounting::Accounting, inquiry::Inquiry, ledger::own_reasons};
 use crate::{
     config,
     model::{Health, Verdict, text::did_you_mean},
@@ -19,6 +19,10 @@ pub fn of(drops: &Drops) -> Vec<Health> {
         }
         None => vec![Health::new(Verdict::Fails, SUBJECT, error.unwrap_or_default())],
     };
+    if let Some(error) = drops.inquiry.as_ref().and_then(Inquiry::failure) {
+        let detail = format!("explain cannot tell why a socket's reader falls behind: {error}");
+        health.push(Health::new(Verdict::Limited, "evidence", detail));
+    }
     if let Some(error) = &drops.net_rx_error {
         health.push(Health::new(Verdict::Fails, "NET_RX timing", error));
     } else if let Some(error) = drops.net_rx.busy_poll_error() {

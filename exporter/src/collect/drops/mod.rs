@@ -9,6 +9,7 @@ mod counters;
 mod drivers;
 mod dropped;
 mod health;
+mod inquiry;
 mod ledger;
 mod location;
 mod net_rx;
@@ -17,6 +18,7 @@ mod reading;
 mod renames;
 #[cfg(test)]
 mod replay;
+mod sentinel;
 mod stacks;
 mod watch;
 
@@ -27,14 +29,15 @@ use serde_json::json;
 
 pub use self::watch::{KEYS, Row, Split, Watch};
 use self::{
-    accounting::Accounting,
+    accounting::{Accounting, TICK},
+    inquiry::Inquiry,
     net_rx::NetRx,
     read::{Purpose, tracer::Detail},
 };
 use super::{Collector, Context, Settings, Status};
 use crate::{
     config,
-    model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict, WindowPart},
+    model::{Health, Labels, Measure, Metrics, ProfileKind, SECOND, Verdict, WindowPart},
 };
 
 /// The stacks of dropped packets.
@@ -51,7 +54,11 @@ pub struct Drops {
     /// `None` while disabled.
     settings: Option<config::drops::Drops>,
     accounting: Option<Accounting>,
+    inquiry: Option<Inquiry>,
     net_rx: NetRx,
+    /// The last whole second at which it ticked. While a socket is watched, ticks come more often.
+    ticked: u64,
+    net_rx_due: u64,
     /// Why the ledger or its tracepoint, and why the timing, could not be started.
     ledger_error: Option<String>,
     net_rx_error: Option<String>,
@@ -78,8 +85,11 @@ impl Drops {
             self.net_rx.stop();
             None
         };
+        if let (Some(accounting), None) = (&self.accounting, &self.inquiry) {
+            self.inquiry = Some(Inquiry::new(&self.context, accounting.reader.namespaces.clone()));
+        }
         self.settings = Some(wanted.clone());
-        self.refresh_net_rx();
+        self.follow_readings();
     }
 
     fn configure_accounting(&mut self, settings: &Settings) -> Result<()> {
@@ -90,11 +100,17 @@ impl Drops {
         }
     }
 
-    fn refresh_net_rx(&mut self) {
+    /// Brings the timing of NET_RX up to date, and gathers evidence of what the readings have shown.
+    fn follow_readings(&mut self) {
         if let Some(accounting) = &self.accounting {
             self.net_rx.note_busy_polled_packets(accounting.reader.busy_polled_packets());
         }
         self.net_rx.refresh();
+        for taken in self.accounting.iter_mut().flat_map(|accounting| accounting.taken.drain(..)) {
+            if let Some(inquiry) = &mut self.inquiry {
+                inquiry.take(taken, self.net_rx.busy_seconds());
+            }
+        }
     }
 }
 
@@ -111,6 +127,9 @@ impl Collector for Drops {
             context,
             settings: None,
             accounting: None,
+            inquiry: None,
+            ticked: 0,
+            net_rx_due: 0,
             net_rx: NetRx::default(),
             ledger_error: None,
             net_rx_error: None,
@@ -133,19 +152,32 @@ impl Collector for Drops {
     }
 
     fn tick(&mut self) -> Option<Duration> {
-        self.accounting.as_mut().map(Accounting::tick).into_iter().chain(self.net_rx.tick()).min()
+        self.settings.as_ref()?;
+        let now = self.context.host.clock.now();
+        if std::mem::replace(&mut self.ticked, now / SECOND) != now / SECOND {
+            if now >= self.net_rx_due {
+                self.net_rx_due = now - now % SECOND + self.net_rx.tick().unwrap_or(TICK).as_nanos() as u64;
+            }
+            if let Some(accounting) = &mut self.accounting {
+                accounting.tick(self.inquiry.as_ref().is_some_and(|inquiry| inquiry.wants_reading(now)));
+            }
+            if self.accounting.as_ref().is_some_and(|accounting| !accounting.taken.is_empty()) {
+                self.follow_readings();
+            }
+        }
+        self.inquiry.as_mut().and_then(Inquiry::look).or(Some(TICK))
     }
 
     fn refresh(&mut self) {
         self.accounting.iter_mut().for_each(Accounting::refresh);
-        self.refresh_net_rx();
+        self.follow_readings();
     }
 
     fn refresh_for_window(&mut self) {
         let purpose =
             if self.context.recorder.is_capturing(PROFILE) { Purpose::Request } else { Purpose::Routine };
-        self.accounting.iter_mut().for_each(|accounting| drop(accounting.read(purpose)));
-        self.refresh_net_rx();
+        self.accounting.as_mut().map(|accounting| accounting.read(purpose));
+        self.follow_readings();
     }
 
     fn metrics(&self, out: &mut Metrics) {
@@ -153,6 +185,9 @@ impl Collector for Drops {
         let ledger = self.accounting.as_ref().map(|accounting| &accounting.ledger);
         if let Some(ledger) = ledger {
             ledger.metrics(out);
+        }
+        if let Some(inquiry) = &self.inquiry {
+            out.lost("evidence", "table_full", inquiry.unwatched());
         }
         if self.net_rx.is_running() {
             self.net_rx.metrics(|cpu| ledger.is_none_or(|ledger| ledger.has_seen_cpu(cpu)), out);
@@ -171,6 +206,7 @@ impl Collector for Drops {
         let tracer = self.accounting.as_ref().and_then(|accounting| accounting.tracer.as_ref());
         status["enabled"] = self.settings.is_some().into();
         status["net_rx_timing"] = self.net_rx.is_running().into();
+        status["watched"] = self.inquiry.as_ref().map_or_else(|| json!([]), Inquiry::status);
         status["problems"] =
             problems.map(|health| format!("{}: {}", health.subject, health.detail)).collect();
         status["map_bytes"] =
@@ -183,6 +219,7 @@ impl Collector for Drops {
         if let Some(accounting) = &mut self.accounting {
             accounting.close_window(part);
         }
+        self.inquiry.iter_mut().for_each(|inquiry| inquiry.close_window(part));
         self.net_rx.close_window(part);
     }
 

@@ -194,6 +194,10 @@ pub struct SocketCounts {
     /// It wraps, and has more than losses in it: a filter's drops, and TCP's duplicates.
     pub drops: u32,
     pub owner: Owner,
+    /// The address of its file in the kernel.
+    pub file: u64,
+    /// The processes that hold it, by their ids in the first PID namespace. The owner's comes first.
+    pub holders: Vec<u32>,
 }
 
 /// The process that holds a socket.
@@ -228,6 +232,7 @@ pub struct QdiscCounts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SoftnetCounts {
     pub cpu: usize,
+    pub processed: u32,
     pub dropped: u32,
     pub squeezed: u32,
 }

@@ -121,7 +121,8 @@ impl Watch {
                 self.profile.0.lock().counted.add(stacks::counted(dropped, node));
             }
         }
-        // The metrics' increases are of no use here.
+        // Neither the metrics' increases nor evidence are of use here.
+        self.accounting.taken.clear();
         self.accounting.close_window(&mut WindowPart::default());
         Ok(())
     }

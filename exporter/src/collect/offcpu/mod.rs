@@ -83,6 +83,11 @@ impl State {
 }
 
 impl Waiters {
+    /// Whether the config has the profile on.
+    pub fn watches_all(&self) -> bool {
+        self.0.lock().watches_all
+    }
+
     /// Why nobody's waits are being counted; `None` if somebody's are.
     pub fn why_none(&self) -> Option<String> {
         let (state, off) =

@@ -32,6 +32,8 @@ impl SlowCalls {
         let (probe, kept) = (probe.to_owned(), Arc::clone(&latest));
         let describe = move |call: &Occurrence, labels: &mut Labels| {
             labels.set("probe", &probe);
+            // The bounds of the heat map's rows, which are also those of the classic histogram.
+            labels.set("duration_le", call.duration.as_secs_f64().log2().ceil().exp2().to_string());
             let mut kept = kept.lock();
             if kept.len() == MAX_EXEMPLARS {
                 kept.pop_front();

@@ -20,6 +20,7 @@ struct Task {
     process_comm: [u8; 16],
     is_kernel: bool,
     pid: u32,
+    tid: u32,
     cgroup: u64,
 }
 
@@ -45,18 +46,27 @@ impl Labeller {
     }
 
     /// The labels of the work at hand. Interrupt work gets none of the task that it interrupted.
-    pub fn of(&mut self, origin: &Origin, is_kernel: bool) -> Arc<Labels> {
+    pub fn of(&mut self, origin: &Origin, is_kernel: bool, is_marked: bool) -> Arc<Labels> {
         let Origin { context, comm, process_comm, cgroup, .. } = *origin;
         let (task, workload) = match context {
             Context::Task => {
-                let pid = if self.with_pid { origin.pid } else { 0 };
+                let pid = if self.with_pid || is_marked { origin.pid } else { 0 };
+                let tid = if is_marked { origin.tid } else { 0 };
                 (
-                    Task { context, comm, process_comm, is_kernel, pid, cgroup },
+                    Task { context, comm, process_comm, is_kernel, pid, tid, cgroup },
                     self.workloads.of_cgroup(cgroup),
                 )
             }
             _ => (
-                Task { context, comm: [0; 16], process_comm: [0; 16], is_kernel: true, pid: 0, cgroup: 0 },
+                Task {
+                    context,
+                    comm: [0; 16],
+                    process_comm: [0; 16],
+                    is_kernel: true,
+                    pid: 0,
+                    tid: 0,
+                    cgroup: 0,
+                },
                 Arc::default(),
             ),
         };
@@ -95,9 +105,11 @@ impl Task {
         };
         let labels =
             workload.labels(&if self.is_kernel { "kernel".into() } else { name(&self.process_comm) });
+        let id = |id: u32| if id == 0 { String::new() } else { id.to_string() };
         labels
             .with("comm", if self.context == Context::Task { name(&self.comm) } else { context.into() })
             .with("context", context)
-            .with("pid", if self.pid == 0 { String::new() } else { self.pid.to_string() })
+            .with("pid", id(self.pid))
+            .with("tid", id(self.tid))
     }
 }

@@ -68,6 +68,8 @@ struct Options {
     shares: Shares,
     /// Whether a target filter is set.
     is_filtered: bool,
+    /// The threads whose stacks get the labels `pid` and `tid`.
+    marked: Arc<BTreeSet<u32>>,
 }
 
 /// The way to the first thread.
@@ -110,8 +112,12 @@ pub struct Parts {
 
 impl State {
     fn new(settings: &Arc<Settings>) -> Arc<Self> {
-        let options =
-            Options { settings: settings.clone(), shares: settings.plan.shares(0), is_filtered: false };
+        let options = Options {
+            settings: settings.clone(),
+            shares: settings.plan.shares(0),
+            is_filtered: false,
+            marked: Arc::default(),
+        };
         Arc::new(Self {
             sources: Sources::default(),
             counts: Counts::default(),
@@ -190,6 +196,11 @@ impl Stacks {
     /// Sets the memory of the caches and the queue.
     pub fn set_shares(&self, shares: Shares) {
         self.state.options.lock().shares = shares;
+    }
+
+    /// Gives the stacks of these threads, and of no others, the labels `pid` and `tid`.
+    pub fn mark_threads(&self, threads: BTreeSet<u32>) {
+        self.state.options.lock().marked = Arc::new(threads);
     }
 
     /// Routes the stacks of a BPF program into the profile of `kind`.

@@ -3,10 +3,7 @@
 use std::fmt::{self, Display, Formatter, Write};
 
 use super::classic_buckets;
-use crate::{
-    export::time::unix,
-    model::{Family, Histogram, Labels, MetricKind, Metrics, Value},
-};
+use crate::model::{Family, Histogram, Labels, MetricKind, Metrics, Value, time::unix};
 
 pub(super) fn encode(metrics: &Metrics) -> Vec<u8> {
     let mut text = String::new();

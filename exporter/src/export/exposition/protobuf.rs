@@ -3,10 +3,7 @@
 use prost::Message;
 
 use super::{classic_buckets, exemplars};
-use crate::{
-    export::time::unix,
-    model::{self, Labels, MetricKind, Metrics, Value},
-};
+use crate::model::{self, Labels, MetricKind, Metrics, Value, time::unix};
 
 pub(super) fn encode(metrics: &Metrics) -> Vec<u8> {
     let mut bytes = Vec::new();

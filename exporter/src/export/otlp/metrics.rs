@@ -13,10 +13,7 @@ use opentelemetry_proto::tonic::{
 use prost::Message;
 
 use super::attribute;
-use crate::{
-    export::time::unix_nanos,
-    model::{Family, Histogram, Labels, MetricKind, Metrics, Value},
-};
+use crate::model::{Family, Histogram, Labels, MetricKind, Metrics, Value, time::unix_nanos};
 
 /// The histograms of one moment.
 #[derive(Default)]

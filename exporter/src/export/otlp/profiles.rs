@@ -14,9 +14,8 @@ use crate::{
         batch::Part,
         pprof::{MAPPING_LIMIT, ProfileType},
         table::{Strings, Table},
-        time::unix_nanos,
     },
-    model::{Frame, Labels, Line, Measure, Module, ModuleKind, Sample, Stack},
+    model::{Frame, Labels, Line, Measure, Module, ModuleKind, Sample, Stack, time::unix_nanos},
 };
 
 /// An `ExportProfilesServiceRequest`. The service is its resource, with the attributes in `common`.

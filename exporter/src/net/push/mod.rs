@@ -51,6 +51,7 @@ pub struct Sinks {
 }
 
 /// The sinks that a config asks for, with settings that have been checked.
+#[derive(Default)]
 pub struct Change(Vec<(&'static SinkKind, Settings)>);
 
 /// Ends when it is dropped.
@@ -120,7 +121,7 @@ impl Sinks {
     fn start(&self, kind: &SinkKind, target: Target) -> Running {
         match kind.content {
             Content::Profiles(encode) => {
-                let cursor = Arc::new(self.history.cursor());
+                let cursor = Arc::new(self.history.cursor_of(kind.name));
                 let sink = Arc::new(Sink::new(kind.name, target, Some(cursor.clone())));
                 let pusher = ProfilePusher::new(sink.clone(), cursor, encode);
                 Running { sink, task: self.runtime.spawn(pusher.run()) }

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use tokio::time::{self, Instant};
+use tokio::{
+    task,
+    time::{self, Instant},
+};
 
 use super::{
     backoff::{Backoff, jittered},
@@ -45,8 +48,15 @@ impl ProfilePusher {
 
     /// Delivers each window in order, until none is left after the stop.
     pub async fn run(mut self) {
-        while let Some(window) = self.next_window().await {
+        loop {
+            let next = self.next_window().await;
             self.sink.note_evicted(self.cursor.missed());
+            let Some(window) = next else {
+                if self.sink.is_stopping() {
+                    return;
+                }
+                continue;
+            };
             if window.profiles.is_empty() {
                 self.sink.note_idle();
                 self.cursor.advance();
@@ -70,12 +80,16 @@ impl ProfilePusher {
     /// requests of nodes whose windows close at the same moment.
     async fn next_window(&self) -> Option<Arc<Window>> {
         tokio::select! {
-            _ = self.cursor.wait() => {}
+            () = self.cursor.wait() => {}
             () = self.sink.stopped() => {}
         }
         let interval = self.sink.target().settings.interval;
         self.sink.pause(jittered(interval / CATCH_UP_SPEED, 0.0, 2.0), |now| now.interval < interval).await;
-        self.cursor.peek()
+        if !self.cursor.is_on_disk() {
+            return self.cursor.peek();
+        }
+        let cursor = self.cursor.clone();
+        task::spawn_blocking(move || cursor.peek()).await.ok()?
     }
 
     /// Tries each of the window's requests until it is settled.
@@ -117,7 +131,7 @@ impl ProfilePusher {
             if !self.sink.target().settings.backend.is_same_server(backend) {
                 backoff = Backoff::default();
             }
-            if !self.cursor.peek().is_some_and(|oldest| Arc::ptr_eq(&oldest, &parcel.window)) {
+            if !self.cursor.is_at(&parcel.window) {
                 return Ok(Delivery::Evicted);
             }
         }

@@ -19,8 +19,7 @@ use super::{
     wire::{Failure, Retry},
 };
 use crate::{
-    export::time::unix,
-    model::{Labels, Metrics},
+    model::{Labels, Metrics, time::unix},
     record::Cursor,
 };
 

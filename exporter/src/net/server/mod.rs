@@ -5,12 +5,14 @@ mod body;
 mod connections;
 mod frontend;
 mod heft;
+mod incidents;
 mod listener;
 mod page;
 mod profiles;
 mod querier;
 mod query;
 mod queue;
+mod remarks;
 mod reply;
 mod scrapers;
 mod series;
@@ -82,9 +84,15 @@ impl Server {
     fn new(node: Arc<dyn Node>, report: Arc<Report>, config: &Config, before: Option<&Self>) -> Self {
         let (plan, settings) = (Plan::of(config), config.server.clone());
         let queue = |before| Queue::new(plan.unsent_answers, settings.timeout.0, before);
+        let asked = node.clone();
         let permits = |count| Arc::new(Semaphore::new(count));
         Self {
-            view: View { history: node.history().clone(), common: config.labels.iter().collect() },
+            view: View::new(
+                node.history().clone(),
+                config.labels.iter().collect(),
+                0,
+                Arc::new(move |kind| asked.why_off(kind)),
+            ),
             node,
             report,
             scrapers: before.map(|own| own.scrapers.clone()).unwrap_or_default(),
@@ -172,6 +180,19 @@ impl Server {
             .min(self.plan.largest_answer)
     }
 
+    /// Answers a query when its turn has come, with what the view has remarked on the way.
+    async fn query(
+        self: &Arc<Self>,
+        work: impl Fn(&Self, &View) -> Outcome + Send + Sync + 'static,
+    ) -> Outcome {
+        let own = self.clone();
+        let answer = move || {
+            let view = own.view.anew((own.answer_room() / 2).max(LEAST_ANSWER_BYTES));
+            work(&own, &view).map(|reply| view.remarks.lock().add_to(reply))
+        };
+        self.queries.run(answer).await
+    }
+
     fn count_request(&self) -> Result<SemaphorePermit<'_>, Refusal> {
         let most = self.settings.max_requests.0 as usize;
         let in_progress = Semaphore::MAX_PERMITS - self.requests.available_permits();
@@ -185,7 +206,7 @@ impl Server {
         let gzip = accepts_gzip(header_text(&request, header::ACCEPT_ENCODING));
         let own = self.clone();
         if querier::is_call(path) {
-            return self.query(path.to_owned(), request, gzip).await;
+            return self.call(path.to_owned(), request, gzip).await;
         }
         if path == "/-/reload" {
             allow(&request, &[Method::POST, Method::PUT], "POST, PUT")?;
@@ -197,12 +218,21 @@ impl Server {
             return profiles::answer(self, kind, query, gzip).await;
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
-            return self.queries.run(move || Ok(page::data(&own, &name, query())?.compressed(gzip))).await;
+            return self
+                .query(move |own, view| {
+                    Ok(page::data(view, &name, query(), own.answer_room())?.compressed(gzip))
+                })
+                .await;
         }
         if let Some(route) = path.strip_prefix(querier::RENDER).map(str::to_owned) {
-            let work =
-                move || Ok(querier::render(&own.view, &route, query(), own.answer_room())?.compressed(gzip));
-            return self.queries.run(work).await;
+            return self
+                .query(move |own, view| {
+                    Ok(querier::render(view, &route, query(), own.answer_room())?.compressed(gzip))
+                })
+                .await;
+        }
+        if let Some(name) = path.strip_prefix("/incidents/").map(str::to_owned) {
+            return self.query(move |own, view| incidents::bundle(own, view, &name)).await;
         }
         if let Some(file) = page::file(&self.view, path) {
             return Ok(file);
@@ -216,10 +246,18 @@ impl Server {
             "/status" => {
                 self.scrapes.run(move || Ok(Reply::json(&own.report.status()).compressed(gzip))).await
             }
-            "/windows" => self.queries.run(move || windows::answer(&own, query(), gzip)).await,
+            "/windows" => self.query(move |own, view| windows::answer(own, view, query(), gzip)).await,
+            "/explain" => {
+                self.query(move |own, view| Ok(incidents::report(own, view, query())?.compressed(gzip))).await
+            }
+            "/incidents" => {
+                self.query(move |own, view| Ok(incidents::list(own, view, query())?.compressed(gzip))).await
+            }
             _ => {
                 let kinds = self.view.routes().join(",");
-                let routes = format!("/, /metrics, /status, /windows and /debug/pprof/{{{kinds}}}");
+                let routes = format!(
+                    "/, /metrics, /status, /explain, /incidents, /windows and /debug/pprof/{{{kinds}}}"
+                );
                 Err(Refusal::new(StatusCode::NOT_FOUND, format!("no such route; there are {routes}")))
             }
         }
@@ -231,14 +269,14 @@ impl Server {
         Reply::new(format.content_type(), format.encode(&metrics))
     }
 
-    async fn query(self: &Arc<Self>, path: String, request: Request<Incoming>, gzip: bool) -> Outcome {
+    async fn call(self: &Arc<Self>, path: String, request: Request<Incoming>, gzip: bool) -> Outcome {
         allow(&request, &[Method::POST], "POST")?;
         let codec = querier::Codec::of(header_text(&request, header::CONTENT_TYPE))?;
-        let (message, own) =
-            (body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?, self.clone());
-        let work =
-            move || Ok(querier::call(&own.view, &path, codec, &message, own.answer_room())?.compressed(gzip));
-        self.queries.run(work).await
+        let message = body::read(request, self.largest_body() as u64, self.settings.timeout.0).await?;
+        self.query(move |own, view| {
+            Ok(querier::call(view, &path, codec, &message, own.answer_room())?.compressed(gzip))
+        })
+        .await
     }
 
     fn reload(&self) -> Outcome {

@@ -6,7 +6,6 @@ use std::{
 };
 
 use hyper::StatusCode;
-use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -66,18 +65,20 @@ pub async fn answer(
     query: impl Fn() -> Query + Send + Sync + 'static,
     gzip: bool,
 ) -> Outcome {
-    let (own, now) = (server.clone(), SystemTime::now());
+    let now = SystemTime::now();
     // The selector is compiled again when its turn has come, so that no waiting request holds one.
     let wish = move |view: &View| Wish::of(query(), view, now);
     let (seconds, range, pids) = wish(&server.view).map(|wish| (wish.seconds, wish.range, wish.pids))?;
-    match (seconds, range) {
+    // A recording has no next seconds, and gives all that it has.
+    let is_recording = seconds.is_none() && !server.node.is_live_since(now);
+    match (seconds, range.or(server.view.history.reach().filter(|_| is_recording))) {
         (Some(_), Some(_)) => Err(Refusal::bad_request("give either seconds, or a range of the past")),
         (None, Some(range)) => {
-            let work = move || {
-                let Wish { format, selector, .. } = wish(&own.view)?;
-                own.encode(&own.view.profile(kind, range, &selector), format, gzip)
+            let work = move |own: &Server, view: &View| {
+                let Wish { format, selector, .. } = wish(view)?;
+                own.encode(view, &view.profile(kind, range, &selector), format, gzip)
             };
-            server.queries.run(work).await
+            server.query(work).await
         }
         (seconds, None) => {
             let longest = server.settings.max_profile_duration.0;
@@ -96,13 +97,19 @@ pub async fn answer(
             let _watched = watch(server, kind, pids).await?;
             let captured = server.node.capture(kind, duration).await;
             let stopping = |_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "pilotlight is stopping");
-            let profile = Mutex::new(captured.map_err(stopping)?);
-            let work = move || {
-                let (Wish { format, selector, .. }, mut profile) = (wish(&own.view)?, profile.lock());
-                profile.samples.retain(own.view.filter(kind, &selector));
-                own.encode(&profile, format, gzip)
+            let profile = captured.map_err(stopping)?;
+            let work = move |own: &Server, view: &View| {
+                let Wish { format, selector, .. } = wish(view)?;
+                let is_selected = view.filter(kind, &selector);
+                let samples: Vec<_> =
+                    profile.samples.iter().filter(|own| is_selected(&own.labels)).cloned().collect();
+                if samples.is_empty() {
+                    let sets = profile.samples.iter().map(|own| own.labels.clone()).collect();
+                    view.remarks.lock().empty = Some(view.why_none_of(kind, &sets, &selector, true));
+                }
+                own.encode(view, &Profile { samples, ..profile }, format, gzip)
             };
-            server.queries.run(work).await
+            server.query(work).await
         }
     }
 }
@@ -130,19 +137,26 @@ async fn watch(server: &Arc<Server>, kind: ProfileKind, pids: Vec<u32>) -> Resul
 }
 
 impl Server {
-    fn encode(&self, profile: &Profile, format: Format, gzip: bool) -> Outcome {
+    fn encode(&self, view: &View, profile: &Profile, format: Format, gzip: bool) -> Outcome {
+        let why_empty = view.remarks.lock().empty.as_ref().map(|empty| empty.message.clone());
         Ok(match format {
-            Format::Pprof => Reply::new("application/octet-stream", pprof::encode(profile)),
+            Format::Pprof => Reply::new(
+                "application/octet-stream",
+                pprof::encode_with_comment(profile, why_empty.as_deref()),
+            ),
             Format::Folded => Reply::text(TEXT, folded::lines(profile), gzip, self.answer_room())?,
             Format::Svg => {
                 let name = pprof::ProfileType::from(profile.kind).name;
-                let title = format!(
-                    "{name} on {}, {:.0} s",
-                    self.report.node_name(),
-                    profile.duration().as_secs_f64()
-                );
-                let svg = flamegraph::svg(profile, &title, self.answer_room())
-                    .map_err(|error| Refusal::internal(format!("{error:#}")))?;
+                let node = self.report.node_name();
+                let title = format!("{name} on {node}, {:.0} s", profile.duration().as_secs_f64());
+                let svg = flamegraph::svg(
+                    profile,
+                    &title,
+                    &node,
+                    &why_empty.unwrap_or_default(),
+                    self.answer_room(),
+                )
+                .map_err(|error| Refusal::internal(format!("{error:#}")))?;
                 Reply::new("image/svg+xml", svg).compressed(gzip)
             }
         })

@@ -13,7 +13,7 @@ use crate::{config::value::Span, export::selector::Selector, model::text::did_yo
 /// Those of every route.
 const PARAMETERS: [&str; 4] = ["since", "from", "until", "selector"];
 /// The labels that samples have without any config.
-const LABELS: [&str; 23] = [
+const LABELS: [&str; 25] = [
     "service_name",
     "node",
     "namespace",
@@ -23,6 +23,7 @@ const LABELS: [&str; 23] = [
     "comm",
     "context",
     "probe",
+    "duration_le",
     "reason",
     "event",
     "class",
@@ -37,6 +38,7 @@ const LABELS: [&str; 23] = [
     "state",
     "idle",
     "pid",
+    "tid",
 ];
 /// Far enough ahead to mean "no end", near enough to do sums with.
 const LAST_UNIX_SECOND: f64 = 1e11;

@@ -10,6 +10,7 @@ use super::unsent::{Room, Unsent};
 use crate::export::gzip::{self, Gzip};
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const HTML: &str = "text/html; charset=utf-8";
 pub const JSON: &str = "application/json";
 /// Below this, setting up the compressor costs more than it saves.
 const WORTH_COMPRESSING: usize = 4096;
@@ -18,7 +19,7 @@ const WORTH_COMPRESSING: usize = 4096;
 pub struct Reply {
     body: Bytes,
     room: Option<Room>,
-    headers: Vec<(HeaderName, &'static str)>,
+    headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 /// Why a request gets no answer, in words for the client.
@@ -33,7 +34,11 @@ pub type Outcome = Result<Reply, Refusal>;
 
 impl Reply {
     pub fn new(content_type: &'static str, body: impl Into<Bytes>) -> Self {
-        Self { body: body.into(), room: None, headers: vec![(header::CONTENT_TYPE, content_type)] }
+        Self {
+            body: body.into(),
+            room: None,
+            headers: vec![(header::CONTENT_TYPE, HeaderValue::from_static(content_type))],
+        }
     }
 
     pub fn json(value: &serde_json::Value) -> Self {
@@ -79,7 +84,11 @@ impl Reply {
         Self { room: Some(room), ..self }
     }
 
-    pub fn with_header(mut self, name: HeaderName, value: &'static str) -> Self {
+    pub fn with_header(self, name: HeaderName, value: &'static str) -> Self {
+        self.with_header_value(name, HeaderValue::from_static(value))
+    }
+
+    pub fn with_header_value(mut self, name: HeaderName, value: HeaderValue) -> Self {
         self.headers.push((name, value));
         self
     }
@@ -95,9 +104,12 @@ impl Reply {
 
     pub fn into_response(self) -> Response<Unsent> {
         let always = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
-        let headers = self.headers.into_iter().chain(always);
+        let headers = self
+            .headers
+            .into_iter()
+            .chain(always.map(|(name, value)| (name, HeaderValue::from_static(value))));
         let mut response = Response::new(Unsent::new(self.body, self.room));
-        response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.headers_mut().extend(headers);
         response
     }
 }
@@ -134,7 +146,7 @@ impl Refusal {
         } else {
             Reply::new(TEXT, self.message + "\n")
         };
-        reply.headers.extend(self.header);
+        reply.headers.extend(self.header.map(|(name, value)| (name, HeaderValue::from_static(value))));
         let mut response = reply.into_response();
         *response.status_mut() = self.status;
         response

@@ -1,6 +1,6 @@
 //! A profile's total over time.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
@@ -9,11 +9,14 @@ use super::{
     view::{Range, View},
 };
 use crate::{
-    export::{selector::Selector, time::unix_millis},
-    model::{ProfileKind, Sample, Window},
+    export::selector::Selector,
+    model::{Labels, ProfileKind, Window, time::unix_millis},
+    record::Detail,
 };
 
 const MAX_POINTS: usize = 100_000;
+/// Days of stored windows can have more sets of labels than memory ever holds.
+const MAX_GROUPS: usize = 16_384;
 
 /// What to sum.
 pub struct SeriesQuery<'a> {
@@ -34,27 +37,32 @@ pub type Series = (Vec<String>, BTreeMap<i64, f64>);
 
 /// The series, the largest first.
 pub fn select(view: &View, query: &SeriesQuery) -> Result<Vec<Series>, Refusal> {
-    let windows = view.history.windows(query.range.0, query.range.1);
+    let detail = if query.call_site.is_empty() { Detail::Totals } else { Detail::Stacks(query.kind) };
     let is_selected = view.filter(query.kind, query.selector);
-    let sums = |window| sums(view, query, window, &is_selected);
-    let mut totals = FxHashMap::<_, u64>::default();
-    for (group, sum) in windows.iter().flat_map(|window| sums(window)) {
-        *totals.entry(group).or_default() += sum;
+    let mut totals = FxHashMap::<Vec<String>, u64>::default();
+    for window in view.windows(query.range, detail) {
+        sums(view, query, &window, &is_selected)
+            .into_iter()
+            .for_each(|(group, sum)| *totals.entry(group).or_default() += sum);
+        if totals.len() > MAX_GROUPS {
+            return Err(Refusal::too_large());
+        }
     }
     let mut groups: Vec<_> = totals.into_iter().collect();
     groups.sort_unstable_by(|left, right| right.1.cmp(&left.1).then_with(|| left.0.cmp(&right.0)));
     groups.truncate(query.most);
+    if groups.is_empty() {
+        view.note_empty(query.kind, query.range, query.selector);
+        return Ok(Vec::new());
+    }
 
-    let mut series: Vec<Series> = groups
-        .iter()
-        .map(|(group, _)| (group.iter().map(|&value| value.into()).collect(), BTreeMap::new()))
-        .collect();
+    let mut series: Vec<Series> = groups.into_iter().map(|(group, _)| (group, BTreeMap::new())).collect();
     let mut count = 0;
-    for window in &windows {
-        let sums = sums(window);
-        for ((group, _), (_, points)) in groups.iter().zip(&mut series) {
+    for window in view.windows(query.range, detail) {
+        let sums = sums(view, query, &window, &is_selected);
+        for (group, points) in &mut series {
             let sum = sums.get(group).copied().unwrap_or(0) as f64;
-            for (end, share) in shares(window, unix_millis(query.range.0), query.step) {
+            for (end, share) in shares(&window, unix_millis(query.range.0), query.step) {
                 *points.entry(end).or_insert_with(|| {
                     count += 1;
                     0.0
@@ -69,19 +77,21 @@ pub fn select(view: &View, query: &SeriesQuery) -> Result<Vec<Series>, Refusal> 
     Ok(series)
 }
 
-fn sums<'a>(
-    view: &'a View,
+fn sums(
+    view: &View,
     query: &SeriesQuery,
-    window: &'a Window,
-    is_selected: &impl Fn(&Sample) -> bool,
-) -> FxHashMap<Vec<&'a str>, u64> {
-    let mut sums = FxHashMap::default();
+    window: &Window,
+    is_selected: &impl Fn(&Arc<Labels>) -> bool,
+) -> FxHashMap<Vec<String>, u64> {
+    let mut sums = FxHashMap::<Vec<&str>, u64>::default();
     let samples = window.profile(query.kind).into_iter().flat_map(|profile| &profile.samples);
-    for sample in samples.filter(|sample| is_selected(sample) && sample.stack.begins_with(query.call_site)) {
+    for sample in
+        samples.filter(|sample| is_selected(&sample.labels) && sample.stack.begins_with(query.call_site))
+    {
         let group = query.group_by.iter().map(|name| view.label(query.kind, &sample.labels, name));
         *sums.entry(group.collect()).or_default() += sample.value;
     }
-    sums
+    sums.into_iter().map(|(group, sum)| (group.into_iter().map(str::to_owned).collect(), sum)).collect()
 }
 
 /// The ends of the steps that a window overlaps, and its share in each. Giving it all to one step

@@ -98,7 +98,7 @@ async fn a_reload_with_one_bad_key_changes_nothing() {
 async fn a_reload_that_ends_after_the_stop_starts_nothing() {
     let node = TestNode::start(ANY_PORT);
     let change = node.prepare("listen: 127.0.0.2:0").unwrap();
-    node.net.stop().await;
+    node.net.stop(|| {}).await;
     node.net.commit(change, node.clone());
     assert!(node.net.state.lock().running.is_none());
 }

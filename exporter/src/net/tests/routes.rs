@@ -15,7 +15,7 @@ impl TestNode {
         let mut part = WindowPart::default();
         increases.into_iter().for_each(|(metric, labels, amount)| part.add_increase(metric, labels, amount));
         let (latencies, increases) = part.into_sums();
-        self.history.push(Window { start, end, profiles: Vec::new(), latencies, increases });
+        self.history.push(Window { latencies, increases, ..Window::empty(start, end) });
     }
 
     async fn json(&self, path: &str) -> Value {

@@ -1,7 +1,7 @@
 use std::time::UNIX_EPOCH;
 
 use super::*;
-use crate::model::{Increase, Latency, Measure, Sample, Stack};
+use crate::model::{Increase, Latency, Measure, Profile, Sample, Stack};
 
 const KIND: ProfileKind = ProfileKind { route: "", type_id: "", counted: "", measure: Measure::SampledTime };
 
@@ -18,6 +18,7 @@ fn window(start: u64) -> Window {
     let (start, end) = (at(start), at(start + 10));
     let profile = Profile { kind: KIND, start, end, period: 7, samples: (0..50).map(sample).collect() };
     Window {
+        observations: Vec::new(),
         start,
         end,
         profiles: vec![profile],
@@ -31,7 +32,12 @@ fn fill(history: &History, windows: std::ops::Range<u64>) {
 }
 
 fn samples(history: &History, from: u64, until: u64) -> u64 {
-    history.profile(KIND, at(from), at(until), |_| true).samples.iter().map(|sample| sample.count).sum()
+    history
+        .profile(KIND, (at(from), at(until)), usize::MAX, |_| true)
+        .samples
+        .iter()
+        .map(|sample| sample.count)
+        .sum()
 }
 
 #[test]

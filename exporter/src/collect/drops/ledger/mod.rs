@@ -163,6 +163,11 @@ impl Ledger {
         }
     }
 
+    /// Whether a reading may find that a site's drops are losses.
+    pub fn may_be_loss(&self, site: &Site) -> bool {
+        self.cause(site).class == Class::Loss || (conntrack::is_suspect(site) && site.is_untracked)
+    }
+
     fn cause(&self, site: &Site) -> Cause {
         Cause::new(&site.reason, &site.function, site.direction, &self.classes)
     }

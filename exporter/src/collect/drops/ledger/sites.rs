@@ -24,14 +24,16 @@ pub struct Growth {
     pub estimate: u64,
     /// What has been seen since the site was added.
     pub ever: Amount,
+    /// The readings since it was last seen to drop; 0 if that is now.
+    pub quiet: u64,
 }
 
 /// Follows one program after another.
 pub struct Sites {
     /// When the program of the last reading was loaded.
     program: Option<u64>,
-    /// What has been passed on, by site: as seen, and as estimated.
-    counted: HashMap<u64, (Amount, u64)>,
+    /// What has been passed on, by site: as seen, and as estimated; and its `quiet`.
+    counted: HashMap<u64, (Amount, u64, u64)>,
     /// Its `estimated` then.
     estimated: u64,
     /// `table_full` and `nested` of that program, and of those before it. `None` until one has run.
@@ -81,15 +83,17 @@ impl Sites {
 
         let mut all = Vec::new();
         for count in &traced.sites {
-            let (last, counted) = before.get(&count.id).copied().unwrap_or_default();
+            let (last, counted, quiet) =
+                before.get(&count.id).copied().unwrap_or((Amount::default(), 0, u64::MAX));
             // An estimate may fall, which a counter must not.
             let estimate = (count.estimate.round() as u64).saturating_sub(counted);
-            self.counted.insert(count.id, (count.seen, counted + estimate));
             let seen = Amount {
                 packets: count.seen.packets.saturating_sub(last.packets),
                 buffers: count.seen.buffers.saturating_sub(last.buffers),
             };
-            all.push(Growth { site: count.site.clone(), seen, estimate, ever: count.seen });
+            let quiet = if seen.buffers > 0 { 0 } else { quiet.saturating_add(1) };
+            self.counted.insert(count.id, (count.seen, counted + estimate, quiet));
+            all.push(Growth { site: count.site.clone(), seen, estimate, ever: count.seen, quiet });
         }
         all
     }

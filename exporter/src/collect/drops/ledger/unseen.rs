@@ -90,10 +90,15 @@ impl Unseen<'_> {
     }
 }
 
-/// Shares `buffers` among sites as they were seen to drop since the last reading, or failing that, before.
+/// Shares `buffers` among sites as they were seen to drop since the last reading, or failing that, among those that
+/// were seen last. A site whose flood ended before another's began gets none of that.
 pub fn spread(buffers: u64, growths: &[&Growth], site: impl Fn(&Arc<Site>) -> Arc<Site>) -> Vec<Entry> {
-    let has_news = growths.iter().any(|growth| growth.seen.buffers > 0);
-    let basis = |growth: &Growth| if has_news { growth.seen } else { growth.ever };
+    let latest = growths.iter().map(|growth| growth.quiet).min();
+    let basis = |growth: &Growth| match growth.quiet {
+        0 => growth.seen,
+        quiet if Some(quiet) == latest => growth.ever,
+        _ => Amount::default(),
+    };
     let shares = apportion(buffers, growths.iter().map(|growth| basis(growth).buffers));
     let entry = |(growth, buffers): (&&Growth, u64)| {
         let packets = (buffers as f64 * basis(growth).packets_in_a_buffer()).round() as u64;

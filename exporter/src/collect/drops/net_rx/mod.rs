@@ -90,6 +90,11 @@ impl NetRx {
         }
     }
 
+    /// Each CPU's busy time so far; empty if that is not timed.
+    pub fn busy_seconds(&self) -> &[f64] {
+        if self.is_running() { &self.total.busy_seconds } else { &[] }
+    }
+
     /// Adds each CPU's busy time since the last call.
     pub fn close_window(&mut self, part: &mut WindowPart) {
         self.in_windows.resize(self.total.busy_seconds.len(), 0.0);

@@ -5,14 +5,15 @@ use std::{
     fs::File,
     os::fd::AsRawFd,
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context as _, Result, anyhow};
 use netlink_packet_core::Parseable;
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
-use nix::time::{ClockId, clock_gettime};
-use pilotlight_bpf::drops::{OwnerSearch, SocketRecord};
+use pilotlight_bpf::{
+    drops::{OwnerSearch, SocketRecord},
+    readers::THREADS_OF_A_SOCKET,
+};
 
 use super::{
     conntrack,
@@ -21,7 +22,7 @@ use super::{
     namespace::Namespace,
     netlink::Netlink,
     nics::Nics,
-    pace::Pace,
+    pace::{Pace, thread_cpu_time},
     qdiscs,
 };
 use crate::{
@@ -89,7 +90,7 @@ impl Kernel {
         })
     }
 
-    fn counts(&self, record: SocketRecord) -> Option<SocketCounts> {
+    fn counts(&self, (record, holders): (SocketRecord, Vec<u32>)) -> Option<SocketCounts> {
         Some(SocketCounts {
             protocol: Protocol::numbered(record.protocol.into())?,
             inode: record.inode,
@@ -98,6 +99,8 @@ impl Kernel {
             is_listening: record.is_listening != 0,
             chose_its_port: record.chose_its_port != 0,
             drops: record.drops,
+            file: record.file,
+            holders,
             owner: Owner {
                 comm: printable(&record.comm),
                 workload: self.context.workloads.of_cgroup(record.cgroup),
@@ -142,7 +145,7 @@ impl Queries for Kernel {
         let Some(owners) = self.owners.as_ref().ok().filter(|_| self.pace.allows(now)) else {
             return Ok(None);
         };
-        let (began, mut found) = (thread_cpu_time()?, HashMap::<u64, SocketRecord>::new());
+        let (began, mut found) = (thread_cpu_time(), HashMap::<u64, (SocketRecord, Vec<u32>)>::new());
         let mut connected = BTreeSet::new();
         let mut is_first_on_wanted_port = |record: &SocketRecord| {
             ports.contains(&record.port) && connected.insert((record.netns_inode, record.port))
@@ -153,20 +156,24 @@ impl Queries for Kernel {
             let is_connection = i32::from(record.protocol) == libc::IPPROTO_TCP && record.is_listening == 0;
             let has_room = found.len() < MAX_SOCKETS;
             match found.get_mut(&record.inode) {
-                Some(known) => {
+                Some((known, holders)) => {
                     let is_target = known.is_target | record.is_target;
                     if claim(&record, now) > claim(known, now) {
                         *known = record;
+                        holders.insert(0, record.process);
+                    } else if !holders.contains(&record.process) {
+                        holders.push(record.process);
                     }
+                    holders.truncate(THREADS_OF_A_SOCKET);
                     known.is_target = is_target;
                 }
                 None if has_room && (!is_connection || is_first_on_wanted_port(&record)) => {
-                    found.insert(record.inode, record);
+                    found.insert(record.inode, (record, vec![record.process]));
                 }
                 None => {}
             }
         })?;
-        self.pace.charge(now, thread_cpu_time()? - began);
+        self.pace.charge(now, thread_cpu_time() - began);
         Ok(Some(found.into_values().filter_map(|record| self.counts(record)).collect()))
     }
 }
@@ -176,8 +183,4 @@ impl Queries for Kernel {
 fn claim(holder: &SocketRecord, now: u64) -> i64 {
     let start = holder.process_start as i64;
     if holder.process_start + PASSING <= now { start } else { -start }
-}
-
-fn thread_cpu_time() -> Result<Duration> {
-    Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)?.into())
 }

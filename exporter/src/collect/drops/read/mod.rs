@@ -8,7 +8,7 @@ pub mod namespace;
 pub mod namespaces;
 pub mod netlink;
 pub mod nics;
-mod pace;
+pub mod pace;
 mod qdiscs;
 mod schedule;
 pub mod sites;

@@ -115,6 +115,11 @@ impl Namespace {
         Victim { inode: self.inode, location, workload: self.workload.clone() }
     }
 
+    /// Whether a process lives in it.
+    pub fn is_inhabited(&self) -> bool {
+        self.files.is_some()
+    }
+
     /// False once its process has ended or moved on, or its name has been removed.
     pub fn is_reachable(&self) -> bool {
         fs::metadata(&self.handle).is_ok_and(|metadata| metadata.ino() == self.inode)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use nix::time::ClockId;
+
 use crate::model::SECOND;
 
 /// It may take one part in this many.
@@ -22,6 +24,11 @@ impl Pace {
         // One that was held up for seconds must not stop the readings for many minutes.
         self.0 = (self.0.max(now) + taken.as_nanos() as u64 * PARTS).min(now + 2 * CREDIT);
     }
+}
+
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
 #[cfg(test)]

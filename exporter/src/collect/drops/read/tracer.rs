@@ -19,7 +19,7 @@ use crate::{
         budget::{Budgeted, Hook, Tally, Trap},
         drops::{
             classify::{Cause, Classes, Direction, NETFILTER},
-            reading::{Amount, SiteCount, TracedCounts},
+            reading::{Amount, Site, SiteCount, TracedCounts},
             renames,
         },
         stacks::Source,
@@ -29,6 +29,8 @@ use crate::{
 
 /// A site that has dropped nothing for this long gives up its slot in the kernel's table.
 const IDLE: u64 = 60 * SECOND;
+/// One that drops again after this long has begun anew.
+const PAUSE: u64 = 4 * SECOND;
 /// The size of that table, and its size if drops are split further.
 const SITES: [u32; 2] = [2048, 16384];
 
@@ -60,8 +62,8 @@ pub struct Tracer {
     pub reasons: Arc<BTreeSet<String>>,
     sites: HashMap<SiteKey, Followed>,
     last_id: u64,
-    /// How many sites the kernel had added when they were last read.
-    sites_added: u64,
+    /// The program's calls at the last tick.
+    calls: u64,
 }
 
 struct Counting {
@@ -75,6 +77,8 @@ struct Followed {
     count: Option<SiteCount>,
     /// The packets that were seen, and that were estimated.
     totals: (u64, f64),
+    /// When it was first seen to grow after a pause, and when last.
+    first_drop: u64,
     last_drop: u64,
 }
 
@@ -148,7 +152,7 @@ impl LoadedTracer {
             loaded: context.host.clock.now(),
             sites: HashMap::new(),
             last_id: 0,
-            sites_added: 0,
+            calls: 0,
         })
     }
 }
@@ -158,16 +162,16 @@ impl Tracer {
         self.hook.with(|hook, _| hook.program.set_stacks_per_second(stacks));
     }
 
-    /// Names new sites, while their namespaces are likely to exist. Says whether one of them is at a socket,
-    /// whose owner is to be found before it is closed.
-    pub fn tick(&mut self, now: u64, failures: &mut Failures) -> bool {
-        let last_id = self.last_id;
-        if self.hook.with(|hook, _| hook.program.sites_added()) != self.sites_added {
-            self.follow(now, None, failures);
+    /// Names new sites, while their namespaces are likely to exist. Returns the sites that have begun to drop
+    /// packets since the last call or reading: new ones, and those that had paused.
+    pub fn tick(&mut self, now: u64, failures: &mut Failures) -> Vec<Arc<Site>> {
+        let calls = self.hook.with(|hook, _| hook.program.calls_by_cpu()).iter().sum();
+        if std::mem::replace(&mut self.calls, calls) == calls {
+            return Vec::new();
         }
-        let mut new =
-            self.sites.values().flat_map(|followed| &followed.count).filter(|count| count.id > last_id);
-        new.any(|count| count.site.port != 0)
+        self.follow(now, None, failures);
+        let begun = self.sites.values().filter(|followed| followed.first_drop == now);
+        begun.filter_map(|followed| Some(followed.count.as_ref()?.site.clone())).collect()
     }
 
     /// The counts so far. A site is in at least one reading after its last drop.
@@ -178,6 +182,20 @@ impl Tracer {
         let (loaded, reasons, coverage) = (self.loaded, self.reasons.clone(), self.hook.coverage());
         let estimated = self.hook.estimated().as_nanos() as u64;
         TracedCounts { loaded, reasons, coverage, estimated, sites, table_full, nested }
+    }
+
+    /// Whether a site, and those like it, dropped nothing just before `time`.
+    pub fn has_begun_after(&self, site: &Site, time: u64) -> bool {
+        let is_like =
+            |own: &Site| (&own.function, own.inode(), own.port) == (&site.function, site.inode(), site.port);
+        let mut alike =
+            self.sites.values().filter(|own| own.count.as_ref().is_some_and(|count| is_like(&count.site)));
+        alike.all(|own| own.first_drop > time || own.last_drop + PAUSE < time)
+    }
+
+    /// Whether it is attached all the time now.
+    pub fn sees_all(&self) -> bool {
+        self.hook.coverage() >= 1.0
     }
 
     pub fn was_limited(&self) -> bool {
@@ -194,7 +212,6 @@ impl Tracer {
         let (mut grown, mut removed) = (Vec::<(SiteTotals, f64)>::new(), Vec::new());
         self.hook.with(|hook, scale| {
             failures.check(Failure::Sites, hook.program.recycle());
-            self.sites_added = hook.program.sites_added();
             let sites = hook.program.rename_sites().and_then(|()| hook.program.sites());
             for site in failures.check(Failure::Sites, sites).unwrap_or_default() {
                 let estimate =
@@ -216,14 +233,19 @@ impl Tracer {
         });
         // Naming may scan /proc or load BTF, which the budget must not have to wait for.
         for (totals, estimate) in grown {
-            let known = self.sites.remove(&totals.key).and_then(|known| known.count);
+            let known = self.sites.remove(&totals.key);
+            let unpaused = known.as_ref().filter(|known| now - known.last_drop <= PAUSE);
+            let (first_drop, known) =
+                (unpaused.map_or(now, |known| known.first_drop), known.and_then(|known| known.count));
             self.last_id += u64::from(known.is_none());
             let id = known.as_ref().map_or(self.last_id, |known| known.id);
             let site = self.resolver.site(&totals, known.as_ref().map(|known| &*known.site), now);
             let seen = Amount { packets: totals.packets, buffers: totals.buffers };
             let count = site.map(|site| SiteCount { id, site: Arc::new(site), seen, estimate });
-            self.sites
-                .insert(totals.key, Followed { count, totals: (seen.packets, estimate), last_drop: now });
+            self.sites.insert(
+                totals.key,
+                Followed { count, totals: (seen.packets, estimate), first_drop, last_drop: now },
+            );
         }
         let mut sites: Vec<_> =
             self.sites.values().filter_map(|followed| followed.count.clone()).chain(removed).collect();

@@ -40,6 +40,8 @@ impl Node {
             chose_its_port: port < 32768,
             drops,
             owner: Owner { comm: comm.into(), ..Owner::default() },
+            file: 0,
+            holders: Vec::new(),
         };
         let sockets = self.reader.kernel.sockets.get_or_insert_default();
         sockets.retain(|own| own.inode != socket.inode);
@@ -197,6 +199,18 @@ fn the_backlog_is_as_softnet_stat_has_it_in_every_window_and_the_nic_is_not_blam
     }
     assert_eq!(node.drops(), ["CPU_BACKLOG 990"]);
     assert_eq!(node.ledger.status()["coverage"], 0.1);
+}
+
+#[test]
+fn the_backlog_of_a_flood_that_is_seldom_seen_does_not_go_to_the_pod_of_an_earlier_one() {
+    let (mut node, earlier) = Node::flooded();
+    let later = node.start_pod(200, "a", "later");
+    for (round, seen) in [Some(&earlier), Some(&later), None, None].into_iter().enumerate() {
+        seen.into_iter().for_each(|pod| node.glimpse(node.site("CPU_BACKLOG", Some(pod)), 100));
+        node.set_softnet(&[(0, 1000 * (round as u32 + 1), 0)]);
+        node.read();
+    }
+    assert_eq!(["dns", "later"].map(|pod| node.sum(DROPS, &[("pod", pod)])), [1000.0, 3000.0]);
 }
 
 #[test]

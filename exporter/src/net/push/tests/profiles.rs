@@ -32,7 +32,7 @@ impl Rig {
     fn close_with(&self, number: u64, samples: Vec<Sample>) {
         let [start, end] = [number, number + 1].map(|n| SystemTime::UNIX_EPOCH + Duration::from_secs(n * 10));
         let profiles = vec![Profile { kind: KIND, start, end, period: 1, samples }];
-        self.history.push(Window { start, end, profiles, latencies: Vec::new(), increases: Vec::new() });
+        self.history.push(Window { profiles, ..Window::empty(start, end) });
     }
 
     async fn run_windows(&self, numbers: std::ops::Range<u64>) {

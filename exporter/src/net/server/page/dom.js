@@ -32,25 +32,100 @@ export const empty = (why) => html("p", { class: "empty" }, why);
 
 /** Shows a notice, or hides it if there is no text. @param {string} id @param {string} text */
 export function notify(id, text) {
-  byId(id).textContent = text;
+  show(byId(id), [text]);
   byId(id).hidden = !text;
 }
 
-export function hideTip() {
-  byId("tip").hidden = true;
-}
+/** @type {WeakMap<Element, () => string[]>} */
+const tips = new WeakMap();
+/** @type {{x: number, y: number} | null} */
+let pointer = null;
 
 /** Shows lines of text beside the pointer while it is over the element.
- * @param {HTMLElement | SVGElement} element @param {() => string[]} lines */
+ * @template {Element} T @param {T} element @param {() => string[]} lines */
 export function withTip(element, lines) {
-  element.onpointerleave = hideTip;
-  element.onpointermove = ({ clientX, clientY }) => {
-    const tip = byId("tip");
-    tip.replaceChildren(...lines().map((line) => html("div", {}, line)));
-    tip.hidden = false;
-    tip.style.left = "0";
-    tip.style.left = `${Math.max(0, Math.min(clientX + 14, innerWidth - tip.offsetWidth - 24))}px`;
-    tip.style.top = `${Math.min(clientY + 16, innerHeight - tip.offsetHeight - 8)}px`;
-  };
+  tips.set(element, lines);
   return element;
+}
+
+/** Shows the tip of what lies under the pointer now. */
+export function drawTip() {
+  const [tip, under] = [byId("tip"), pointer && document.elementFromPoint(pointer.x, pointer.y)];
+  const lines = under && tips.get(under);
+  tip.hidden = !lines;
+  if (!pointer || !lines) return;
+  tip.replaceChildren(...lines().map((line) => html("div", {}, line)));
+  tip.style.left = "0";
+  tip.style.left = `${Math.max(0, Math.min(pointer.x + 14, innerWidth - tip.offsetWidth - 24))}px`;
+  tip.style.top = `${Math.min(pointer.y + 16, innerHeight - tip.offsetHeight - 8)}px`;
+}
+
+/** @param {{x: number, y: number} | null} place */
+function movePointer(place) {
+  pointer = place;
+  drawTip();
+}
+
+addEventListener("pointermove", ({ clientX, clientY }) => movePointer({ x: clientX, y: clientY }));
+addEventListener("scroll", drawTip, true);
+document.documentElement.addEventListener("pointerleave", () => movePointer(null));
+
+/** @param {Node} old @param {Node} fresh */
+function update(old, fresh) {
+  if (!(old instanceof HTMLElement || old instanceof SVGElement) || !(fresh instanceof HTMLElement || fresh instanceof SVGElement)) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  // Whether something is unfolded is the reader's choice. The page's policy forbids style as an attribute.
+  const isOurs = (/** @type {string} */ name) => name !== "open" && name !== "style";
+  for (const name of old.getAttributeNames()) if (isOurs(name) && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (isOurs(name) && old.getAttribute(name) !== value) old.setAttribute(name, value);
+  if (old.style.cssText !== fresh.style.cssText) old.style.cssText = fresh.style.cssText;
+  old.onclick = fresh.onclick;
+  const tip = tips.get(fresh);
+  if (tip) tips.set(old, tip);
+  else tips.delete(old);
+  show(old, [...fresh.childNodes]);
+}
+
+/** Each node with what identifies it: its `data-key`, or its place among those of its kind. @param {Node[]} nodes */
+function keyed(nodes) {
+  /** @type {Map<string, number>} */
+  const seen = new Map();
+  return new Map(nodes.map((node) => {
+    const name = `${node.nodeName} ${node instanceof Element ? node.getAttribute("data-key") : ""}`;
+    seen.set(name, (seen.get(name) ?? 0) + 1);
+    return [`${name} ${seen.get(name)}`, node];
+  }));
+}
+
+/** Gives an element these children. Those that it has already are changed in place, so that a refresh takes
+ * nothing from under the pointer, the focus or a selection.
+ * @param {Element} area @param {(Node | string)[]} children */
+export function show(area, children) {
+  const [before, focused] = [keyed([...area.childNodes]), document.activeElement];
+  const after = keyed(children.map((child) => (typeof child === "string" ? new Text(child) : child)));
+  for (const [key, old] of before) if (!after.has(key)) area.removeChild(old);
+  let next = area.firstChild;
+  for (const [key, fresh] of after) {
+    const own = before.get(key) ?? fresh;
+    if (own !== fresh) update(own, fresh);
+    if (own === next) next = next.nextSibling;
+    else area.insertBefore(own, next);
+  }
+  if (focused instanceof HTMLElement && focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
+}
+
+/**
+ * A table whose cells stack, each under its heading, on a narrow screen.
+ * @param {(Node | string)[]} words the headings of the columns of text
+ * @param {(Node | string)[]} numbers those of the columns of numbers, which follow
+ * @param {[key: string, cells: (Node | string)[]][]} rows
+ */
+export function table(words, numbers, rows) {
+  const headings = [...words, ...numbers];
+  const names = headings.map((heading) => (typeof heading === "string" ? heading : (heading.textContent ?? "")));
+  /** @type {(tag: string, cells: (Node | string)[]) => HTMLElement[]} */
+  const line = (tag, cells) => cells.map((cell, index) => html(tag, { class: index < words.length ? "" : "number", "data-name": names[index] }, cell));
+  return html("table", {}, html("tr", {}, ...line("th", headings)), ...rows.map(([key, cells]) => html("tr", { "data-key": key }, ...line("td", cells))));
 }

@@ -1,6 +1,6 @@
 // The flame graph, of one range or of two compared.
 
-import { byId, empty, hideTip, html, withTip } from "./dom.js";
+import { byId, empty, html, show, withTip } from "./dom.js";
 import { percent } from "./format.js";
 import { TYPES } from "./kinds.js";
 import { go } from "./view.js";
@@ -14,7 +14,7 @@ import { go } from "./view.js";
  * @property {boolean} isKernel
  * @property {string[]} path the keys from the root's child down to this box
  * @property {[number, number]} totals in the chosen range and in the baseline
- * @property {number} own
+ * @property {[number, number]} own
  * @property {Map<string, Box>} children
  */
 
@@ -26,7 +26,7 @@ const NARROWEST_NAMED_PIXELS = 28;
  * @param {Flame} chosen @param {Flame | null} baseline */
 function merge(chosen, baseline) {
   /** @type {(name: string, isKernel: boolean, path: string[]) => Box} */
-  const box = (name, isKernel, path) => ({ name, isKernel, path, totals: [0, 0], own: 0, children: new Map() });
+  const box = (name, isKernel, path) => ({ name, isKernel, path, totals: [0, 0], own: [0, 0], children: new Map() });
   const line = [box("total", false, [])];
   [chosen, baseline].forEach((flame, side) => {
     for (const [depth, name, isKernel, total, own] of flame?.nodes ?? []) {
@@ -35,8 +35,9 @@ function merge(chosen, baseline) {
         line[depth] = parent.children.get(key) ?? box(name, isKernel, [...parent.path, key]);
         parent.children.set(key, line[depth]);
       }
-      line[depth].totals[side] += baseline && flame ? total / flame.seconds : total;
-      line[depth].own += own;
+      const scale = baseline && flame ? flame.seconds : 1;
+      line[depth].totals[side] += total / scale;
+      line[depth].own[side] += own / scale;
     }
   });
   return line[0];
@@ -44,6 +45,13 @@ function merge(chosen, baseline) {
 
 /** @param {Box} box */
 const weight = (box) => box.totals[0] + box.totals[1];
+
+/** @param {string} text */
+function hash(text) {
+  let sum = 0;
+  for (let index = 0; index < text.length; index++) sum = (Math.imul(sum, 31) + text.charCodeAt(index)) >>> 0;
+  return sum;
+}
 
 /** @param {boolean} isKernel @param {number} shade from 0 to 1 */
 const hue = (isKernel, shade) => `hsl(${isKernel ? 198 + 22 * shade : 14 + 28 * shade} var(--box-saturation) var(--box-light))`;
@@ -54,23 +62,29 @@ function colour({ name, isKernel, path, totals: [now, before] }, comparing) {
     const change = Math.round((100 * Math.abs(now - before)) / Math.max(now, before));
     return `color-mix(in srgb, var(${now > before ? "--more" : "--less"}) ${change}%, var(--neutral))`;
   }
-  const hash = [...name].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 997, 0);
-  return path.length <= 1 ? "var(--neutral)" : hue(isKernel, hash / 997);
+  return path.length <= 1 ? "var(--neutral)" : hue(isKernel, (hash(name) % 997) / 997);
 }
 
 /** @param {Box} box @param {Box} root @param {View} view */
 function describe({ name, isKernel, totals: [now, before], own }, root, view) {
   const { amount, rate } = TYPES[view.type];
   const title = isKernel ? `${name} (kernel)` : name;
-  if (!view.baseline) return [title, `${amount(now)}, ${percent(now / root.totals[0])} of all`, `${amount(own)} in itself`];
+  if (!view.baseline) return [title, `${amount(now)}, ${percent(now / root.totals[0])} of all`, `${amount(own[0])} in itself`];
   const change = before ? `${now >= before ? "+" : ""}${percent(now / before - 1)}` : "new";
   return [title, `${rate(now)} (${change})`, `${rate(before)} in the baseline`];
 }
 
-/** The weight of the stacks that have a matching box.
- * @param {Box} box @param {(box: Box) => boolean} matches @returns {number} */
-function matched(box, matches) {
-  return matches(box) ? weight(box) : [...box.children.values()].reduce((sum, child) => sum + matched(child, matches), 0);
+/** The weight, on one side, of the stacks that have a matching box.
+ * @param {Box} box @param {(box: Box) => boolean} matches @param {number} side @returns {number} */
+function matched(box, matches, side) {
+  return matches(box) ? box.totals[side] : [...box.children.values()].reduce((sum, child) => sum + matched(child, matches, side), 0);
+}
+
+/** The share of what is shown that matches, in each range by itself.
+ * @param {Box} focus @param {(box: Box) => boolean} matches @param {boolean} comparing */
+function describeMatches(focus, matches, comparing) {
+  const [now, before] = focus.totals.map((total, side) => percent(total ? matched(focus, matches, side) / total : 0));
+  return `${now} ${focus.path.length ? `of ${focus.name} ` : ""}matches${comparing ? `, and ${before} in the baseline` : ""}`;
 }
 
 /** @param {boolean} comparing */
@@ -78,36 +92,41 @@ function drawLegend(comparing) {
   const entries = comparing
     ? [["var(--more)", "more than the baseline"], ["var(--less)", "less"]]
     : [[hue(false, 0.5), "user"], [hue(true, 0.5), "kernel"]];
-  byId("legend").replaceChildren(...entries.map(([background, meaning]) => {
+  show(byId("legend"), entries.map(([background, meaning]) => {
     const swatch = html("i");
     swatch.style.background = background;
     return html("span", {}, swatch, meaning);
   }));
 }
 
-/** @param {Flame} chosen @param {Flame | null} baseline @param {View} view @param {string} whyEmpty */
+/** @param {string} why */
+export function drawNoFlame(why) {
+  byId("flame").style.height = "";
+  show(byId("flame"), [empty(why)]);
+  for (const id of ["matched", "legend"]) show(byId(id), []);
+}
+
+/** Returns the box that is zoomed into, or null if there are no stacks.
+ * @param {Flame} chosen @param {Flame | null} baseline @param {View} view @param {string} whyEmpty */
 export function drawFlame(chosen, baseline, view, whyEmpty) {
   const [area, root, search] = [byId("flame"), merge(chosen, baseline), view.search.toLowerCase()];
   const matches = (/** @type {Box} */ box) => search !== "" && box !== root && box.name.toLowerCase().includes(search);
-  hideTip();
-  drawLegend(baseline !== null);
-  byId("matched").textContent = search && weight(root) ? `${percent(matched(root, matches) / weight(root))} matches` : "";
   if (!weight(root)) {
-    area.style.height = "";
-    area.replaceChildren(empty(whyEmpty));
-    return;
+    drawNoFlame(whyEmpty);
+    return null;
   }
+  drawLegend(baseline !== null);
 
-  const [boxes, pixels] = [document.createDocumentFragment(), area.clientWidth];
+  const [boxes, pixels] = [/** @type {HTMLElement[]} */ ([]), area.clientWidth];
   let rows = 0;
   /** @type {(box: Box, left: number, width: number) => HTMLElement} */
   const place = (box, left, width) => {
     const label = width * pixels < NARROWEST_NAMED_PIXELS ? "" : box.name;
-    const element = html("button", { class: "box", type: "button", "aria-label": box.name }, label);
+    const element = html("button", { class: "box", type: "button", "aria-label": box.name, "data-key": hash(box.path.join(";")) }, label);
     const background = matches(box) ? "var(--match)" : colour(box, baseline !== null);
     Object.assign(element.style, { left: `${left * 100}%`, width: `${width * 100}%`, top: `${box.path.length * ROW_PIXELS}px`, background });
     element.onclick = () => go({ zoom: box.path });
-    boxes.append(withTip(element, () => describe(box, root, view)));
+    boxes.push(withTip(element, () => describe(box, root, view)));
     rows = Math.max(rows, box.path.length + 1);
     return element;
   };
@@ -129,5 +148,7 @@ export function drawFlame(chosen, baseline, view, whyEmpty) {
   };
   descend(focus, 0);
   area.style.height = `${rows * ROW_PIXELS}px`;
-  area.replaceChildren(boxes);
+  show(area, boxes);
+  show(byId("matched"), [search ? describeMatches(focus, matches, baseline !== null) : ""]);
+  return focus;
 }

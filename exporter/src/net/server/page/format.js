@@ -31,4 +31,7 @@ export function clock(unixSeconds) {
 }
 
 /** @param {import("./view.js").Range} range */
-export const span = ([from, until]) => `${clock(from)} – ${clock(until)}`;
+export function span([from, until]) {
+  const isOneDay = new Date(from * 1000).toDateString() === new Date(until * 1000).toDateString();
+  return `${clock(from)} – ${isOneDay ? clock(until).split(" ").at(-1) : clock(until)}`;
+}

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use super::{few, range, selector};
 use crate::{
-    export::{pprof::ProfileType, querier as wire, time::unix_millis},
-    model::{Labels, ProfileKind},
+    export::{pprof::ProfileType, querier as wire},
+    model::{Labels, ProfileKind, time::unix_millis},
     net::server::{
+        remarks::Empty,
         reply::Refusal,
         view::{Range, View},
     },
@@ -45,14 +46,22 @@ fn visit(
     range: Range,
     mut visitor: impl FnMut(ProfileKind, &Labels),
 ) -> Result<(), Refusal> {
+    let mut has_any = false;
     for text in few(matchers)?.iter().map(String::as_str).chain(matchers.is_empty().then_some("")) {
         let selector = selector(text)?;
-        for kind in view.history.kinds() {
-            let sets = view.label_sets(kind, range);
-            let selected =
-                sets.iter().filter(|labels| selector.matches(|name| view.label(kind, labels, name)));
-            selected.for_each(|labels| visitor(kind, labels));
-        }
+        let (mut sets, mut selected) = (0, 0);
+        view.visit_label_sets(&view.history.kinds(), range, |kind, labels| {
+            sets += 1;
+            if selector.matches(|name| view.label(kind, labels, name)) {
+                selected += 1;
+                visitor(kind, labels);
+            }
+        });
+        has_any |= selected > 0;
+        let otherwise =
+            || if sets > 0 { Empty::no_match("stacks", None) } else { Empty::nothing_happened("stacks") };
+        view.remarks.lock().empty =
+            (!has_any).then(|| Empty::unless_kept(&view.history, range).unwrap_or_else(otherwise));
     }
     Ok(())
 }

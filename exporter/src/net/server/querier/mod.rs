@@ -16,8 +16,8 @@ use super::{
     view::{Range, View},
 };
 use crate::{
-    export::{querier::Empty, selector::Selector, time::from_unix_millis},
-    model::ProfileKind,
+    export::{querier::Empty, selector::Selector},
+    model::{ProfileKind, time::from_unix_millis},
 };
 
 /// Where the routes for GET lie.
@@ -144,8 +144,8 @@ mod tests {
         };
         let (start, end) = (from_unix_millis(1000), from_unix_millis(11_000));
         let profile = Profile { kind: KIND, start, end, period: 1, samples: (0..2000).map(sample).collect() };
-        history.push(Window { start, end, profiles: vec![profile], latencies: vec![], increases: vec![] });
-        View { history, common: Labels::new() }
+        history.push(Window { profiles: vec![profile], ..Window::empty(start, end) });
+        View::new(history, Labels::new(), usize::MAX, Arc::new(|_| None))
     }
 
     #[test]

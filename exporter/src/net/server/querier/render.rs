@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use super::{stacks::flame_graph, unserved};
 use crate::{
     config::value::Span,
-    export::{querier::MergeRequest, time::unix_millis},
+    export::querier::MergeRequest,
+    model::time::unix_millis,
     net::server::{
         query::Query,
         reply::{JSON, Outcome, Refusal, Reply},

@@ -1,0 +1,73 @@
+//! More was sent than an interface's qdisc could queue.
+
+use super::{Account, Cause, Inquest};
+use crate::{
+    explain::{
+        case::Kind,
+        words::{bit_rate, counted, rounded},
+    },
+    model::{Evidence, Limit, Qdisc},
+};
+
+pub const CAUSE: Cause = Cause { name: "qdisc_full", holds, tell };
+
+/// Those that drop packets which have waited too long, before they are full.
+const BY_DELAY: [&str; 5] = ["codel", "fq_codel", "cake", "pie", "fq_pie"];
+
+fn qdisc<'a>(inquest: &'a Inquest) -> Option<&'a Qdisc> {
+    if let Some(Limit::Qdisc(qdisc)) = inquest.case.limit() { Some(qdisc) } else { None }
+}
+
+/// netem drops packets on purpose too.
+fn holds(inquest: &Inquest) -> bool {
+    let is_random = |qdisc: &Qdisc| {
+        qdisc.random_loss > 0.0 && qdisc.limit_packets.is_none_or(|limit| qdisc.queued_packets < limit / 2)
+    };
+    inquest.case.key.kind == Kind::Qdisc && !qdisc(inquest).is_some_and(is_random)
+}
+
+/// The qdisc, and its limits.
+pub fn evidence(inquest: &Inquest) -> Option<Evidence> {
+    let (qdisc, interface) = (qdisc(inquest)?, inquest.case.interface());
+    let mut text = format!(
+        "The {} qdisc of {interface} held {} ({} bytes) just after the loss.",
+        qdisc.kind,
+        counted(qdisc.queued_packets.into(), "packet"),
+        qdisc.queued_bytes
+    );
+    text.extend(qdisc.limit_packets.map(|limit| format!(" Its limit is {limit} packets.")));
+    text.extend(qdisc.limit_bytes.map(|limit| format!(" Its limit is {limit} bytes.")));
+    text.extend(qdisc.bytes_per_second.map(|rate| format!(" Its rate is {}.", bit_rate(rate))));
+    text.extend(
+        (qdisc.random_loss > 0.0)
+            .then(|| format!(" It is set to drop {}% of all packets.", rounded(qdisc.random_loss * 100.0))),
+    );
+    let limits = [
+        ("limit_packets", qdisc.limit_packets.map(u64::from)),
+        ("limit_bytes", qdisc.limit_bytes.map(u64::from)),
+        ("bytes_per_second", qdisc.bytes_per_second),
+    ];
+    let evidence = Evidence::new(text).with("qdisc", &*qdisc.kind).with("interface", interface);
+    Some(
+        limits
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .fold(evidence, |own, (name, value)| own.with(name, value)),
+    )
+}
+
+fn tell(inquest: &Inquest) -> Account {
+    let (kind, rate) = qdisc(inquest).map_or(("", None), |qdisc| (&*qdisc.kind, qdisc.bytes_per_second));
+    let (name, interface) = (format!("{kind} qdisc").trim().to_owned(), inquest.case.interface());
+    let (why, fix) = match rate {
+        Some(rate) => (
+            format!("More was sent than the {} that its {name} allows, so the queue was full.", bit_rate(rate)),
+            "Raise the rate limit, such as the pod's kubernetes.io/ingress-bandwidth or egress-bandwidth, or send less.".to_owned(),
+        ),
+        None => (
+            format!("Packets came faster than they could be sent, so its {name} {}.", if BY_DELAY.contains(&kind) { "was full or held them too long" } else { "was full" }),
+            format!("Send less, or raise the rate. For short bursts, raise the queue's limit; tc -s qdisc show dev {interface} has it."),
+        ),
+    };
+    Account { why, evidence: evidence(inquest).into_iter().collect(), fix }
+}

@@ -1,0 +1,170 @@
+//! Replays of real runs. Each folder in `recorded/` is the data folder of a suite that stages causes of loss, with
+//! the cause of each scene in `scenes.json`. docs/testing.md says how to record them again.
+
+use std::{fs, path::Path, sync::Arc};
+
+use serde::Deserialize;
+
+use super::{tracker::Incidents, *};
+use crate::{
+    model::{Labels, Limit, Loss, Measure, Observation, ProfileKind, Window},
+    record::store::Recording,
+};
+
+const ROOM: usize = 64 << 20;
+const RUNS: [&str; 2] = ["host", "guest"];
+
+#[derive(Deserialize)]
+struct Scene {
+    name: String,
+    cause: String,
+    netns: String,
+    mentions: Vec<String>,
+}
+
+fn empty_history() -> Arc<History> {
+    let history = History::new(Duration::MAX);
+    for (route, measure) in [
+        (stacks::CPU, Measure::SampledTime),
+        (stacks::WAITS, Measure::ElapsedTime),
+        (stacks::DROPS, Measure::Count),
+    ] {
+        history.register(ProfileKind { route, type_id: "", counted: "", measure });
+    }
+    history
+}
+
+fn recorded(run: &str) -> (Vec<Window>, Vec<Scene>) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/explain/recorded").join(run);
+    let history = Recording::open(&folder, empty_history()).unwrap().history;
+    let (from, until) = history.reach().unwrap();
+    let windows = history.scan(from, until, Detail::All).map(Arc::unwrap_or_clone).collect();
+    (windows, serde_json::from_slice(&fs::read(folder.join("scenes.json")).unwrap()).unwrap())
+}
+
+fn report_of(windows: impl IntoIterator<Item = Window>) -> Report {
+    let history = empty_history();
+    windows.into_iter().for_each(|window| history.push(window));
+    explain(&history, "node-1", history.reach().unwrap(), ROOM)
+}
+
+impl Scene {
+    fn first_of<'a>(&self, findings: &'a [Finding]) -> Option<&'a Finding> {
+        let own = findings.iter().filter(|finding| finding.victim.netns.as_ref() == Some(&self.netns));
+        own.max_by_key(|finding| finding.packets)
+    }
+}
+
+#[test]
+fn each_scene_gets_its_cause_with_its_evidence_and_every_cause_but_ec2s_has_a_scene() {
+    let mut unstaged: Vec<_> = causes::ALL.iter().map(|cause| cause.name).collect();
+    for (windows, scenes) in RUNS.map(recorded) {
+        let findings = report_of(windows).findings;
+        assert!(findings.is_sorted_by_key(|finding| Reverse(finding.packets)));
+        for scene in scenes {
+            let json = serde_json::to_string(scene.first_of(&findings).expect(&scene.name)).unwrap();
+            let texts = scene.mentions.iter().cloned().chain([format!(r#""cause":"{}""#, scene.cause)]);
+            texts.for_each(|text| assert!(json.contains(&text), "{}: no {text} in {json}", scene.name));
+            unstaged.retain(|cause| *cause != scene.cause);
+        }
+    }
+    assert_eq!(unstaged, ["nic_allowance", "unknown"]);
+}
+
+#[test]
+fn a_loss_that_is_seen_only_in_part_has_its_cause_or_none_but_never_another() {
+    for (windows, scenes) in RUNS.map(recorded) {
+        let all: Vec<_> = windows.iter().flat_map(|window| &window.observations).map(|own| own.end).collect();
+        let stretches =
+            (1..=3).flat_map(|readings| all.windows(readings)).map(|ends| ends[0]..=ends[ends.len() - 1]);
+        for stretch in stretches {
+            let near = windows.iter().filter(|window| {
+                window.start < *stretch.end() + HINDSIGHT && window.end + HINDSIGHT > *stretch.start()
+            });
+            let findings = report_of(near.cloned().map(|mut window| {
+                window.observations.retain(|own| stretch.contains(&own.end));
+                window
+            }))
+            .findings;
+            for (scene, finding) in
+                scenes.iter().filter_map(|scene| Some((scene, scene.first_of(&findings)?)))
+            {
+                assert!(
+                    [&*scene.cause, Finding::UNKNOWN].contains(&&*finding.cause),
+                    "{}: {finding:#?}",
+                    scene.name
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn without_looks_at_its_socket_a_readers_loss_is_unknown_and_still_shown() {
+    let (mut windows, scenes) = recorded("host");
+    windows.iter_mut().flat_map(|window| &mut window.observations).for_each(|own| own.sockets.clear());
+    let findings = report_of(windows).findings;
+    for scene in
+        scenes.iter().filter(|scene| scene.cause.starts_with("reader_") || scene.cause.ends_with("_small"))
+    {
+        let finding = scene.first_of(&findings).unwrap();
+        assert!(
+            finding.cause == Finding::UNKNOWN && finding.victim.comm.is_some() && finding.packets > 0,
+            "{finding:#?}"
+        );
+    }
+}
+
+#[test]
+fn incidents_that_are_made_window_by_window_are_the_findings_and_outlive_their_windows() {
+    let ((windows, scenes), history, mut incidents) =
+        (recorded("host"), empty_history(), Incidents::default());
+    let whole = report_of(windows.clone());
+    for (index, window) in windows.iter().enumerate() {
+        history.push(window.clone());
+        incidents.follow(window, &history, ROOM, index + 1 == windows.len());
+    }
+    while history.shrink(false) {}
+    let later = explain(&history, "node-1", (whole.from, whole.until), ROOM).findings;
+    let mut metrics = crate::model::Metrics::default();
+    history.metrics(&mut metrics);
+    for scene in &scenes {
+        let told =
+            |findings| scene.first_of(findings).map(|own| (&own.id, &own.cause, own.packets, own.until));
+        assert_eq!(told(&later), told(&whole.findings), "{}", scene.name);
+        let count = &metrics.family("pilotlight_incidents_total").unwrap().series
+            [&Labels::from([("cause", &scene.cause)])];
+        let staged = scenes.iter().filter(|own| own.cause == scene.cause).count();
+        assert_eq!(count, &crate::model::Value::Number(staged as f64), "{}", scene.cause);
+    }
+}
+
+/// No EC2 instance was at hand, so this loss is made up from the ENA driver's names.
+#[test]
+fn an_allowance_is_told_with_the_nics_own_counter() {
+    let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+    let labels = Arc::new(Labels::from([
+        ("reason", "NIC_ALLOWANCE_LINKLOCAL"),
+        ("netns", "host"),
+        ("interface", "ens5"),
+    ]));
+    let limit =
+        Some(Limit::Nic { driver: "ena".into(), counter: "linklocal_allowance_exceeded".into(), ring: None });
+    let losses = vec![Loss { labels, packets: 1200, limit }];
+    let observations =
+        vec![Observation { start: at(60), end: at(70), losses, sockets: Vec::new(), cpus: Vec::new() }];
+    let [finding] = &report_of([Window { observations, ..Window::empty(at(60), at(70)) }]).findings[..]
+    else {
+        panic!()
+    };
+    assert!(
+        finding
+            .summary
+            .starts_with("ens5 lost 1,200 packets from 00:01:00 to 00:01:10 UTC. The instance was over")
+    );
+    assert!(
+        finding.cause == "nic_allowance"
+            && finding.evidence[0].text.contains("linklocal_allowance_exceeded")
+            && finding.fix.contains("DNS")
+    );
+}
