@@ -25,6 +25,7 @@ groups:
             {{- end }}{{ end }}
           runbook: docs/runbooks.md#pilotlightnoderxdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&format=svg
 
       - alert: PilotlightPodRxDrops
@@ -48,6 +49,7 @@ groups:
             {{- end }}
           runbook: docs/runbooks.md#pilotlightpodrxdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&pod={{ $labels.pod }}&format=svg
 
       - alert: PilotlightBacklogOverflow
@@ -62,6 +64,7 @@ groups:
             {{ $value | humanize }} packets a second
           runbook: docs/runbooks.md#pilotlightbacklogoverflow
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
 
       # The second line serves a Prometheus that keeps native histograms only.
       - alert: PilotlightNetRxActionSlow
@@ -81,6 +84,7 @@ groups:
             {{ $value | humanizeDuration }}
           runbook: docs/runbooks.md#pilotlightnetrxactionslow
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/slow?since=10m&probe=net_rx_action&format=svg
 
       - alert: PilotlightReceiveCoreSaturated
@@ -95,6 +99,7 @@ groups:
             {{ $value | humanizePercentage }} of its time receiving packets
           runbook: docs/runbooks.md#pilotlightreceivecoresaturated
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/profile?since=10m&context=softirq&format=svg
 
   - name: pilotlight-losses
@@ -125,6 +130,7 @@ groups:
             {{- end }}{{ end }}
           runbook: docs/runbooks.md#pilotlightheavypacketloss
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss{{ with $labels.pod }}&pod={{ . }}{{ end }}&format=svg
 
       - alert: PilotlightConntrackDrops
@@ -139,6 +145,7 @@ groups:
             ({{ $labels.reason }})
           runbook: docs/runbooks.md#pilotlightconntrackdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
 
       - alert: PilotlightConntrackNearlyFull
@@ -152,6 +159,7 @@ groups:
             A conntrack table on {{ or $labels.node $labels.instance }} is {{ $value | humanizePercentage }} full
           runbook: docs/runbooks.md#pilotlightconntracknearlyfull
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
 
       # A qdisc slows TCP down by dropping some of its packets, so the floor is high.
       - alert: PilotlightQdiscDrops
@@ -167,6 +175,7 @@ groups:
             {{- if and $labels.netns (ne $labels.netns "host") (not $labels.pod) }} in netns {{ $labels.netns }}{{ end }}
           runbook: docs/runbooks.md#pilotlightqdiscdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&interface={{ $labels.interface | urlquery }}&direction=tx&format=svg
 
       - alert: PilotlightNeighbourDrops
@@ -181,6 +190,7 @@ groups:
             neighbour entry ({{ $labels.reason }})
           runbook: docs/runbooks.md#pilotlightneighbourdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
 
       # A mismatch tells the sender nothing. The others also come from path MTU discovery, which is normal.
@@ -200,6 +210,7 @@ groups:
             ({{ $labels.reason }})
           runbook: docs/runbooks.md#pilotlightmtudrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&reason={{ $labels.reason }}&format=svg
 
       # The losses that no other rule covers.
@@ -215,6 +226,7 @@ groups:
             {{- with $labels.reason }} ({{ . }}){{ end }}
           runbook: docs/runbooks.md#pilotlighttxdrops
           dashboard: /d/pilotlight-receive?var-instance={{ $labels.instance | urlquery }}
+          explain: http://{{ $labels.instance }}/explain?from={{ query "clamp_min(vector(time() - 900), 0)" | first | value | printf "%.0f" }}&format=html
           stacks: http://{{ $labels.instance }}/debug/pprof/drops?since=10m&class=loss&reason={{ $labels.reason }}&format=svg
 
   # While one of these fires, the silence of the alerts above proves nothing.
@@ -259,7 +271,7 @@ groups:
       # probe, samples that the kernel skips, and files without symbols.
       - alert: PilotlightLosingData
         expr: |
-          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached|skipped", source!="symbols"}[2m])) > 1
+          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached|skipped", source!~"symbols|evidence"}[2m])) > 1
         for: 15m
         labels:
           severity: warning
@@ -310,4 +322,15 @@ groups:
         annotations:
           summary: pilotlight on {{ or $labels.node $labels.instance }} refused its new config and runs the old one
           runbook: docs/runbooks.md#pilotlightreloadfailed
+          dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}
+
+      - alert: PilotlightStorageDown
+        expr: |
+          max by (cluster, job, instance, node) (pilotlight_storage_up) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: pilotlight on {{ or $labels.node $labels.instance }} cannot write to its data folder, so a restart would lose its history
+          runbook: docs/runbooks.md#pilotlightstoragedown
           dashboard: /d/pilotlight-health?var-instance={{ $labels.instance | urlquery }}

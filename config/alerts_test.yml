@@ -28,6 +28,7 @@ tests:
               summary: a loses 120 received packets a second, most to SOCKET_RCVBUFF on eth0 of pod dns/cache-0
               runbook: docs/runbooks.md#pilotlightnoderxdrops
               dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+              explain: http://a:9947/explain?from=0&format=html
               stacks: http://a:9947/debug/pprof/drops?since=10m&class=loss&format=svg
       - eval_time: 7m
         alertname: PilotlightPodRxDrops
@@ -37,6 +38,7 @@ tests:
               summary: Pod dns/cache-0 loses 100 received packets a second, most to SOCKET_RCVBUFF
               runbook: docs/runbooks.md#pilotlightpodrxdrops
               dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+              explain: http://a:9947/explain?from=0&format=html
               stacks: http://a:9947/debug/pprof/drops?since=10m&pod=cache-0&format=svg
       - eval_time: 7m
         alertname: PilotlightBacklogOverflow
@@ -46,6 +48,7 @@ tests:
               summary: A CPU's receive backlog on a overflows by 20 packets a second
               runbook: docs/runbooks.md#pilotlightbacklogoverflow
               dashboard: /d/pilotlight-receive?var-instance=a%3A9947
+              explain: http://a:9947/explain?from=0&format=html
 
   - name: loss fires without a denominator, and when it has folded into overflow
     interval: 1m
@@ -61,6 +64,7 @@ tests:
               summary: b loses 100 received packets a second
               runbook: docs/runbooks.md#pilotlightnoderxdrops
               dashboard: /d/pilotlight-receive?var-instance=b
+              explain: http://b/explain?from=0&format=html
               stacks: http://b/debug/pprof/drops?since=10m&class=loss&format=svg
 
   - name: each kind of loss that is not at a receive queue has an alert of its own
@@ -87,6 +91,7 @@ tests:
               summary: Conntrack on a drops 10k packets a second (CONNTRACK_FULL)
               runbook: docs/runbooks.md#pilotlightconntrackdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&reason=CONNTRACK_FULL&format=svg
       - eval_time: 7m
         alertname: PilotlightConntrackNearlyFull
@@ -96,6 +101,7 @@ tests:
               summary: A conntrack table on a is 90% full
               runbook: docs/runbooks.md#pilotlightconntracknearlyfull
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
       - eval_time: 7m
         alertname: PilotlightQdiscDrops
         exp_alerts:
@@ -104,6 +110,7 @@ tests:
               summary: Pod dns/cache-0 loses 10k packets a second in the qdisc of veth1
               runbook: docs/runbooks.md#pilotlightqdiscdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&interface=veth1&direction=tx&format=svg
       - eval_time: 7m
         alertname: PilotlightNeighbourDrops
@@ -113,6 +120,7 @@ tests:
               summary: a loses 10k packets a second for want of a neighbour entry (NEIGH_CREATEFAIL)
               runbook: docs/runbooks.md#pilotlightneighbourdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&reason=NEIGH_CREATEFAIL&format=svg
       - eval_time: 7m
         alertname: PilotlightMtuDrops
@@ -122,6 +130,7 @@ tests:
               summary: a loses 2 packets a second to their size on veth1 (MTU_MISMATCH)
               runbook: docs/runbooks.md#pilotlightmtudrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&reason=MTU_MISMATCH&format=svg
       - eval_time: 7m
         alertname: PilotlightTxDrops
@@ -131,6 +140,7 @@ tests:
               summary: a loses 20 outgoing packets a second (IP_OUTNOROUTES)
               runbook: docs/runbooks.md#pilotlighttxdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&class=loss&reason=IP_OUTNOROUTES&format=svg
 
   - name: three minutes of heavy loss in one pod are critical after two, and the pod's alert names the socket
@@ -149,6 +159,7 @@ tests:
               summary: Pod dns/cache-0 loses 50k packets a second, at udp:53 of dnsmasq, most to SOCKET_RCVBUFF
               runbook: docs/runbooks.md#pilotlightheavypacketloss
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&class=loss&pod=cache-0&format=svg
       - {eval_time: 7m, alertname: PilotlightHeavyPacketLoss}
       - eval_time: 9m
@@ -159,6 +170,7 @@ tests:
               summary: Pod dns/cache-0 loses 100 received packets a second, at udp:53 of dnsmasq, most to SOCKET_RCVBUFF
               runbook: docs/runbooks.md#pilotlightpodrxdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&pod=cache-0&format=svg
 
   - name: heavy loss that is spread over pods is the node's
@@ -177,6 +189,7 @@ tests:
               summary: a loses 17k packets a second, most to SOCKET_RCVBUFF of pod n/q
               runbook: docs/runbooks.md#pilotlightheavypacketloss
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
 
   - name: without pods, the alerts name the network namespace
@@ -197,6 +210,7 @@ tests:
               summary: a loses 20k packets a second, most to MTU_MISMATCH on eth0 in netns blue
               runbook: docs/runbooks.md#pilotlightheavypacketloss
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&class=loss&format=svg
       - eval_time: 7m
         alertname: PilotlightMtuDrops
@@ -206,6 +220,7 @@ tests:
               summary: a loses 20k packets a second to their size on eth0 in netns blue (MTU_MISMATCH)
               runbook: docs/runbooks.md#pilotlightmtudrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&reason=MTU_MISMATCH&format=svg
       - eval_time: 7m
         alertname: PilotlightQdiscDrops
@@ -215,12 +230,14 @@ tests:
               summary: a loses 30k packets a second in the qdisc of eth0 in netns red
               runbook: docs/runbooks.md#pilotlightqdiscdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&interface=eth0&direction=tx&format=svg
           - exp_labels: {instance: a, netns: host, interface: eth0, severity: warning}
             exp_annotations:
               summary: a loses 10k packets a second in the qdisc of eth0
               runbook: docs/runbooks.md#pilotlightqdiscdrops
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/drops?since=10m&interface=eth0&direction=tx&format=svg
 
   - name: noise fires nothing
@@ -314,6 +331,7 @@ tests:
               summary: One call of net_rx_action in a hundred on a takes over 5.859ms
               runbook: docs/runbooks.md#pilotlightnetrxactionslow
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/slow?since=10m&probe=net_rx_action&format=svg
       - eval_time: 12m
         alertname: PilotlightReceiveCoreSaturated
@@ -323,6 +341,7 @@ tests:
               summary: CPU 3 of a spends 95% of its time receiving packets
               runbook: docs/runbooks.md#pilotlightreceivecoresaturated
               dashboard: /d/pilotlight-receive?var-instance=a
+              explain: http://a/explain?from=0&format=html
               stacks: http://a/debug/pprof/profile?since=10m&context=softirq&format=svg
 
   - name: each kind of blindness fires
@@ -372,6 +391,21 @@ tests:
               runbook: docs/runbooks.md#pilotlightsinklostwindows
               dashboard: /d/pilotlight-health?var-instance=b
       - {eval_time: 36m, alertname: PilotlightSinkLostWindows}
+
+  - name: a data folder that stays down fires, and one that recovers does not
+    interval: 1m
+    input_series:
+      - {series: 'pilotlight_storage_up{instance="a"}', values: 0x15}
+      - {series: 'pilotlight_storage_up{instance="b"}', values: 0x5 1x10}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: PilotlightStorageDown
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: pilotlight on a cannot write to its data folder, so a restart would lose its history
+              runbook: docs/runbooks.md#pilotlightstoragedown
+              dashboard: /d/pilotlight-health?var-instance=a
 
   - name: no exporter at all fires
     interval: 1m

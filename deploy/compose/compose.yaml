@@ -14,7 +14,7 @@ services:
     pid: host
     network_mode: host
     read_only: true
-    environment: {CACHE_DIRECTORY: /var/cache/pilotlight}
+    environment: {CACHE_DIRECTORY: /var/cache/pilotlight, STATE_DIRECTORY: /var/lib/pilotlight}
     cap_drop: [ALL]
     cap_add: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH, LEASE, SYS_NICE, NET_ADMIN]
     security_opt: ["apparmor=unconfined", "label=type:spc_t", "no-new-privileges=true"]
@@ -22,6 +22,7 @@ services:
       - ./pilotlight:/etc/pilotlight:ro
       - /sys/kernel/tracing:/sys/kernel/tracing:ro
       - cache:/var/cache/pilotlight
+      - data:/var/lib/pilotlight
     restart: unless-stopped
 
   prometheus:
@@ -66,6 +67,7 @@ services:
 
 volumes:
   cache:
+  data:
   grafana:
   prometheus:
   pyroscope:

@@ -95,6 +95,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - {name: STATE_DIRECTORY, value: "/var/lib/pilotlight"}
             - {name: CACHE_DIRECTORY, value: /var/cache/pilotlight}
           ports:
             - name: http
@@ -127,11 +128,16 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/pilotlight, readOnly: true}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}
+            - {name: pilotlight-data, mountPath: "/var/lib/pilotlight"}
             - {name: tracefs, mountPath: /sys/kernel/tracing, readOnly: true}
       volumes:
         - name: config
           configMap: {name: pilotlight}
         - name: pilotlight-cache
           emptyDir: {}
+        - name: pilotlight-data
+          hostPath:
+            path: /var/lib/pilotlight
+            type: DirectoryOrCreate
         - name: tracefs
           hostPath: {path: /sys/kernel/tracing}

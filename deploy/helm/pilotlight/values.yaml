@@ -34,6 +34,10 @@ capabilities: [BPF, PERFMON, SYS_ADMIN, SYS_PTRACE, SYSLOG, DAC_READ_SEARCH]
 # the rings drained on an overloaded node, and conntrack's statistics readable on Ubuntu's kernels.
 extraCapabilities: [LEASE, SYS_NICE, NET_ADMIN]
 
+# The volume for the data folder, which takes up to config.storage.max_size, 512MiB by default. By default
+# it is the node's /var/lib/pilotlight, so that it outlasts the pod. `{emptyDir: {}}` leaves nothing on the node.
+dataVolume: {}
+
 # The volume for downloads from debuginfod, which take up to 3GiB. By default, an emptyDir.
 cacheVolume: {}
 

@@ -3,6 +3,9 @@
 {{- range .Values.extraEnv }}{{ if has .name (list "CACHE_DIRECTORY" "XDG_CACHE_HOME") }}{{ $ownCache = true }}{{ end }}{{ end }}
 {{- $ownMount := false }}
 {{- range .Values.extraVolumeMounts }}{{ if eq (clean .mountPath) "/var/cache/pilotlight" }}{{ $ownMount = true }}{{ end }}{{ end }}
+{{- $dataDir := dig "storage" "dir" "" .Values.config | default "/var/lib/pilotlight" | clean }}
+{{- $ownData := false }}
+{{- range .Values.extraVolumeMounts }}{{ if eq (clean .mountPath) $dataDir }}{{ $ownData = true }}{{ end }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "pilotlight.metadata" (dict "root" .) }}
@@ -45,6 +48,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - {name: STATE_DIRECTORY, value: {{ $dataDir | quote }}}
             {{- if not $ownCache }}
             - {name: CACHE_DIRECTORY, value: /var/cache/pilotlight}
             {{- end }}
@@ -82,6 +86,9 @@ spec:
             {{- if not $ownMount }}
             - {name: pilotlight-cache, mountPath: /var/cache/pilotlight}
             {{- end }}
+            {{- if not $ownData }}
+            - {name: pilotlight-data, mountPath: {{ $dataDir | quote }}}
+            {{- end }}
             {{- if .Values.auth.existingSecret }}
             - {name: auth, mountPath: /etc/pilotlight-auth, readOnly: true}
             {{- end }}
@@ -94,6 +101,10 @@ spec:
           configMap: {name: {{ include "pilotlight.name" . }}}
         - name: pilotlight-cache
           {{- .Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- if not $ownData }}
+        - name: pilotlight-data
+          {{- .Values.dataVolume | default (dict "hostPath" (dict "path" "/var/lib/pilotlight" "type" "DirectoryOrCreate")) | toYaml | nindent 10 }}
+        {{- end }}
         {{- with .Values.auth.existingSecret }}
         - name: auth
           secret: {secretName: {{ . }}}
