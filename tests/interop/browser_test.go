@@ -2,10 +2,14 @@ package interop
 
 import (
 	"encoding/json"
+	"fmt"
+	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	querierv1 "github.com/grafana/pyroscope/api/gen/proto/go/querier/v1"
 )
@@ -41,4 +45,56 @@ export: {pyroscope: {url: "` + startPyroscope(t).url + `"}}`})
 	e.waitForStacks(t)
 	e.pprof(t, "profile?seconds=4")
 	inBrowser(t, "page.test.js", "BUSY="+e.url, "FRESH="+fresh.url)
+}
+
+// Sends for three seconds to a loopback socket that nobody reads, then closes it. Returns its port and its loss.
+func stallAReader(t *testing.T) (port, lost int) {
+	t.Helper()
+	reader, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	check(t, err)
+	defer reader.Close()
+	sender, err := net.Dial("udp4", reader.LocalAddr().String())
+	check(t, err)
+	defer sender.Close()
+	for lost = 0; lost < 1500; lost++ {
+		_, err := sender.Write(make([]byte, 1000))
+		check(t, err)
+		time.Sleep(2 * time.Millisecond)
+	}
+	for check(t, reader.SetReadDeadline(time.Now().Add(2*time.Second))); ; lost-- {
+		if _, err := reader.Read(make([]byte, 1000)); err != nil {
+			return reader.LocalAddr().(*net.UDPAddr).Port, lost
+		}
+	}
+}
+
+func TestThePageTellsWhatHappenedToTheNodeAndWhatIsWrongWithPilotlight(t *testing.T) {
+	t.Parallel()
+	e := start(t, setup{config: strings.Replace(usualConfig(), "window: 1s", "window: 5s", 1) + `
+delays: {enabled: false}
+events: [{name: misspelt, match: "syscalls:sys_enter_clock_nanoslep"}]
+export: {pyroscope: {url: "http://` + freeAddress() + `"}}`})
+	port, lost := stallAReader(t)
+	eventually(t, "the incident to end", func() bool {
+		var answer struct {
+			Incidents []struct {
+				Ongoing  bool
+				Findings []struct{ Victim struct{ Port int } }
+			}
+		}
+		check(t, json.Unmarshal(e.get(t, "/incidents").body, &answer))
+		for _, incident := range answer.Incidents {
+			if incident.Findings[0].Victim.Port == port {
+				return !incident.Ongoing
+			}
+		}
+		return false
+	})
+	config := e.command.Args[slices.Index(e.command.Args, "--config")+1]
+	check(t, os.WriteFile(config, []byte("windoww: 5s"), 0o600))
+	if status := e.request(t, "POST", "/-/reload", nil).status; status != 500 {
+		t.Fatalf("a bad reload gave %d", status)
+	}
+	inBrowser(t, "story.test.js", "URL="+e.url, fmt.Sprint("PID=", e.command.Process.Pid),
+		fmt.Sprint("PORT=", port), fmt.Sprint("LOST=", lost))
 }

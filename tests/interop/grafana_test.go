@@ -44,7 +44,7 @@ func TestTheDashboardsWorkInGrafanasScenes(t *testing.T) {
 	// Often enough to catch the shop in a softirq.
 	config := strings.Replace(named(nodes[0]), "frequency: 199", "frequency: 997", 1)
 	enterUnit := makeUnit(t)
-	busy := start(t, setup{config: config + fmt.Sprintf("drops: {uplinks: [lo]}\nexport: {pyroscope: {url: %q}}", startPyroscope(t).url)})
+	busy := start(t, setup{config: config + fmt.Sprintf("drops: {uplinks: [lo]}\nexport: {pyroscope: {url: %q}}\nstorage: {dir: %q}", startPyroscope(t).url, t.TempDir())})
 	enterUnit(busy.shop.command.Process.Pid)
 	instances := []string{busy.address}
 	for _, node := range nodes[1:] {

@@ -28,10 +28,12 @@ fn the_metrics_page_matches_a_live_scrape() {
     let (unit, program) = (Cgroup::create(), private_workload("shop_probes"));
     let member = Process::spawn(Command::new(&program).arg("wait"));
     unit.add(member.pid());
+    let folder = tempfile::tempdir().unwrap();
     let exporter = Exporter::start(&format!(
-        "targets: {{pids: [{}]}}\nprobes: [{{function: find_user, binary: {program:?}}}]\nevents: [{{match: sched_switch}}]\nexport: {{pyroscope: {{url: 'http://{}'}}}}",
+        "targets: {{pids: [{}]}}\nprobes: [{{function: find_user, binary: {program:?}}}]\nevents: [{{match: sched_switch}}]\nexport: {{pyroscope: {{url: 'http://{}'}}}}\nstorage: {{dir: {:?}}}",
         std::process::id(),
-        free_address()
+        free_address(),
+        folder.path()
     ));
     let unread = UdpSocket::bind("127.0.0.1:0").unwrap();
     let metrics = eventually("a loss and an event", || {
@@ -99,6 +101,8 @@ fn every_flag_is_in_the_manual() {
     for command in [
         "serve",
         "check",
+        "explain",
+        "view",
         "drops",
         "profile cpu",
         "profile offcpu",

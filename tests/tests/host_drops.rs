@@ -79,7 +79,7 @@ fn drops_whose_stacks_the_quota_held_back_are_in_the_profile_all_the_same() {
 }
 
 #[test]
-fn the_demo_shows_each_class_of_drop_and_slow_calls_and_leaves_nothing_behind() {
+fn the_demo_shows_each_class_of_drop_and_slow_calls_ends_in_a_finding_and_leaves_nothing_behind() {
     let mut script = Command::new(checkout().join("scripts/demo"));
     let mut demo = Process::spawn(
         script.args(["--own-stacks", "--listen", "127.0.0.1:0"]).env("PILOTLIGHT_BIN", pilotlight_binary()),
@@ -97,7 +97,9 @@ fn the_demo_shows_each_class_of_drop_and_slow_calls_and_leaves_nothing_behind() 
         )
     });
     wait_until("slow calls", || shows("/debug/pprof/slow?since=10m&format=folded", &["nft_do_chain"]));
-    demo.stop(Signal::SIGTERM).success();
+    let output = demo.stop(Signal::SIGTERM).success().stdout;
+    let victim = format!("cat (udp :40000, netns demo-server-{}) lost", demo.pid());
+    assert!(output.contains(&victim) && output.contains("Cause: reader_stopped"), "{output}");
     assert!(!sh("ip netns list").contains(&format!("-{}", demo.pid())));
     assert!(http::get(address, "/-/healthy").is_err());
 }

@@ -1,35 +1,10 @@
 // BUSY is the URL of an exporter that watches the shop; FRESH of one whose first window is still open.
-// If SCREENSHOTS names a directory, pictures of the page are left there.
 
 import assert from "node:assert/strict";
-import { after, test } from "node:test";
-import { PATIENCE, launch } from "./chromium.js";
+import { test } from "node:test";
+import { box, open, screenshot, showing } from "./pages.js";
 
-const { BUSY, FRESH, SCREENSHOTS } = process.env;
-const browser = await launch();
-after(() => browser.close());
-
-/** Opens a page that must neither throw nor load anything from elsewhere. */
-async function open(context, url, colorScheme = "light") {
-  const page = await browser.newPage({ viewport: { width: 1280, height: 900 }, colorScheme });
-  page.setDefaultTimeout(PATIENCE);
-  // A hidden page does not refresh itself, which could replace an element in the middle of a click.
-  await page.addInitScript(() => Object.defineProperty(document, "hidden", { value: true }));
-  const faults = [];
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (message) => message.text().includes("Content Security Policy") && faults.push(message.text()));
-  page.on("request", (request) => request.url().startsWith(new URL(url).origin) || faults.push(request.url()));
-  context.after(async () => {
-    await page.close();
-    assert.deepEqual(faults, []);
-  });
-  await page.goto(url);
-  return page;
-}
-
-const box = (page, name) => page.locator(`#flame [aria-label="${name}"]`).first();
-const showing = (page, id, text) => page.locator(id).filter({ hasText: text }).waitFor();
-const screenshot = (page, name) => SCREENSHOTS && page.screenshot({ path: `${SCREENSHOTS}/${name}.png`, fullPage: true });
+const { BUSY, FRESH } = process.env;
 
 /** Waits until a box has that share of the graph's width. */
 function hasWidth(page, name, share) {
@@ -53,14 +28,24 @@ test("boxes are as wide as their samples, and a zoomed, searched view has a link
   await box(page, "price_basket").click();
   await hasWidth(page, "price_basket", 1);
   await page.getByLabel("Search functions").fill("DISCOUNT");
-  await showing(page, "#matched", "matches");
+  await showing(page, "#matched", "of price_basket matches");
   const share = parseFloat(await page.locator("#matched").textContent()) / 100;
-  assert.ok(Math.abs(share - samples(";apply_discounts") / samples("")) < 0.002, `${share}`);
+  assert.ok(Math.abs(share - samples(";apply_discounts") / samples(";price_basket")) < 0.002, `${share}`);
 
   const other = await open(context, page.url());
   await hasWidth(other, "apply_discounts", samples(";apply_discounts") / samples(";price_basket"));
   assert.equal(await box(other, "parse_order").count(), 0);
   assert.equal(await other.getByLabel("Search functions").inputValue(), "DISCOUNT");
+});
+
+test("the top functions have the shares of the folded stacks, by self and by total", async (context) => {
+  const page = await open(context, fixed);
+  const shares = async (name) => (await page.locator(`#top tr[data-key="${name}"] .share`).allTextContents()).map(parseFloat);
+  await showing(page, "#top tr:nth-child(2)", "apply_discounts");
+  await page.locator("#top").getByRole("link", { name: "Total" }).click();
+  await showing(page, "#top", "price_basket");
+  const [self, total] = await shares("price_basket");
+  assert.ok(self < 1 && Math.abs(total / 100 - samples(";price_basket") / samples("")) < 0.002, `${self} ${total}`);
 });
 
 test("heat maps, the ledger, probes, snapshots and sinks are shown, and lead to stacks", async (context) => {
@@ -97,6 +82,8 @@ test("a drag chooses a range, which can be compared with another", async (contex
   await page.waitForFunction((from) => Number(/range=([\d.]+)/.exec(location.hash)[1]) > Number(from) + 1, from);
   await page.getByRole("button", { name: "Compare" }).click();
   await showing(page, "#legend", "more than the baseline");
+  await page.getByLabel("Search functions").fill("main");
+  await showing(page, "#matched", /^(100|9\d)[.\d]*% matches, and (100|9\d)[.\d]*% in the baseline$/);
   await box(page, "handle_order").hover();
   await showing(page, "#tip", /CPUs \([+-]?[\d.,]+%\).*CPUs in the baseline/);
   await screenshot(page, "dark");

@@ -1,28 +1,15 @@
 //! Losses that take a setting of the whole machine, or an emulated NIC.
 
 mod nics;
+mod rig;
 
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
-use pilotlight_tests::{Exporter, NetNamespace, Undo, assert_in_guest, sh, wait_until};
+use pilotlight_tests::{Exporter, NetNamespace, sh, wait_until};
 
+use self::rig::{column, set};
 use crate::drops_anywhere::traffic::*;
-
-/// Changes a setting until the result is dropped.
-fn set(name: &str, value: &str) -> Undo {
-    assert_in_guest();
-    let undo = Undo::shell(format!("sysctl -qw {name}='{}'", sh(&format!("sysctl -n {name}")).trim()));
-    sh(&format!("sysctl -qw {name}='{value}'"));
-    undo
-}
-
-/// The sum over the CPUs, in a file of `/proc/net/stat`.
-fn column(table: &str, name: &str) -> f64 {
-    let place = table.split_whitespace().position(|own| own == name).unwrap();
-    let counts = table.lines().skip(1).map(|line| line.split_whitespace().nth(place).unwrap());
-    counts.map(|count| f64::from(u32::from_str_radix(count, 16).unwrap())).sum()
-}
 
 #[test]
 fn a_full_conntrack_table_is_a_loss_and_a_rules_drops_stay_policy() {

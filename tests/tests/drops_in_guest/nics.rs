@@ -1,50 +1,9 @@
 //! The NICs that `tests/guest/run --nics` adds.
 
-use std::process::Command;
+use pilotlight_tests::{Exporter, sh, wait_until, workload};
 
-use pilotlight_tests::{Exporter, Undo, assert_in_guest, run, sh, wait_until, workload};
-
+use super::rig::Pair;
 use crate::drops_anywhere::traffic::*;
-
-/// Two NICs that are wired to each other.
-struct Pair {
-    sender: String,
-    receiver: String,
-    _unload: Undo,
-}
-
-impl Pair {
-    fn of(driver: &str) -> Self {
-        assert_in_guest();
-        let unload = Undo::shell(format!("rmmod {driver}"));
-        let names = sh(&format!("modprobe {driver}; ls /sys/class/net | grep ^eth"));
-        let [sender, receiver] = names.lines().map(str::to_owned).collect::<Vec<_>>().try_into().unwrap();
-        for name in [&sender, &receiver] {
-            sh(&format!("sysctl -qw net.ipv6.conf.{name}.disable_ipv6=1; ip link set {name} up"));
-        }
-        wait_until("the links", || sh("cat /sys/class/net/eth*/carrier") == "1\n1\n");
-        Self { sender, receiver, _unload: unload }
-    }
-
-    /// Frames of a type that the kernel has no protocol for.
-    fn send(&self, frames: u32) {
-        run(Command::new(workload("traffic")).args([
-            "frames",
-            &self.sender,
-            &self.receiver,
-            &frames.to_string(),
-        ]))
-        .success();
-    }
-
-    /// The receiver's statistics whose names end so, as ethtool reads them.
-    fn statistic(&self, ending: &str) -> f64 {
-        let all = sh(&format!("ethtool -S {}", self.receiver));
-        let values =
-            all.lines().filter_map(|line| line.rsplit_once(": ")).filter(|(name, _)| name.ends_with(ending));
-        values.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
-    }
-}
 
 #[test]
 fn a_ring_that_overflows_is_counted_though_only_ethtool_shows_it() {

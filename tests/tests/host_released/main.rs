@@ -11,3 +11,4 @@ mod configs;
 mod frozen;
 mod helm;
 mod running;
+mod stored;

@@ -55,5 +55,11 @@ echo @@
 sleep 3
 fetch /metrics
 
+# The unit's data folder outlasts a restart, and is its user's alone.
+systemctl restart pilotlight
+await fetch /-/ready
+fetch '/debug/pprof/profile?since=1h&format=folded&unit=shop.service' | grep --quiet outer
+[[ -z $(find /var/lib/pilotlight/ -perm /077) ]]
+
 dpkg --purge pilotlight >&2
-[[ $(systemctl is-active pilotlight) == inactive && ! -e /usr/bin/pilotlight && ! -e /var/cache/pilotlight ]]
+[[ $(systemctl is-active pilotlight) == inactive && ! -e /usr/bin/pilotlight && ! -e /var/cache/pilotlight && ! -e /var/lib/private/pilotlight ]]

@@ -9,10 +9,14 @@ use pilotlight_tests::{
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::cluster::{CHART, LONG, MONITORING, Pod, admission, get, submit};
+use crate::{
+    cluster::{CHART, LONG, MONITORING, Pod, admission, get, submit},
+    plugin::plugin,
+};
 
 const PORT: u16 = 9947;
 const CONFIG_MAP: &str = "/api/v1/namespaces/pilotlight/configmaps/pilotlight";
+const FINDING: &str = "python3 (udp :5000, pod default/shop) lost";
 const DEAF_SOCKET: &str = "import socket, time
 deaf = socket.socket(type=socket.SOCK_DGRAM)
 deaf.bind(('', 5000))
@@ -92,7 +96,7 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
         admission("default", &template).unwrap_err().contains("insufficient quota to match these scopes")
     );
     eventually_within(LONG, "the chart's quota", || admission("pilotlight", &template));
-    let exporter = Pod::start("pilotlight", "pilotlight-abcde", template);
+    let exporter = Pod::start("pilotlight", "pilotlight-abcde", template.clone());
     let address = SocketAddr::new(exporter.address.parse().unwrap(), PORT);
     assert_eq!(http::get(address, "/metrics").unwrap().status, 401);
     assert!(!exporter.log().contains("warning:"), "{}", exporter.log());
@@ -140,7 +144,16 @@ fn the_charts_pod_names_another_pods_stacks_and_drops_and_follows_its_config_map
             !prometheus.query(&query).is_empty()
         });
     }
-    drop((prometheus, listener, victim));
+    let link =
+        alert["annotations"]["explain"].as_str().unwrap().trim_start_matches(&format!("http://{address}"));
+    wait_until("the alert's link", || fetch(address, link).contains(FINDING));
+
+    // The next pod of the DaemonSet has what this one recorded.
+    drop((prometheus, listener, exporter));
+    let exporter = Pod::start("pilotlight", "pilotlight-fghij", template);
+    let report = plugin("explain --podname shop").wait().success().stdout;
+    assert!(report.contains(FINDING) && report.contains("Cause: reader_blocked"), "{report}");
+    drop(victim);
 
     let (_engine, _server, debuginfod) = start_engine();
     let mut config_map = get(CONFIG_MAP);

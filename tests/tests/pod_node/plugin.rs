@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// In a process group of its own, as under a shell.
-fn plugin(words: &str) -> Process {
+pub fn plugin(words: &str) -> Process {
     *CHART;
     let path = format!("{}:{}", checkout().join("deploy").display(), env::var("PATH").unwrap());
     Process::spawn(
