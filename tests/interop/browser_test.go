@@ -50,20 +50,22 @@ export: {pyroscope: {url: "` + startPyroscope(t).url + `"}}`})
 // Sends for three seconds to a loopback socket that nobody reads, then closes it. Returns its port and its loss.
 func stallAReader(t *testing.T) (port, lost int) {
 	t.Helper()
-	reader, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	address, err := net.ResolveUDPAddr("udp4", freeAddress())
+	check(t, err)
+	reader, err := net.ListenUDP("udp4", address)
 	check(t, err)
 	defer reader.Close()
 	sender, err := net.Dial("udp4", reader.LocalAddr().String())
 	check(t, err)
 	defer sender.Close()
-	for lost = 0; lost < 1500; lost++ {
+	for ; lost < 1500; lost++ {
 		_, err := sender.Write(make([]byte, 1000))
 		check(t, err)
 		time.Sleep(2 * time.Millisecond)
 	}
 	for check(t, reader.SetReadDeadline(time.Now().Add(2*time.Second))); ; lost-- {
 		if _, err := reader.Read(make([]byte, 1000)); err != nil {
-			return reader.LocalAddr().(*net.UDPAddr).Port, lost
+			return address.Port, lost
 		}
 	}
 }

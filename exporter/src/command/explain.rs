@@ -93,14 +93,16 @@ pub fn run(args: Args) -> Result<()> {
     let range =
         (from.is_some() || args.until.is_some()).then(|| (from.unwrap_or(epoch), args.until.unwrap_or(now)));
     if range.is_some_and(|(from, until)| from >= until) {
-        return Err(Usage("the time is empty: its start must come before its end".into()).into());
+        return Err(Usage("--from must be earlier than --until, which is now by default".into()).into());
     }
     let path = args.file.as_deref().or(args.data_dir.as_deref());
     let is_past = path.is_some() || args.url.is_some() || range.is_some();
     if is_past && args.run.is_given() {
-        return Err(
-            Usage("the flags for watching and the targets go with no source and no time".into()).into()
-        );
+        return Err(Usage(
+            "--timeout, -c and the target flags are for watching now; leave them out to ask about the past"
+                .into(),
+        )
+        .into());
     }
     let report = match path {
         Some(path) => of_recording(path, range)?,

@@ -179,6 +179,19 @@ impl Case {
         self.sockets.iter().max_by_key(|own| (own.queue.dropped, own.queue.pressed))
     }
 
+    /// A case for each other socket on its port that lost a tenth as much, with its own count.
+    pub fn siblings(&self) -> Vec<Self> {
+        let Some(first) = self.socket() else { return Vec::new() };
+        let is_notable =
+            |own: &&SocketWatch| own.inode != first.inode && own.queue.dropped > first.queue.dropped / 10;
+        let alone = |own: &SocketWatch| Self {
+            sockets: vec![own.clone()],
+            packets: own.queue.dropped,
+            ..self.clone()
+        };
+        self.sockets.iter().filter(is_notable).map(alone).collect()
+    }
+
     /// The process that holds its socket, even if that was watched only after the loss.
     pub fn holder(&self) -> Option<&SocketWatch> {
         self.socket().or(self.pending.first())

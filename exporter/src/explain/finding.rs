@@ -1,6 +1,6 @@
 //! A case, put into words.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use super::{
     case::Case,
@@ -12,6 +12,9 @@ use crate::{
     model::{Evidence, Finding, Victim, time::utc},
     record::History,
 };
+
+/// If a loss went on for longer than this after its socket was watched, its cause may have changed.
+const UNWATCHED: Duration = Duration::from_secs(5);
 
 /// The same for a case however long it grows.
 pub fn id_of(case: &Case) -> String {
@@ -25,26 +28,49 @@ pub fn of(case: &Case, history: &History, room: usize) -> (&'static str, Finding
     let stacks = Stacks::of(case, history, room);
     let inquest = Inquest::new(case, &stacks);
     let cause = causes::of(&inquest);
-    let Account { why, mut evidence, fix } = (cause.tell)(&inquest);
+    let Account { mut why, mut evidence, fix } = (cause.tell)(&inquest);
+    for sibling in case.siblings() {
+        let inquest = Inquest::new(&sibling, &stacks);
+        let (own, pid) = (causes::of(&inquest), victim_of(&inquest).pid.unwrap_or(0));
+        let (lost, told) = (counted(sibling.packets, "packet"), (own.tell)(&inquest).why);
+        let text = format!("Another socket on this port, of pid {pid}, lost at least {lost}. {told}");
+        evidence.push(Evidence::new(text).with("cause", own.name).with("pid", pid));
+        if ![cause.name, Finding::UNKNOWN].contains(&own.name) && !why.contains(own.name) {
+            why += &format!(" At another of its sockets the cause was {}.", own.name);
+        }
+    }
+    if let Some(end) = case.watched_until.filter(|&end| end + UNWATCHED < case.until) {
+        why += &format!(" It was last watched at {} UTC.", utc(end, "%T"));
+    }
     evidence.push(where_dropped(case, &stacks));
+    let victim = victim_of(&inquest);
+    (cause.name, with_count(case, cause.name, victim, Account { why, evidence, fix }))
+}
+
+/// A finding whose loss has gone on, with its cause and evidence as they were.
+pub fn recounted(case: &Case, before: &Finding) -> Finding {
+    let Finding { cause, victim, why, evidence, fix, .. } = before.clone();
+    with_count(case, &cause, victim, Account { why, evidence, fix })
+}
+
+fn with_count(case: &Case, cause: &str, victim: Victim, Account { why, evidence, fix }: Account) -> Finding {
     let headline = format!("{} lost {}", name_of(case), counted(case.packets, "packet"));
     let format = if utc(case.from, "%F") == utc(case.until, "%F") { "%T" } else { "%F %T" };
     let [from, until] = [case.from, case.until].map(|time| utc(time, format));
-    let finding = Finding {
+    Finding {
         id: id_of(case),
-        cause: cause.name.to_owned(),
+        cause: cause.to_owned(),
         summary: format!("{headline} from {from} to {until} UTC. {why}"),
         packets: case.packets,
         from: case.from,
         until: case.until,
-        victim: victim_of(&inquest),
+        victim,
         reasons: case.reasons.clone(),
         headline,
         why,
         evidence,
         fix,
-    };
-    (cause.name, finding)
+    }
 }
 
 fn victim_of(Inquest { case, reader, .. }: &Inquest) -> Victim {

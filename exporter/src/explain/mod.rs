@@ -33,6 +33,8 @@ use crate::{
 const MAX_FINDINGS: usize = 50;
 /// A reader that was stuck shows itself when it reads again, up to this long after the loss.
 const HINDSIGHT: Duration = Duration::from_secs(15);
+/// Readings are about this far apart during a loss.
+const EDGE: Duration = Duration::from_millis(1100);
 
 /// Why packets were lost in a time range. `room` is the memory for stacks that are read from the disk.
 pub fn explain(
@@ -62,10 +64,21 @@ pub fn explain(
         (left_out > 0)
             .then(|| format!("Smaller losses of {} in all are left out.", counted(left_out, "packet"))),
     );
+    let newest = history.reach().map(|(_, newest)| newest).filter(|&newest| until > newest + EDGE);
+    notes.extend(newest.filter(|_| findings.is_empty()).map(|newest| {
+        format!("The last window ended at {} UTC. A running exporter adds what came later when the next one ends.", utc(newest, "%F %T"))
+    }));
     let (from, until) = spans
         .first()
         .zip(spans.last())
         .map_or((from, until), |(first, last)| (from.max(first.0), until.min(last.1)));
+    let cut = findings.iter().filter(|own| own.until + EDGE > until).count() as u64;
+    notes.extend((cut > 0).then(|| {
+        format!(
+            "The report ends during {}, which may have gone on.",
+            if cut == 1 { "a loss".into() } else { format!("{cut} losses") }
+        )
+    }));
     Report { node: node.to_owned(), from, until, findings, notes }
 }
 

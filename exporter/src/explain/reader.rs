@@ -130,10 +130,13 @@ impl<'a> Reader<'a> {
         let reading = (time > 0).then(|| {
             let (calls, text) =
                 (counted(reads, "call"), if self.socket.buffer.is_listener { "accept" } else { "read" });
-            Evidence::new(format!("In {} with a full queue, it made {calls} to {text}.", duration(time)))
-                .with("reads", reads)
+            Evidence::new(format!(
+                "Its calls were counted for {} of that time, and it made {calls} to {text}.",
+                duration(time)
+            ))
+            .with("reads", reads)
         });
-        [self.states(), queue_evidence(self.socket)].into_iter().chain(reading).collect()
+        [self.states()].into_iter().chain(reading).chain([queue_evidence(self.socket)]).collect()
     }
 
     fn states(&self) -> Evidence {

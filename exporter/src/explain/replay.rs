@@ -68,7 +68,7 @@ fn each_scene_gets_its_cause_with_its_evidence_and_every_cause_but_ec2s_has_a_sc
             unstaged.retain(|cause| *cause != scene.cause);
         }
     }
-    assert_eq!(unstaged, ["nic_allowance", "unknown"]);
+    assert_eq!(unstaged, ["nic_allowance"]);
 }
 
 #[test]
@@ -134,8 +134,8 @@ fn incidents_that_are_made_window_by_window_are_the_findings_and_outlive_their_w
         assert_eq!(told(&later), told(&whole.findings), "{}", scene.name);
         let count = &metrics.family("pilotlight_incidents_total").unwrap().series
             [&Labels::from([("cause", &scene.cause)])];
-        let staged = scenes.iter().filter(|own| own.cause == scene.cause).count();
-        assert_eq!(count, &crate::model::Value::Number(staged as f64), "{}", scene.cause);
+        let found = whole.findings.iter().filter(|own| own.cause == scene.cause).count();
+        assert_eq!(count, &crate::model::Value::Number(found as f64), "{}", scene.cause);
     }
 }
 
@@ -167,4 +167,67 @@ fn an_allowance_is_told_with_the_nics_own_counter() {
             && finding.evidence[0].text.contains("linklocal_allowance_exceeded")
             && finding.fix.contains("DNS")
     );
+}
+
+#[test]
+fn an_incident_that_goes_on_for_minutes_has_its_count_and_its_end_at_every_window() {
+    let (history, mut incidents) = (empty_history(), Incidents::default());
+    let labels = Arc::new(Labels::from([("reason", "CONNTRACK_FULL"), ("netns", "host")]));
+    for index in 1..=30 {
+        let [start, end] =
+            [index, index + 1].map(|own| SystemTime::UNIX_EPOCH + Duration::from_secs(600 + own * 10));
+        let losses = vec![Loss { labels: labels.clone(), packets: 100, limit: None }];
+        let observations = vec![Observation { start, end, losses, sockets: Vec::new(), cpus: Vec::new() }];
+        let window = Window { observations, ..Window::empty(start, end) };
+        history.push(window.clone());
+        incidents.follow(&window, &history, ROOM, false);
+        let all = history.incidents(|list| list.all());
+        assert_eq!(Vec::from_iter(all.iter().map(|own| (own.packets, own.until))), [(index * 100, end)]);
+    }
+}
+
+#[test]
+fn two_sockets_on_one_port_each_have_their_cause_told() {
+    let (mut windows, scenes) = recorded("host");
+    let [blocked, busy] =
+        ["thread_locked_out", "thread_busy"].map(|name| scenes.iter().find(|own| own.name == name).unwrap());
+    for observation in windows.iter_mut().flat_map(|window| &mut window.observations) {
+        let losses = observation.losses.iter_mut().map(|own| &mut own.labels);
+        let all = losses.chain(observation.sockets.iter_mut().map(|own| &mut own.labels));
+        all.filter(|labels| labels.get("netns") == busy.netns)
+            .for_each(|labels| Arc::make_mut(labels).set("netns", &*blocked.netns));
+    }
+    let findings = report_of(windows).findings;
+    let finding = blocked.first_of(&findings).unwrap();
+    assert!(
+        finding.cause == "reader_busy" && finding.why.ends_with("the cause was reader_blocked."),
+        "{finding:#?}"
+    );
+    assert!(
+        finding
+            .evidence
+            .iter()
+            .any(|own| own.text.contains("Another socket") && own.text.contains("append_to_journal"))
+    );
+}
+
+#[test]
+fn a_loss_that_went_on_after_its_socket_was_watched_says_so() {
+    let (mut windows, scenes) = recorded("host");
+    let scene = scenes.iter().find(|own| own.name == "veth_mtu").unwrap();
+    let is_its = |labels: &Labels| labels.get("comm") == "dnsmasq" && labels.get("netns") == scenes[0].netns;
+    let all = || windows.iter().flat_map(|window| &window.observations);
+    let loss = all().flat_map(|own| &own.losses).find(|own| is_its(&own.labels)).unwrap().clone();
+    let end =
+        all().rfind(|own| own.losses.iter().any(|loss| loss.labels.get("netns") == scene.netns)).unwrap().end;
+    let began = all().find(|own| own.losses.iter().any(|loss| is_its(&loss.labels))).unwrap().end;
+    for own in windows
+        .iter_mut()
+        .flat_map(|window| &mut window.observations)
+        .filter(|own| (began..end).contains(&own.end))
+    {
+        own.add_loss(loss.clone());
+    }
+    let findings = report_of(windows).findings;
+    assert!(scenes[0].first_of(&findings).unwrap().why.contains("It was last watched at"));
 }

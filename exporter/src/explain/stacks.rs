@@ -18,7 +18,7 @@ pub const CPU: &str = "profile";
 pub const WAITS: &str = "offcpu";
 pub const DROPS: &str = "drops";
 /// Of a long case, the stacks of this much of its end are read.
-const LONGEST: Duration = Duration::from_secs(60);
+pub const LONGEST: Duration = Duration::from_secs(60);
 /// A longer stack is shown without the frames after its first few, and a longer name without its end.
 const MAX_FRAMES: usize = 48;
 const ROOT_FRAMES: usize = 8;
@@ -81,16 +81,9 @@ impl<'a> Stacks<'a> {
         Selection { samples, link: Some(ProfileLink { route: route.to_owned(), selector }) }
     }
 
-    /// Those of some threads. A wait that was being profiled before its socket was watched has only its process.
+    /// Those of some threads.
     pub fn of_threads(&self, route: &str, threads: &[&ThreadWatch]) -> Selection {
-        let ids = |id: fn(&ThreadWatch) -> u32| threads.iter().map(|own| id(own).to_string()).collect();
-        let marked = self.select(route, &[("tid", ids(|own| own.tid))]);
-        match threads {
-            [only] if marked.samples.is_empty() => {
-                self.select(route, &[("pid", ids(|own| own.pid)), ("comm", vec![only.comm.clone()])])
-            }
-            _ => marked,
-        }
+        self.select(route, &[("tid", threads.iter().map(|own| own.tid.to_string()).collect())])
     }
 
     /// The CPU samples that were taken while packets were received.

@@ -19,7 +19,7 @@ use crate::{
 
 /// A loss of fewer packets is an incident only if its cause is known.
 const FEWEST_PACKETS: u64 = 10;
-/// An incident that has gone on for this long is put into words only this often.
+/// An incident that has gone on for this long is judged anew only this often. Its count is always current.
 const SETTLED: Duration = Duration::from_secs(60);
 /// The most incidents that are put into words at one window. The others wait, the smallest longest.
 const MAX_AT_ONCE: usize = 16;
@@ -85,7 +85,7 @@ impl Incidents {
         let (mut cases, _) = self.cases.clone().into_all();
         self.cases.forget_closed();
         cases.sort_by_key(|case| std::cmp::Reverse(case.packets));
-        let (mut before, mut described) = (std::mem::take(&mut self.recorded), 0);
+        let (mut before, mut described, mut has_grown) = (std::mem::take(&mut self.recorded), 0, false);
         for case in &cases {
             let id = finding::id_of(case);
             let mut recorded = before.remove(&id);
@@ -93,6 +93,11 @@ impl Incidents {
                 described += 1;
                 recorded = record(case, recorded, window.end, history, room)
                     .or(Some(Recorded { at: window.end, is_counted: false }));
+            } else if let Some(old) =
+                history.incidents(|list| list.get(&id)).filter(|old| old.packets < case.packets)
+            {
+                has_grown = true;
+                history.incidents(|list| list.put(finding::recounted(case, &old)));
             }
             self.recorded.extend(recorded.map(|recorded| (id, recorded)));
         }
@@ -104,7 +109,7 @@ impl Incidents {
         history.incidents(|list| {
             list.retain(|own| !before.contains_key(&own.id) || !cases.iter().any(|case| is_inside(own, case)))
         });
-        if described > 0 {
+        if described > 0 || has_grown {
             history.announce_change();
         }
     }

@@ -85,6 +85,8 @@ pub struct Qdisc {
     pub limit_packets: Option<u32>,
     pub limit_bytes: Option<u32>,
     pub bytes_per_second: Option<u64>,
+    /// The size of its token bucket.
+    pub burst_bytes: Option<u64>,
     /// The share of packets that it is told to drop at random.
     pub random_loss: f64,
 }

@@ -41,7 +41,7 @@ test("boxes are as wide as their samples, and a zoomed, searched view has a link
 test("the top functions have the shares of the folded stacks, by self and by total", async (context) => {
   const page = await open(context, fixed);
   const shares = async (name) => (await page.locator(`#top tr[data-key="${name}"] .share`).allTextContents()).map(parseFloat);
-  await showing(page, "#top tr:nth-child(2)", "apply_discounts");
+  await showing(page, "#top tr:nth-child(2)", /^spin/);
   await page.locator("#top").getByRole("link", { name: "Total" }).click();
   await showing(page, "#top", "price_basket");
   const [self, total] = await shares("price_basket");

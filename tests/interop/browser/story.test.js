@@ -12,7 +12,7 @@ const { history } = await (await fetch(`${url}/status`)).json();
 
 /** Has the page load its data again, and waits until it has drawn them. */
 async function refresh(page) {
-  const isData = (response) => response.url().includes("page/api/drops");
+  const isData = (response) => response.url().includes("page/api/dropped");
   const { until } = (await (await fetch(`${url}/status`)).json()).history;
   while ((await (await fetch(`${url}/status`)).json()).history.until === until) await page.waitForTimeout(200);
   const loaded = page.waitForResponse(isData);

@@ -192,6 +192,10 @@ impl Staged {
         let checks = [
             ("cause", first["cause"] == self.scene.cause),
             ("packets", packets.is_none_or(|packets| (number("packets") - packets).abs() <= packets / 50.0)),
+            (
+                "a sleep at its own socket is blamed",
+                self.scene.cause != "reader_blocked" || !text.contains("udp_recvmsg"),
+            ),
             ("pid", pid.is_none_or(|pid| first["victim"]["pid"] == pid)),
         ];
         let wrong = checks

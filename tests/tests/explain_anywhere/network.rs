@@ -8,6 +8,7 @@ use super::{SECONDS, Scene, Truth, sender};
 use crate::traffic::{CLOSED_PORT, qdisc_drops};
 
 pub const QDISC: Scene = Scene { name: "rate_limit", cause: "qdisc_full", stage: rate_limit };
+pub const SMALL_BURST: Scene = Scene { name: "tbf_small_burst", cause: "unknown", stage: small_burst };
 pub const MTU: Scene = Scene { name: "veth_mtu", cause: "mtu_mismatch", stage: veth_mtu };
 pub const ONE_CPU: Scene = Scene { name: "one_cpu", cause: "rx_one_cpu", stage: one_cpu };
 
@@ -36,6 +37,13 @@ fn rate_limit(pod: &NetNamespace) -> Truth {
     trickle_out(pod, 1000, |_| pod.outer_address);
     let packets = Some(qdisc_drops(&pod.sh(&format!("tc -s -j qdisc show dev {interface}"))));
     Truth { packets, ..Truth::default() }.mentioning(&["tbf", "200 kbit/s", "limit is 3000 bytes", interface])
+}
+
+/// The queue stays empty, since no packet fits in the bucket.
+fn small_burst(pod: &NetNamespace) -> Truth {
+    pod.sh(&format!("tc qdisc add dev {} root tbf rate 1mbit burst 500 limit 100k", pod.inner_interface));
+    let packets = Some(trickle_out(pod, 1000, |_| pod.outer_address));
+    Truth { packets, ..Truth::default() }.mentioning(&["larger than its burst", "burst is 500 bytes"])
 }
 
 fn veth_mtu(pod: &NetNamespace) -> Truth {

@@ -16,6 +16,7 @@ pub const THROTTLED: Scene = Scene { name: "dnsmasq_throttled", cause: "reader_t
 pub const STARVED: Scene = Scene { name: "dnsmasq_starved", cause: "reader_starved", stage: starved };
 pub const ASLEEP: Scene = Scene { name: "redis_asleep", cause: "reader_blocked", stage: asleep };
 pub const LOCKED_OUT: Scene = Scene { name: "thread_locked_out", cause: "reader_blocked", stage: locked_out };
+pub const NAPPING: Scene = Scene { name: "thread_napping", cause: "reader_blocked", stage: napping };
 pub const BUSY: Scene = Scene { name: "thread_busy", cause: "reader_busy", stage: busy };
 pub const GO_BUSY: Scene = Scene { name: "goroutine_busy", cause: "reader_busy", stage: go_busy };
 pub const BURSTS: Scene = Scene { name: "dnsmasq_bursts", cause: "socket_buffer_small", stage: bursts };
@@ -106,6 +107,13 @@ fn locked_out(pod: &NetNamespace) -> Truth {
     server.send_line(&SECONDS.to_string());
     steadily("udp", pod, 514, 1000);
     at_udp(pod, &server).mentioning(&["slept in append_to_journal", "futex"])
+}
+
+/// Its sleeps are too short to be profiled, unlike its wait for packets afterwards.
+fn napping(pod: &NetNamespace) -> Truth {
+    let server = collector(pod, &["-400"]);
+    steadily("udp", pod, 514, 4000);
+    at_udp(pod, &server)
 }
 
 fn busy(pod: &NetNamespace) -> Truth {

@@ -8,8 +8,9 @@ fn a_frozen_disk_stops_only_the_storing_and_a_power_cut_loses_nothing_that_was_s
     sh(
         "modprobe loop; mkdir -p /run/disk /run/after; truncate -s 32M /run/disk.img; mkfs.ext4 -q /run/disk.img; mount /run/disk.img /run/disk",
     );
-    let _undo =
-        Undo::shell("fsfreeze -u /run/disk; umount -l /run/disk /run/after; rm /run/disk.img /run/after.img");
+    let _undo = Undo::shell(
+        "fsfreeze -u /run/disk 2>/dev/null; umount -l /run/disk /run/after; rm /run/disk.img /run/after.img",
+    );
     let serve = |folder: &str| {
         Exporter::start_with("window: 1s", &["--comm", "no-such-program", "--data-dir", folder])
     };

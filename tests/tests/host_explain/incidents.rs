@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    explain_anywhere::{await_windows, now, readers::dnsmasq, steadily},
+    explain_anywhere::{
+        await_windows, now,
+        readers::{LOCKED_OUT, dnsmasq},
+        steadily,
+    },
     traffic::{deaf, kernel_counter},
 };
 
@@ -165,10 +169,10 @@ fn a_loss_that_is_over_before_anybody_looks_has_no_cause_but_is_shown() {
 fn a_mistake_on_the_command_line_names_its_cause() {
     for (arguments, code, words) in [
         ("--from yesterday", 2, "write Unix seconds"),
-        ("--from 20 --until 10", 2, "start must come before"),
+        ("--from 20 --until 10", 2, "must be earlier than"),
         ("--since 1h --from 10", 2, "cannot be used with"),
         ("--data-dir /tmp --url localhost:1", 2, "cannot be used with"),
-        ("--data-dir /tmp --timeout 5", 2, "go with no source"),
+        ("--data-dir /tmp --timeout 5", 2, "are for watching now"),
         ("--url http://me:secret@localhost:1", 2, "PILOTLIGHT_BASIC_AUTH"),
         ("--url 127.0.0.1:1", 1, "cannot ask the exporter at http://127.0.0.1:1"),
         ("/no/such/bundle.tar.gz", 1, "No such file"),
@@ -192,7 +196,7 @@ fn on_every_route_an_empty_answer_says_why() {
         ("/debug/pprof/profile?from=1&until=2&format=svg", "nothing_kept", "What is kept reaches from"),
         ("/debug/pprof/profile?since=1m&comm=chian&format=svg", "no_match", "did you mean chain?"),
         ("/debug/pprof/profile?seconds=0.5&pod=web&format=svg", "no_match", "none has the label pod"),
-        ("/debug/pprof/events?since=1m&format=svg", "nothing_happened", "had no events"),
+        ("/debug/pprof/events?since=1m&format=svg", "nothing_happened", "has no events"),
         ("/debug/pprof/slow?since=1m&format=svg", "switched_off", "no probe has a slow"),
         ("/debug/pprof/profile?since=1m&comm=x&format=folded", "no_match", ""),
         ("/windows?from=1&until=2", "nothing_kept", "nothing_kept"),
@@ -224,4 +228,18 @@ fn on_every_route_an_empty_answer_says_why() {
         );
     }
     assert_eq!(exporter.get("/debug/pprof/profile?since=1m").ok().header("pilotlight-empty"), None);
+}
+
+#[test]
+fn a_wait_that_was_being_profiled_before_its_loss_began_is_the_readers() {
+    let (own, pod) = (std::process::id().to_string(), NetNamespace::create());
+    let exporter = Exporter::start_with(
+        "window: 500ms\noffcpu: {enabled: true}",
+        &["--comm", "collector", "--pid", &own],
+    );
+    let truth = (LOCKED_OUT.stage)(&pod);
+    await_windows(&exporter, now());
+    let report = exporter.get("/explain").ok().json();
+    let finding = findings_in(&report, &pod)[0].to_string();
+    assert!(truth.mentions.iter().all(|text| finding.contains(text)), "{finding}");
 }

@@ -60,15 +60,18 @@ mod alone {
             THROTTLED,
             STARVED,
             ASLEEP,
+            NAPPING,
             LOCKED_OUT,
             BUSY,
             GO_BUSY,
             BURSTS,
             BACKLOG,
             SLOW_RULES,
-            ONE_CPU,
             QDISC,
+            SMALL_BURST,
             MTU,
+            // The backlog's counter is the machine's, so a flood right after another shares its first second with it.
+            ONE_CPU,
         ];
         each_is_named_first(&scenes, &["--pid", &std::process::id().to_string()]);
     }

@@ -1,7 +1,7 @@
 // A UDP server with a reader among other threads: collector PORT MICROSECONDS [spin]
-// The reader spends that long in parse_record for each packet, and takes a lock in append_to_journal. For each
-// line of input, the main thread holds that lock for that many seconds. Ten threads sleep, and with `spin` one
-// more computes.
+// The reader spends that long in parse_record for each packet, asleep if it is negative, and takes a lock in
+// append_to_journal. For each line of input, the main thread holds that lock for that many seconds. Ten threads
+// sleep, and with `spin` one more computes.
 // build collector: gcc -Wall -Werror -O2 -pthread -o $OUT $SRC
 #include <netinet/in.h>
 #include <pthread.h>
@@ -24,6 +24,8 @@ static long cpu_microseconds(void)
 
 __attribute__((noinline)) static void parse_record(void)
 {
+	if (microseconds < 0)
+		usleep(-microseconds);
 	for (long end = cpu_microseconds() + microseconds; microseconds && cpu_microseconds() < end;)
 		for (int i = 0; i < 20000; i++)
 			work++;

@@ -17,7 +17,7 @@ use super::{
     parts::parts,
 };
 use crate::{
-    collect::stacks::Named,
+    collect::stacks::{Marked, Named},
     model::{Labels, Sample, Stack},
     record::{Entry, Extent, Recorder},
 };
@@ -28,6 +28,7 @@ const MAX_OWED: usize = 8;
 pub struct Ledger {
     recorder: Arc<Recorder>,
     min: u64,
+    marked: Marked,
     state: Mutex<State>,
     all_arrived: Condvar,
 }
@@ -60,18 +61,25 @@ struct Place {
     stack: Stack,
     labels: Arc<Labels>,
     pid: u32,
+    tid: u32,
     may_be_idle: bool,
 }
 
 impl From<Named<'_>> for Place {
     fn from(Named { origin, stack, labels }: Named<'_>) -> Self {
-        Self { may_be_idle: may_be_idle(&stack), stack, labels, pid: origin.pid }
+        Self { may_be_idle: may_be_idle(&stack), stack, labels, pid: origin.pid, tid: origin.tid }
     }
 }
 
 impl Ledger {
-    pub fn new(recorder: Arc<Recorder>, min: Duration) -> Self {
-        Self { recorder, min: min.as_nanos() as u64, state: Mutex::default(), all_arrived: Condvar::new() }
+    pub fn new(recorder: Arc<Recorder>, min: Duration, marked: Marked) -> Self {
+        Self {
+            recorder,
+            marked,
+            min: min.as_nanos() as u64,
+            state: Mutex::default(),
+            all_arrived: Condvar::new(),
+        }
     }
 
     /// Gives the stacks of these processes the label `pid`.
@@ -139,7 +147,7 @@ impl Ledger {
                 let stack = self
                     .recorder
                     .share_stack(Stack::from_iter([self.recorder.frames.marker("[no stack]")]), || {});
-                Place { stack, labels: Arc::new(Labels::new().folded()), pid: 0, may_be_idle: true }
+                Place { stack, labels: Arc::new(Labels::new().folded()), pid: 0, tid: 0, may_be_idle: true }
             }
         };
         self.record_lasting(&mut state, &place, &wait, 0);
@@ -177,7 +185,10 @@ impl Ledger {
                 labels.set("comm", pool_name(labels.get("comm")));
                 labels.set("idle", "true");
             }
-            if state.shown_pids.contains(&place.pid) {
+            // A long wait may have got its labels before its thread was marked, or while it still was.
+            let is_marked = self.marked.has(place.tid, part.end.saturating_sub(part.length / 2));
+            labels.set("tid", if is_marked { place.tid.to_string() } else { String::new() });
+            if is_marked || state.shown_pids.contains(&place.pid) {
                 labels.set("pid", place.pid.to_string());
             }
             let (stack, labels) = (place.stack.clone(), self.recorder.share_labels(labels));

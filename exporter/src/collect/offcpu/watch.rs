@@ -63,7 +63,11 @@ pub struct Watch {
 impl Watch {
     /// Attaches the programs, which watch nobody yet.
     pub fn start(context: &Context, layout: Layout) -> Result<Self> {
-        let ledger = Arc::new(Ledger::new(context.recorder.clone(), layout.options.min));
+        let ledger = Arc::new(Ledger::new(
+            context.recorder.clone(),
+            layout.options.min,
+            context.stacks.marked().clone(),
+        ));
         let (of_ended, of_lasting) = (ledger.clone(), ledger.clone());
         let ended = context.stacks.register_waits(Box::new(move |named| of_ended.add_ended(named)));
         let lasting = context.stacks.register_waits(Box::new(move |named| of_lasting.add_stack(named)));

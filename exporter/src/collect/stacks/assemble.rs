@@ -176,7 +176,7 @@ impl Assembler {
 
     /// The labels of the running task, and those that the stack's source adds.
     fn labels(&mut self, source: &Registered, origin: &Origin, is_kernel: bool) -> Arc<Labels> {
-        let labels = self.labeller.of(origin, is_kernel, self.options.marked.contains(&origin.tid));
+        let labels = self.labeller.of(origin, is_kernel, self.state.marked.has(origin.tid, origin.time));
         let Route::Profile(_, Some(describe)) = &source.route else { return labels };
         let (time, duration) = (self.clock.wall_at(origin.time), Duration::from_nanos(origin.duration));
         let mut described = Labels::clone(&labels);

@@ -7,6 +7,7 @@ mod assemble;
 mod counts;
 mod drain;
 mod labels;
+mod marked;
 mod process_logs;
 mod recent;
 #[cfg(test)]
@@ -29,6 +30,7 @@ use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 use pilotlight_bpf::{Shared, raw_sample::RawSample, stack_ring::StackRing, wakeups::Wakeups};
 
+pub use self::marked::Marked;
 use self::{
     assemble::Assembler,
     counts::Counts,
@@ -54,6 +56,7 @@ struct State {
     sources: Sources,
     counts: Counts,
     options: Mutex<Options>,
+    marked: Marked,
     /// The memory of what waits for the second thread, and for the third.
     raw_bytes: AtomicUsize,
     queued_bytes: AtomicUsize,
@@ -68,8 +71,6 @@ struct Options {
     shares: Shares,
     /// Whether a target filter is set.
     is_filtered: bool,
-    /// The threads whose stacks get the labels `pid` and `tid`.
-    marked: Arc<BTreeSet<u32>>,
 }
 
 /// The way to the first thread.
@@ -112,16 +113,13 @@ pub struct Parts {
 
 impl State {
     fn new(settings: &Arc<Settings>) -> Arc<Self> {
-        let options = Options {
-            settings: settings.clone(),
-            shares: settings.plan.shares(0),
-            is_filtered: false,
-            marked: Arc::default(),
-        };
+        let options =
+            Options { settings: settings.clone(), shares: settings.plan.shares(0), is_filtered: false };
         Arc::new(Self {
             sources: Sources::default(),
             counts: Counts::default(),
             options: Mutex::new(options),
+            marked: Marked::default(),
             raw_bytes: AtomicUsize::new(0),
             queued_bytes: AtomicUsize::new(0),
             process_log_failure: Mutex::default(),
@@ -198,9 +196,8 @@ impl Stacks {
         self.state.options.lock().shares = shares;
     }
 
-    /// Gives the stacks of these threads, and of no others, the labels `pid` and `tid`.
-    pub fn mark_threads(&self, threads: BTreeSet<u32>) {
-        self.state.options.lock().marked = Arc::new(threads);
+    pub fn marked(&self) -> &Marked {
+        &self.state.marked
     }
 
     /// Routes the stacks of a BPF program into the profile of `kind`.

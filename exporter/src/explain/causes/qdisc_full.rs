@@ -13,17 +13,33 @@ pub const CAUSE: Cause = Cause { name: "qdisc_full", holds, tell };
 
 /// Those that drop packets which have waited too long, before they are full.
 const BY_DELAY: [&str; 5] = ["codel", "fq_codel", "cake", "pie", "fq_pie"];
+const JUMBO_FRAME_BYTES: u64 = 9018;
 
 fn qdisc<'a>(inquest: &'a Inquest) -> Option<&'a Qdisc> {
     if let Some(Limit::Qdisc(qdisc)) = inquest.case.limit() { Some(qdisc) } else { None }
 }
 
-/// netem drops packets on purpose too.
 fn holds(inquest: &Inquest) -> bool {
-    let is_random = |qdisc: &Qdisc| {
-        qdisc.random_loss > 0.0 && qdisc.limit_packets.is_none_or(|limit| qdisc.queued_packets < limit / 2)
-    };
-    inquest.case.key.kind == Kind::Qdisc && !qdisc(inquest).is_some_and(is_random)
+    inquest.case.key.kind == Kind::Qdisc && doubt(inquest).is_none()
+}
+
+/// Why a qdisc may have dropped packets without being full, and the fix for that.
+pub fn doubt(inquest: &Inquest) -> Option<(&'static str, &'static str)> {
+    let qdisc = qdisc(inquest)?;
+    let has_room = qdisc.limit_packets.is_none_or(|limit| qdisc.queued_packets < limit / 2);
+    if ["blackhole", "noop"].contains(&&*qdisc.kind) || (qdisc.random_loss > 0.0 && has_room) {
+        Some((
+            "Its qdisc is set to drop packets, full or not.",
+            "If that is left over from a test, remove it with tc.",
+        ))
+    } else if qdisc.queued_packets == 0 && qdisc.burst_bytes.is_some_and(|burst| burst < JUMBO_FRAME_BYTES) {
+        Some((
+            "Its qdisc was empty, and drops every packet that is larger than its burst. A short peak over its rate would look the same.",
+            "Make the qdisc's burst larger than the interface's MTU.",
+        ))
+    } else {
+        None
+    }
 }
 
 /// The qdisc, and its limits.
@@ -38,6 +54,7 @@ pub fn evidence(inquest: &Inquest) -> Option<Evidence> {
     text.extend(qdisc.limit_packets.map(|limit| format!(" Its limit is {limit} packets.")));
     text.extend(qdisc.limit_bytes.map(|limit| format!(" Its limit is {limit} bytes.")));
     text.extend(qdisc.bytes_per_second.map(|rate| format!(" Its rate is {}.", bit_rate(rate))));
+    text.extend(qdisc.burst_bytes.map(|burst| format!(" Its burst is {burst} bytes.")));
     text.extend(
         (qdisc.random_loss > 0.0)
             .then(|| format!(" It is set to drop {}% of all packets.", rounded(qdisc.random_loss * 100.0))),

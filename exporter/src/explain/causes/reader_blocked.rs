@@ -3,8 +3,8 @@
 use super::{Account, Cause, Inquest, reader_throttled, without_stack};
 use crate::{
     explain::{
-        reader::{MOSTLY, Reader},
-        stacks::{Path, Selection, WAITS, culprit, has, is_of_go},
+        reader::{MOSTLY, Reader, share},
+        stacks::{LONGEST, Path, Selection, WAITS, culprit, has, is_of_go},
         words::duration,
     },
     model::{Evidence, Sample},
@@ -30,15 +30,25 @@ fn holds(inquest: &Inquest) -> bool {
     })
 }
 
-/// The stacks of its sleeps, the likeliest first. The windows also hold its sleeps before and after the loss.
+/// The time that the stacks of its sleeps should add up to.
+fn blocked(reader: &Reader) -> u64 {
+    (reader.times.sleeping + reader.times.io).min(reader.queue.pressed).min(LONGEST.as_nanos() as u64)
+}
+
+fn is_at_rest(sample: &Sample) -> bool {
+    has(sample, |name| AT_REST.iter().any(|part| name.contains(part)))
+}
+
+/// The stacks of its sleeps, the likeliest first. Between two bursts a reader also sleeps at its socket, so a wait
+/// for input is to blame only if it accounts for most of the time.
 fn suspects<'a>(reader: &Reader, waits: &'a Selection) -> Vec<Path<'a>> {
-    let blocked = (reader.times.sleeping + reader.times.io).min(reader.queue.pressed);
-    let is_at_rest = |sample: &Sample| has(sample, |name| AT_REST.iter().any(|part| name.contains(part)));
+    let blocked = blocked(reader);
     let mut paths = waits.paths(|sample| ["sleep", "io"].contains(&sample.labels.get("state")));
+    paths.retain(|path| !is_at_rest(path.sample) || share(path.value, blocked) >= MOSTLY);
     paths.sort_by_key(|path| match (path.value >= blocked / 5, is_at_rest(path.sample)) {
         (true, false) => (0, u64::from(!reader.is_known && !path.sample.labels.get("idle").is_empty())),
         (true, true) => (1, path.value.abs_diff(blocked)),
-        (false, is_at_rest) => (2, is_at_rest.into()),
+        (false, _) => (2, 0),
     });
     paths.truncate(if reader.is_known { 1 } else { MAX_SUSPECTS });
     paths
@@ -60,8 +70,10 @@ fn tell(inquest: &Inquest) -> Account {
         if evidence.is_empty() {
             evidence.push(without_stack(reader, "its sleeps were shorter than offcpu.min, or the budget had no room for them"));
         }
+        // The little that was profiled of many short sleeps need not be typical of them.
+        let is_minor = |path: &Path| share(path.value, blocked(reader)) < 0.1;
         evidence.extend(reader.quota().map(reader_throttled::evidence));
-        let place = suspects.first().filter(|_| reader.is_known).and_then(|path| culprit(path.sample));
+        let place = suspects.first().filter(|path| reader.is_known && !is_minor(path)).and_then(|path| culprit(path.sample));
         let is_in_scheduler = suspects.first().is_some_and(|path| is_of_go(path.sample))
             && place.as_ref().is_none_or(|name| name.starts_with("runtime."));
         if is_in_scheduler {
@@ -69,7 +81,9 @@ fn tell(inquest: &Inquest) -> Account {
         }
         let place = place.filter(|_| !is_in_scheduler);
         let (place, state) = (place.map(|name| format!(" in {name}")).unwrap_or_default(), if is_io { "waited for I/O" } else { "slept" });
+        let awaits_input = reader.is_known && suspects.first().is_some_and(|path| is_at_rest(path.sample));
         let fix = match is_io {
+            false if awaits_input => "It waited for other input. Make it poll this socket too, or do that other work in another thread.",
             true => "Take the I/O out of the thread that reads, or make the disk faster.",
             false => "Shorten that wait, or take it out of the thread that reads. If it is a lock, find who holds it.",
         };

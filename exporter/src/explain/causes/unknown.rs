@@ -20,7 +20,7 @@ fn tell(inquest: &Inquest) -> Account {
             "Look at the reader's CPU and off-CPU profiles of this time.".into(),
         ),
         (Kind::SocketQueue, _) => (
-            "Its queue overflowed, but its reader was not watched for long enough to tell why. That takes about two seconds of loss.",
+            "Its queue overflowed, but its reader was not watched for long enough to tell why. That takes about two seconds of loss, and a long loss is watched for one minute in five.",
             "A burst, or a short pause of the reader, would do this. A larger buffer or backlog helps with both.".into(),
         ),
         (Kind::SocketMemory, _) => (
@@ -31,8 +31,7 @@ fn tell(inquest: &Inquest) -> Account {
             "A receive queue overflowed, although no CPU was seen to be busy receiving.",
             "For bursts, raise net.core.netdev_max_backlog. If pilotlight_net_rx_wait_seconds is high, other work keeps ksoftirqd from running.".into(),
         ),
-        (Kind::Qdisc, _) => ("Its qdisc is set to drop packets at random.", "If that is left over from a test, remove it with tc.".into()),
-        _ => ("The evidence goes no further than the drop reason.", runbook),
+        _ => qdisc_full::doubt(inquest).map_or(("The evidence goes no further than the drop reason.", runbook), |(why, fix)| (why, fix.into())),
     };
     let mut evidence = match (reader, case.holder()) {
         (Some(reader), _) => [reader.evidence(), reader_starved::rivals(inquest, reader)].concat(),

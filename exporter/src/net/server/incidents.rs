@@ -114,9 +114,10 @@ pub fn bundle(server: &Server, view: &View, name: &str) -> Outcome {
     let (range, folder) = ((incident.from, incident.until), format!("pilotlight-{}", incident.id));
     let mut bundle = Bundle::new(folder.clone(), incident.until);
     // The incident's times are rounded to the millisecond.
-    let report = explain(&view.history, &node, (range.0, range.1 + Duration::from_millis(1)), view.room);
-    bundle.add("report.html", findings::html(&report, false).as_bytes());
+    let mut report = explain(&view.history, &node, (range.0, range.1 + Duration::from_millis(1)), view.room);
     bundle.add("report.json", findings::json(&report).as_bytes());
+    report.findings.sort_by_key(|own| !own.is_of_same_loss(&incident));
+    bundle.add("report.html", findings::html(&report, false).as_bytes());
     for kind in view.history.kinds() {
         let profile = view.history.profile(kind, range, view.room, |_| true);
         if !profile.samples.is_empty() {

@@ -219,9 +219,7 @@ impl Server {
         }
         if let Some(name) = path.strip_prefix("/page/api/").map(str::to_owned) {
             return self
-                .query(move |own, view| {
-                    Ok(page::data(view, &name, query(), own.answer_room())?.compressed(gzip))
-                })
+                .query(move |own, view| Ok(page::data(own, view, &name, query())?.compressed(gzip)))
                 .await;
         }
         if let Some(route) = path.strip_prefix(querier::RENDER).map(str::to_owned) {

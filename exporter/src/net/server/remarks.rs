@@ -40,7 +40,7 @@ impl Empty {
 
     /// `things` are in the plural.
     pub fn nothing_happened(things: &str) -> Self {
-        Self { reason: "nothing_happened", message: format!("This time was watched, and had no {things}.") }
+        Self { reason: "nothing_happened", message: format!("This time is kept, and has no {things}.") }
     }
 
     pub fn switched_off(why: String) -> Self {

@@ -88,7 +88,8 @@ async fn a_reload_with_one_bad_key_changes_nothing() {
         let config = format!("listen: {listen}\nserver: {{{server}}}\nexport: {{pyroscope: {{{sink}}}}}");
         let (status, message) = node.post_reload(&config).await;
         assert!(status == 500 && message.contains(cause), "{message}");
-        assert_eq!(ask(address, "GET /status", "").await, (200, "{\"sinks\":[]}\n".into()));
+        let (status, body) = ask(address, "GET /status", "").await;
+        assert!(status == 200 && body.contains("\"sinks\":[]"), "{status} {body}");
     }
     drop(node.prepare(&format!("listen: {elsewhere}")).unwrap());
     assert!(TcpStream::connect(elsewhere).await.is_err());

@@ -42,7 +42,8 @@ async fn windows_says_what_each_counter_gained_in_a_range() {
         {"start": 120, "end": 130, "increases": []},
     ]});
     assert_eq!(node.json("/windows?from=115&until=125&pod=web").await, wanted);
-    assert_eq!(node.json("/windows?since=10m").await, json!({"windows": []}));
+    let none = node.json("/windows?since=10m").await;
+    assert_eq!((&none["windows"], &none["empty"]["reason"]), (&json!([]), &json!("nothing_kept")));
     for (filter, wanted) in [
         ("", 10.5),
         ("metric=drops_total", 10.0),

@@ -8,7 +8,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::{
@@ -89,6 +89,9 @@ impl Archive {
         let (files, mut contents) = (files.unwrap_or(&*self.files), Contents::default());
         contents.state = match files.read(STATE) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
+            Ok(json) if format::is_anothers(&json) => {
+                bail!("its {STATE} is not pilotlight's; use a folder of its own")
+            }
             read => match format::parse(&read.context(STATE)?) {
                 Err(error) if error.is::<Newer>() => return Err(error),
                 parsed => parsed.inspect_err(|error| self.note_damage(STATE, error)).ok(),

@@ -80,6 +80,11 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     Ok(serde_json::from_slice(json)?)
 }
 
+/// Whether this is sound JSON, and no file of ours.
+pub fn is_anothers(json: &[u8]) -> bool {
+    serde_json::from_slice::<serde_json::Value>(json).is_ok_and(|value| value.get("format").is_none())
+}
+
 /// A line of JSON.
 pub fn line(value: &impl Serialize) -> Vec<u8> {
     let mut json = serde_json::to_vec(value).expect("the files' types are JSON");

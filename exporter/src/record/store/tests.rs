@@ -164,7 +164,7 @@ fn old_windows_are_thinned_with_their_totals_but_not_an_incidents_and_all_go_in_
     assert_eq!(counted.sum::<f64>(), 28.0 * 36.0 * 5.0);
 
     run.record(40 * hour..40 * hour + 100);
-    assert_eq!(run.history.reach().unwrap().0, at(10 * hour - 300));
+    assert_eq!(run.history.reach().unwrap().0, at(10 * hour));
     assert!(run.history.incidents(|list| list.all()).is_empty());
     assert_eq!(fs::read_dir(folder.path().join("incidents")).unwrap().count(), 0);
 }
@@ -278,4 +278,13 @@ fn a_folder_of_a_later_release_is_left_alone() {
         ),
         (13, 0)
     );
+}
+
+#[test]
+fn another_programs_state_file_is_left_alone() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("state.json"), r#"{"mine":1}"#).unwrap();
+    let mut run = Run::start(folder.path(), 0);
+    assert!(run.writer.pass(&run.settings, at(0)).unwrap_err().to_string().contains("not pilotlight's"));
+    assert_eq!(fs::read(folder.path().join("state.json")).unwrap(), br#"{"mine":1}"#);
 }

@@ -1,4 +1,4 @@
-//! The default config on two busy cores, scraped and pushing.
+//! The default config on two busy cores, scraped, pushing and storing.
 
 use std::{
     env,
@@ -77,7 +77,9 @@ pub fn run() {
     let earlier = env::var_os("EARLIER").map(|binary| {
         Exporter::launch(Command::new(binary).arg("serve").args(mix.flags("--pid")), Some(&receiver.config))
     });
-    let exporters: Vec<_> = [mix.exporter(&receiver.config)].into_iter().chain(earlier).collect();
+    let (folder, began) = (tempfile::tempdir().expect("a folder"), Instant::now());
+    let config = format!("{}storage: {{dir: {:?}}}\n", receiver.config, folder.path());
+    let exporters: Vec<_> = [mix.exporter(&config)].into_iter().chain(earlier).collect();
     let scrape_twice = || {
         for exporter in exporters.iter().cycle().take(2 * exporters.len()) {
             thread::sleep(Duration::from_secs(15) / exporters.len() as u32);
@@ -105,6 +107,8 @@ pub fn run() {
             "{name:10}  {share:.3} % of {cores} cores, in BPF {in_bpf:.3} %; RSS and maps {memory:.1} MiB"
         );
     }
+    let written = exporters[0].metrics().value("pilotlight_storage_written_bytes_total", &[]);
+    println!("written     {:.2} KiB/s", written / began.elapsed().as_secs_f64() / 1024.0);
     if let [own, earlier] = &footprints[..] {
         println!(
             "ratio       CPU {}, memory {}",

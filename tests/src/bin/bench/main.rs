@@ -5,12 +5,13 @@ mod growth;
 mod guest;
 mod hooks;
 mod samples;
+mod storage;
 mod switched;
 mod usage;
 
 use std::{env, fmt};
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("probe", hooks::probe),
     ("drop", hooks::dropped_packet),
     ("switch", hooks::context_switch),
@@ -22,6 +23,7 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("stacks", growth::stacks),
     ("binary", growth::large_binary),
     ("query", growth::query),
+    ("storage", storage::run),
     ("guest", guest::boot),
 ];
 

@@ -12,6 +12,7 @@ use crate::{
 /// Attributes and sizes from the kernel's `pkt_sched.h`.
 const TBF_PARAMETERS: u16 = 1;
 const TBF_RATE64: u16 = 4;
+const TICK_SECONDS: f64 = 64e-9;
 const FQ_LIMIT: u16 = 1;
 const CODEL_LIMIT: u16 = 2;
 
@@ -66,6 +67,9 @@ fn read_options(qdisc: &mut Qdisc, options: &[u8]) {
             let (parameters, wide) = (nested(TBF_PARAMETERS), nested(TBF_RATE64).try_into().ok());
             qdisc.limit_bytes = word(&parameters, 6);
             qdisc.bytes_per_second = wide.map(u64::from_ne_bytes).or(word(&parameters, 2).map(u64::from));
+            let seconds = word(&parameters, 7).map(|ticks| f64::from(ticks) * TICK_SECONDS);
+            qdisc.burst_bytes =
+                seconds.zip(qdisc.bytes_per_second).map(|(time, rate)| (time * rate as f64).round() as u64);
         }
         _ => {}
     }

@@ -92,6 +92,7 @@ impl Sockets {
         }
         for (slot, watched) in self.slots.iter_mut().enumerate() {
             let Some((watched, socket)) = watched.as_mut().zip(self.readers.socket(slot)) else { continue };
+            let tids: Vec<_> = watched.threads.iter().map(|(record, _)| record.tid).collect();
             let is_reader =
                 |record: &ThreadRecord| watched.readers.is_empty() || watched.readers.contains(&record.id);
             let looked = |(index, (record, tally)): (_, &'a mut (_, _))| {
@@ -108,6 +109,9 @@ impl Sockets {
                 watched.cpus.extend((is_pressed && is_reader).then_some(now.cpu));
                 tally.add(time, now, is_pressed);
             }
+            tids.into_iter()
+                .filter(|_| is_pressed)
+                .for_each(|tid| self.context.stacks.marked().mark(tid, time));
         }
     }
 
@@ -205,7 +209,6 @@ impl Sockets {
 
     fn follow_with_hooks(&mut self) {
         let threads = || self.slots.iter().flatten().flat_map(|own| &own.threads).map(|(record, _)| record);
-        self.context.stacks.mark_threads(threads().map(|thread| thread.tid).collect());
         if self.is_empty() {
             (self.hooks, self.census) = Default::default();
         } else if self.hooks.is_none() {
@@ -216,12 +219,6 @@ impl Sockets {
         let pids: BTreeSet<_> =
             threads().filter(|own| own.is_target != 0 && own.pid != 0).map(|own| own.pid).collect();
         self.hooks.iter().for_each(|hooks| hooks.watch(pids.iter().copied().take(MAX_PROFILED).collect()));
-    }
-}
-
-impl Drop for Sockets {
-    fn drop(&mut self) {
-        self.context.stacks.mark_threads(BTreeSet::new());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The JSON that the page reads. It is no stable interface.
+//! The JSON that the page reads.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,10 +15,11 @@ use crate::{
         tree::{Node, call_tree_within},
     },
     model::{
-        Labels, ProfileKind, SeriesTable,
+        self, Labels, Metrics, ProfileKind, SeriesTable,
         time::{between, unix_millis, unix_seconds},
     },
     net::server::{
+        Server,
         query::Query,
         reply::{JSON, Outcome, Refusal, Reply},
         series::{self, SeriesQuery},
@@ -34,8 +35,8 @@ const COLUMNS: i64 = 120;
 const MAX_PODS: usize = 1024;
 const MAX_ROWS: usize = 500;
 
-/// The answer at `/page/api/NAME`, built in `room` bytes.
-pub fn data(view: &View, name: &str, mut query: Query, room: usize) -> Outcome {
+/// The answer at `/page/api/NAME`.
+pub fn data(server: &Server, view: &View, name: &str, mut query: Query) -> Outcome {
     let now = SystemTime::now();
     let range = query.range(now)?.unwrap_or((SystemTime::UNIX_EPOCH, now));
     let kind =
@@ -44,10 +45,11 @@ pub fn data(view: &View, name: &str, mut query: Query, room: usize) -> Outcome {
         kind.ok_or_else(|| Refusal::bad_request(format!("type is one of {}", view.routes().join(", "))))?;
     let selector = query.into_selector(&["type"], |name| view.is_common_label(name))?;
     Ok(match name {
-        "flame" => Reply::new(JSON, flame(view, kind, range, &selector, room)),
+        "flame" => Reply::new(JSON, flame(view, kind, range, &selector, server.answer_room())),
         "timeline" => Reply::json(&timeline(view, kind, range, &selector)?),
         "latencies" => Reply::json(&latencies(view, range)),
-        "drops" => Reply::json(&drops(view, range)),
+        "dropped" => Reply::json(&dropped(view, range)),
+        "drops" => Reply::json(&drop_counters(&server.node.metrics(), now)),
         _ => return Err(Refusal::new(StatusCode::NOT_FOUND, "no such route")),
     })
 }
@@ -136,7 +138,7 @@ fn latencies(view: &View, range: Range) -> Value {
 }
 
 /// The drops of the windows that overlap a range, each row with its first and last moment. Those of a loss are to the second.
-fn drops(view: &View, range: Range) -> Value {
+fn dropped(view: &View, range: Range) -> Value {
     let [mut losses, mut others] = [MAX_ROWS; 2].map(SeriesTable::<Arc<Labels>, (f64, Range)>::new);
     let add = |table: &mut SeriesTable<_, (f64, Range)>, labels: &Arc<Labels>, packets: f64, span: Range| {
         let fold = |labels: Arc<Labels>| {
@@ -159,4 +161,15 @@ fn drops(view: &View, range: Range) -> Value {
     }
     let row = |(labels, &(packets, (from, until))): (&Arc<Labels>, &(f64, Range))| json!({"labels": labels, "packets": packets, "from": unix_seconds(from), "until": unix_seconds(until)});
     json!({"rows": losses.iter().chain(others.iter()).map(row).collect::<Vec<_>>()})
+}
+
+/// The drop counters that are not zero. The page has no use for them, but a release offered them.
+fn drop_counters(metrics: &Metrics, now: SystemTime) -> Value {
+    let series =
+        metrics.family("pilotlight_packet_drops_total").into_iter().flat_map(|family| &family.series);
+    let rows = series.filter_map(|(labels, value)| match *value {
+        model::Value::Number(packets) if packets > 0.0 => Some(json!({"labels": labels, "packets": packets})),
+        _ => None,
+    });
+    json!({"time": unix_seconds(now), "rows": rows.collect::<Vec<_>>()})
 }

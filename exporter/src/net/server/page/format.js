@@ -22,6 +22,12 @@ export function duration(seconds) {
   return seconds === 0 ? "0" : `${threeDigits.format(seconds / size)} ${unit}`;
 }
 
+/** In one whole unit. @param {number} seconds at least 1 */
+export function roughly(seconds) {
+  const [size, unit] = UNITS.find(([size]) => seconds >= 2 * size && size >= 1) ?? [1, "s"];
+  return `${Math.round(seconds / size)} ${unit}`;
+}
+
 /** The time of day, after the date if that is not today's. @param {number} unixSeconds */
 export function clock(unixSeconds) {
   const date = new Date(unixSeconds * 1000);

@@ -56,7 +56,7 @@ export async function fetchData(view, status, signal, before) {
     view.baseline && stacks("flame", view.baseline),
     stacks("timeline", whole),
     fetchJson(`page/api/latencies?${query(chosen)}`, signal, QUERY_SECONDS),
-    fetchJson(`page/api/drops?${query(chosen)}`, signal, QUERY_SECONDS),
+    fetchJson(`page/api/dropped?${query(chosen)}`, signal, QUERY_SECONDS),
   ]);
   return { key: dataKey(view), stamp, chosen, whole, flame, baseline, timeline, latencies, drops: drops.rows };
 }

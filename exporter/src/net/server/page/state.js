@@ -2,7 +2,7 @@
 
 import { byId, html, show } from "./dom.js";
 import { selectorOf } from "./filters.js";
-import { clock, count, duration, span } from "./format.js";
+import { clock, count, duration, roughly, span } from "./format.js";
 import { stacksLink } from "./view.js";
 
 /** @typedef {import("./api.js").Status} Status */
@@ -52,7 +52,7 @@ function evidenceItem({ text, stack = [], profile }, range) {
 
 /** @param {Incident} incident @param {number} now */
 function card({ id, ongoing, findings: [{ cause, headline, why, fix, evidence, from, until, victim }] }, now) {
-  const when = ongoing ? html("b", { class: "bad" }, `since ${clock(from)}, still going on`) : `${span([from, until])}${now > until + 1 ? `, ended ${duration(Math.round(now - until))} ago` : ""}`;
+  const when = ongoing ? html("b", { class: "bad" }, `since ${clock(from)}, still going on`) : `${span([from, until])}${now > until + 1 ? `, ended ${roughly(now - until)} ago` : ""}`;
   const drops = evidence.findLast(({ profile }) => profile?.route === "drops")?.profile?.selector ?? selectorOf({ class: "loss", netns: victim.netns ?? "" });
   return html("article", { "data-key": id },
     html("p", { class: "quiet" }, html("code", { class: cause === "unknown" ? "" : "cause" }, cause), " · ", when),
