@@ -13,8 +13,14 @@ use crate::{
     record::History,
 };
 
+const FEWEST_PACKETS: u64 = 10;
 /// If a loss went on for longer than this after its socket was watched, its cause may have changed.
 const UNWATCHED: Duration = Duration::from_secs(5);
+
+/// Whether it is of a few packets, of no known cause. Any node loses those now and then.
+pub fn is_stray(finding: &Finding) -> bool {
+    finding.cause == Finding::UNKNOWN && finding.packets < FEWEST_PACKETS
+}
 
 /// The same for a case however long it grows.
 pub fn id_of(case: &Case) -> String {

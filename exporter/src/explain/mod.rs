@@ -54,16 +54,19 @@ pub fn explain(
     left_out += all.drain(MAX_FINDINGS.min(all.len())..).map(|case| case.packets).sum::<u64>();
     let mut findings: Vec<_> = all.iter().map(|case| finding::of(case, history, room).1).collect();
     add_incidents(&mut findings, history, from, until);
+    left_out += findings.extract_if(.., |own| finding::is_stray(own)).map(|own| own.packets).sum::<u64>();
     findings.sort_by_key(|finding| (Reverse(finding.packets), finding.from));
     left_out += findings.drain(MAX_FINDINGS.min(findings.len())..).map(|own| own.packets).sum::<u64>();
 
     let spans = history.spans(from, until);
-    let mut notes = coverage(history, &spans, from, until, findings.is_empty());
+    let mut notes = coverage(history, &spans, from, until, findings.is_empty() && left_out == 0);
     notes.extend(history.trouble(from, until).map(|trouble| format!("The report is incomplete: {trouble}.")));
-    notes.extend(
-        (left_out > 0)
-            .then(|| format!("Smaller losses of {} in all are left out.", counted(left_out, "packet"))),
-    );
+    notes.extend((left_out > 0).then(|| {
+        format!(
+            "Small losses of {} in all are left out; the page and /windows have them.",
+            counted(left_out, "packet")
+        )
+    }));
     let newest = history.reach().map(|(_, newest)| newest).filter(|&newest| until > newest + EDGE);
     notes.extend(newest.filter(|_| findings.is_empty()).map(|newest| {
         format!("The last window ended at {} UTC. A running exporter adds what came later when the next one ends.", utc(newest, "%F %T"))

@@ -74,6 +74,7 @@ fn each_scene_gets_its_cause_with_its_evidence_and_every_cause_but_ec2s_has_a_sc
 #[test]
 fn a_loss_that_is_seen_only_in_part_has_its_cause_or_none_but_never_another() {
     for (windows, scenes) in RUNS.map(recorded) {
+        let whole = report_of(windows.clone()).findings;
         let all: Vec<_> = windows.iter().flat_map(|window| &window.observations).map(|own| own.end).collect();
         let stretches =
             (1..=3).flat_map(|readings| all.windows(readings)).map(|ends| ends[0]..=ends[ends.len() - 1]);
@@ -86,14 +87,14 @@ fn a_loss_that_is_seen_only_in_part_has_its_cause_or_none_but_never_another() {
                 window
             }))
             .findings;
-            for (scene, finding) in
-                scenes.iter().filter_map(|scene| Some((scene, scene.first_of(&findings)?)))
-            {
-                assert!(
-                    [&*scene.cause, Finding::UNKNOWN].contains(&&*finding.cause),
-                    "{}: {finding:#?}",
-                    scene.name
-                );
+            for right in scenes.iter().filter_map(|scene| scene.first_of(&whole)) {
+                for finding in findings.iter().filter(|own| own.is_of_same_loss(right)) {
+                    assert!(
+                        [&*right.cause, Finding::UNKNOWN].contains(&&*finding.cause),
+                        "{}: {finding:#?}",
+                        right.summary
+                    );
+                }
             }
         }
     }
@@ -230,4 +231,14 @@ fn a_loss_that_went_on_after_its_socket_was_watched_says_so() {
     }
     let findings = report_of(windows).findings;
     assert!(scenes[0].first_of(&findings).unwrap().why.contains("It was last watched at"));
+}
+
+#[test]
+fn a_few_stray_packets_are_counted_but_are_no_finding() {
+    let [start, end] = [60, 70].map(|second| SystemTime::UNIX_EPOCH + Duration::from_secs(second));
+    let losses =
+        vec![Loss { labels: Arc::new(Labels::from([("reason", "IP_INNOROUTES")])), packets: 3, limit: None }];
+    let observations = vec![Observation { start, end, losses, sockets: Vec::new(), cpus: Vec::new() }];
+    let Report { findings, notes, .. } = report_of([Window { observations, ..Window::empty(start, end) }]);
+    assert!(findings.is_empty() && notes.len() == 1 && notes[0].contains("3 packets in all"), "{notes:?}");
 }

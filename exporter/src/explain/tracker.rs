@@ -17,8 +17,6 @@ use crate::{
     record::History,
 };
 
-/// A loss of fewer packets is an incident only if its cause is known.
-const FEWEST_PACKETS: u64 = 10;
 /// An incident that has gone on for this long is judged anew only this often. Its count is always current.
 const SETTLED: Duration = Duration::from_secs(60);
 /// The most incidents that are put into words at one window. The others wait, the smallest longest.
@@ -132,7 +130,7 @@ fn record(
 ) -> Option<Recorded> {
     let (cause, finding) = finding::of(case, history, room);
     let (is_known, was_counted) = (cause != Finding::UNKNOWN, before.is_some_and(|own| own.is_counted));
-    if !is_known && !was_counted && case.packets < FEWEST_PACKETS {
+    if !was_counted && finding::is_stray(&finding) {
         return None;
     }
     let is_final = is_known || now > case.active_until + HINDSIGHT || between(case.from, now) >= SETTLED / 2;

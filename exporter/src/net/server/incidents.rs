@@ -64,7 +64,7 @@ pub fn report(server: &Server, view: &View, mut query: Query) -> Outcome {
     };
     let report = explain(&view.history, &server.report.node_name(), range, view.room);
     if report.findings.is_empty() {
-        note_empty(view, range, "lost packets");
+        note_empty(view, range, "findings");
     }
     Ok(Reply::new(content_type, encode(&report)))
 }
