@@ -271,7 +271,7 @@ groups:
       # probe, samples that the kernel skips, and files without symbols.
       - alert: PilotlightLosingData
         expr: |
-          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached|skipped", source!~"symbols|evidence"}[2m])) > 1
+          sum by (cluster, job, instance, node, source, reason) (rate(pilotlight_lost_total{reason!~"never_returned|detached|skipped", source!="symbols"}[2m])) > 1
         for: 15m
         labels:
           severity: warning

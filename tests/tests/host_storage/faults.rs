@@ -17,6 +17,14 @@ fn await_failure(exporter: &Exporter, reason: &str, words: &str) {
     exporter.get("/-/ready").ok();
 }
 
+/// In a mount namespace of its own.
+fn serve_after_mounting(what: &str, folder: &Path, target: &Process) -> Exporter {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", &format!(r#"mount {what} "$0"; exec "$@""#)]).arg(folder);
+    command.arg(pilotlight(&[]).get_program()).args(["serve", "--pid", &target.pid().to_string()]);
+    Exporter::launch(command.arg("--data-dir").arg(folder), Some(CONFIG))
+}
+
 fn await_recovery(exporter: &Exporter) {
     wait_until("storing to go on", || exporter.metrics().value("pilotlight_storage_up", &[]) == 1.0);
 }
@@ -24,16 +32,8 @@ fn await_recovery(exporter: &Exporter) {
 #[test]
 fn a_disk_that_fills_up_or_turns_read_only_gets_the_missed_windows_when_it_is_well_again() {
     let (folder, target) = (TempDir::new().unwrap(), spinner());
-    let (path, mut command) = (folder.path().to_str().unwrap(), Command::new("unshare"));
-    command.args(["--mount", "sh", "-ec", r#"mount -t tmpfs -o size=4m disk "$0"; exec "$@""#, path]);
-    command.arg(pilotlight(&[]).get_program()).args([
-        "serve",
-        "--pid",
-        &target.pid().to_string(),
-        "--data-dir",
-        path,
-    ]);
-    let mut exporter = Exporter::launch(&mut command, Some(CONFIG));
+    let path = folder.path().display();
+    let mut exporter = serve_after_mounting("-t tmpfs -o size=4m disk", folder.path(), &target);
     let inside =
         |script: &str| sh(&format!("nsenter --mount -t {} sh -c '{script}'", exporter.process.pid()));
     await_windows(&exporter, 2);
@@ -62,16 +62,7 @@ fn a_folder_that_cannot_be_written_is_still_read() {
     await_windows(&first, 2);
     let before = windows(&first);
     first.stop(Signal::SIGTERM).success();
-    let (path, mut command) = (folder.path().to_str().unwrap(), Command::new("unshare"));
-    command.args(["--mount", "sh", "-ec", r#"mount --bind -o ro "$0" "$0"; exec "$@""#, path]);
-    command.arg(pilotlight(&[]).get_program()).args([
-        "serve",
-        "--pid",
-        &target.pid().to_string(),
-        "--data-dir",
-        path,
-    ]);
-    let second = Exporter::launch(&mut command, Some(CONFIG));
+    let second = serve_after_mounting(r#"--bind -o ro "$0""#, folder.path(), &target);
     await_failure(&second, "read_only", "Read-only file system");
     assert!(windows(&second).starts_with(&before));
 }

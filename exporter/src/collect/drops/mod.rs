@@ -187,7 +187,7 @@ impl Collector for Drops {
             ledger.metrics(out);
         }
         if let Some(inquiry) = &self.inquiry {
-            out.lost("evidence", "table_full", inquiry.unwatched());
+            out.lost("evidence", "skipped", inquiry.unwatched());
         }
         if self.net_rx.is_running() {
             self.net_rx.metrics(|cpu| ledger.is_none_or(|ledger| ledger.has_seen_cpu(cpu)), out);
