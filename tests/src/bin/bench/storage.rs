@@ -63,7 +63,8 @@ pub fn run() {
 
     let (count, bytes) = fill(&folder.path().join("windows"));
     let (exporter, full) = serve("{}");
-    let kept = exporter.metrics().value("pilotlight_history_seconds", &[]);
+    let kept = ["until", "from"].map(|end| exporter.status()["history"][end].as_f64().unwrap_or(0.0));
+    let kept = kept[0] - kept[1];
     assert!(kept >= WEEK.as_secs_f64() - 3600.0, "only {kept} s of the folder were opened");
     println!("ready       {full:.2} s with {count} windows of {} KiB; {empty:.2} s with none", bytes / 1024);
     for route in [
