@@ -283,6 +283,11 @@ impl DropProgram {
         self.control(offset_of!(control, second)).store(0, Release);
     }
 
+    /// How many sites have ever been added. It costs no system call.
+    pub fn sites_added(&self) -> u64 {
+        self.control(offset_of!(control, sites_added)).load(Relaxed)
+    }
+
     /// The program's runs on each CPU.
     pub fn calls_by_cpu(&self) -> Vec<u64> {
         self.column(offset_of!(cpu_row, calls)).map(|calls| calls.load(Relaxed)).collect()

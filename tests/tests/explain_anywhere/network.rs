@@ -69,7 +69,9 @@ pub fn overload_second_cpu(pod: &NetNamespace, kind: &str, burst: u32, interval:
     let before = backlog_drops();
     run(&mut sender(0, kind, (pod.inner_address, CLOSED_PORT), burst, interval)).success();
     linger();
-    Truth { packets: Some(backlog_drops() - before), ..Truth::default() }
+    let packets = backlog_drops() - before;
+    assert!(packets > 0.0, "the second CPU kept up");
+    Truth { packets: Some(packets), ..Truth::default() }
 }
 
 /// 5,000 firewall rules that each packet must pass.

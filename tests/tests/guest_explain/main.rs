@@ -63,7 +63,7 @@ fn udp_mem(pod: &NetNamespace) -> Truth {
 
 fn slow_rules(pod: &NetNamespace) -> Truth {
     add_long_rule_list(pod);
-    overload_second_cpu(pod, "udp", 20, Duration::from_millis(10))
+    overload_second_cpu(pod, "udp", 60, Duration::from_millis(10))
         .mentioning(&["netfilter's rules", "nft_do_chain"])
 }
 

@@ -127,11 +127,13 @@ impl Accounting {
     pub fn tick(&mut self, is_wanted: bool) {
         let (host, began) = (self.context.host.clone(), thread_cpu_time());
         let now = host.clock.now();
-        if self.pace.allows(now) {
+        // A new site cannot wait: its namespace and its socket may soon be gone, and another have their numbers.
+        if self.pace.allows(now) || self.tracer.as_ref().is_some_and(Tracer::has_new_sites) {
             let sites = self.tracer.as_mut().map(|tracer| tracer.tick(now, &mut self.reader.failures));
             let is_traced = self.tracer.as_ref().is_some_and(Tracer::sees_all);
             let is_counted = self.sentinel.look(&host, &self.reader.namespaces, is_traced, now);
-            if is_wanted || is_counted || sites.iter().flatten().any(|site| self.ledger.may_be_loss(site)) {
+            let is_due = (is_wanted || is_counted) && self.pace.allows(now);
+            if is_due || sites.iter().flatten().any(|site| self.ledger.may_be_loss(site)) {
                 self.read(Purpose::Request);
             }
             self.pace.charge(now, thread_cpu_time() - began);

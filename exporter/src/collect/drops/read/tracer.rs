@@ -62,6 +62,8 @@ pub struct Tracer {
     pub reasons: Arc<BTreeSet<String>>,
     sites: HashMap<SiteKey, Followed>,
     last_id: u64,
+    /// How many sites the kernel had added when they were last read.
+    sites_added: u64,
     /// The program's calls at the last tick.
     calls: u64,
 }
@@ -152,6 +154,7 @@ impl LoadedTracer {
             loaded: context.host.clock.now(),
             sites: HashMap::new(),
             last_id: 0,
+            sites_added: 0,
             calls: 0,
         })
     }
@@ -160,6 +163,11 @@ impl LoadedTracer {
 impl Tracer {
     pub fn set_stacks_per_second(&self, stacks: u32) {
         self.hook.with(|hook, _| hook.program.set_stacks_per_second(stacks));
+    }
+
+    /// Whether a site has yet to be named.
+    pub fn has_new_sites(&self) -> bool {
+        self.hook.with(|hook, _| hook.program.sites_added()) != self.sites_added
     }
 
     /// Names new sites, while their namespaces are likely to exist. Returns the sites that have begun to drop
@@ -211,6 +219,7 @@ impl Tracer {
     fn follow(&mut self, now: u64, idle: Option<u64>, failures: &mut Failures) -> Vec<SiteCount> {
         let (mut grown, mut removed) = (Vec::<(SiteTotals, f64)>::new(), Vec::new());
         self.hook.with(|hook, scale| {
+            self.sites_added = hook.program.sites_added();
             failures.check(Failure::Sites, hook.program.recycle());
             let sites = hook.program.rename_sites().and_then(|()| hook.program.sites());
             for site in failures.check(Failure::Sites, sites).unwrap_or_default() {
