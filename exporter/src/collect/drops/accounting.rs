@@ -60,8 +60,9 @@ pub struct Accounting {
     sentinel: Sentinel,
     /// The last tick at which no loss had begun.
     calm_at: u64,
-    /// Of the looks between readings, and of the readings that nobody waits for.
-    pace: Pace,
+    /// Of the looks for a loss, which never end, and of the readings during one, which must not wait for those.
+    looking: Pace,
+    following: Pace<20>,
     /// The readings since this was last emptied, which its owner does after every call.
     pub taken: Vec<Taken>,
 }
@@ -83,7 +84,8 @@ impl Accounting {
             last_reading: None,
             sentinel: Sentinel::default(),
             calm_at: 0,
-            pace: Pace::default(),
+            looking: Pace::default(),
+            following: Pace::default(),
             taken: Vec::new(),
         })
     }
@@ -127,16 +129,22 @@ impl Accounting {
     pub fn tick(&mut self, is_wanted: bool) {
         let (host, began) = (self.context.host.clone(), thread_cpu_time());
         let now = host.clock.now();
+        let mut has_begun = false;
         // A new site cannot wait: its namespace and its socket may soon be gone, and another have their numbers.
-        if self.pace.allows(now) || self.tracer.as_ref().is_some_and(Tracer::has_new_sites) {
+        let may_look = self.looking.allows(now) || self.tracer.as_ref().is_some_and(Tracer::has_new_sites);
+        if may_look {
             let sites = self.tracer.as_mut().map(|tracer| tracer.tick(now, &mut self.reader.failures));
             let is_traced = self.tracer.as_ref().is_some_and(Tracer::sees_all);
-            let is_counted = self.sentinel.look(&host, &self.reader.namespaces, is_traced, now);
-            let is_due = (is_wanted || is_counted) && self.pace.allows(now);
-            if is_due || sites.iter().flatten().any(|site| self.ledger.may_be_loss(site)) {
-                self.read(Purpose::Request);
-            }
-            self.pace.charge(now, thread_cpu_time() - began);
+            has_begun = self.sentinel.look(&host, &self.reader.namespaces, is_traced, now)
+                || sites.iter().flatten().any(|site| self.ledger.may_be_loss(site));
+            self.looking.charge(now, thread_cpu_time() - began);
+        }
+        if has_begun || (is_wanted && self.following.allows(now)) {
+            let began = thread_cpu_time();
+            self.read(Purpose::Request);
+            self.following.charge(now, thread_cpu_time() - began);
+        }
+        if may_look {
             self.calm_at = now;
         }
         if self

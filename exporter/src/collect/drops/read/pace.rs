@@ -6,16 +6,14 @@ use nix::time::ClockId;
 
 use crate::model::SECOND;
 
-/// It may take one part in this many.
-const PARTS: u64 = 100;
 /// It may run this far ahead of that, so that an incident's first readings are all taken.
 const CREDIT: u64 = 60 * SECOND;
 
-/// When the time that it has taken will have been earned.
+/// When the time that it has taken will have been earned. It may take one part in `PARTS`.
 #[derive(Default)]
-pub struct Pace(u64);
+pub struct Pace<const PARTS: u64 = 100>(u64);
 
-impl Pace {
+impl<const PARTS: u64> Pace<PARTS> {
     pub fn allows(&self, now: u64) -> bool {
         self.0 <= now + CREDIT
     }
@@ -37,7 +35,7 @@ mod tests {
 
     #[test]
     fn a_slow_reading_that_is_always_wanted_gets_a_hundredth_of_the_time() {
-        let mut pace = Pace::default();
+        let mut pace = Pace::<100>::default();
         let mut takes = |second: &u64| {
             let is_allowed = pace.allows(second * SECOND);
             is_allowed.then(|| pace.charge(second * SECOND, Duration::from_millis(200))).is_some()
