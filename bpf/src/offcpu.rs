@@ -155,7 +155,7 @@ impl Waits {
     }
 
     /// The waits in progress, each from where it was last reported. Threads are visited as this is read.
-    /// Sleeps of less than `youngest_sleep` nanoseconds are left for later.
+    /// New sleeps of less than `youngest_sleep` nanoseconds are left for later.
     pub fn lasting(&mut self, youngest_sleep: u64) -> Result<LastingWaits> {
         self.instance.maps.bss_data.iter_mut().for_each(|globals| globals.youngest_sleep = youngest_sleep);
         iterate(&self.iterator).map(LastingWaits)

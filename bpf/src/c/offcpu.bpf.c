@@ -69,7 +69,7 @@ const volatile u32 unwinder_warns_of_return_probes;
 
 /* Whether all targets are watched, and not only those in `watched`; and since when. */
 u64 watches_all, watched_since;
-/* A reading leaves sleeps that are younger than this for the next. */
+/* A reading leaves new sleeps that are younger than this for the next. */
 u64 youngest_sleep;
 u64 table_full, interrupts_missed;
 
@@ -386,7 +386,8 @@ int report_lasting(struct bpf_iter__task *ctx)
 	}
 	if (!wait || !wait->start || (s64)(now - wait->start) < (s64)min_nanoseconds)
 		return 0;
-	if (state == WAIT_SLEEP && now - wait->start < youngest_sleep)
+	/* User space forgets the stack of a wait that readings leave out. */
+	if (state == WAIT_SLEEP && !wait->has_sent_stack && now - wait->start < youngest_sleep)
 		return 0;
 	/* The freezer of cgroup v1 changes a sleeping task's state without waking it. */
 	if (state != WAIT_RUNNABLE && wait->state != WAIT_RUNNABLE)

@@ -1,8 +1,8 @@
 //! `/debug/pprof/offcpu`.
 
-use std::fs;
+use std::{fs, process::Command, time::SystemTime};
 
-use pilotlight_tests::{Exporter, eventually, wait_until};
+use pilotlight_tests::{Exporter, Process, eventually, wait_until};
 
 use super::rig::*;
 
@@ -31,6 +31,27 @@ fn a_wait_that_still_lasts_counts_in_every_window() {
     let captured = exporter.folded("/debug/pprof/offcpu?seconds=1.5").count(|stack| stack.has("deadlock"));
     assert_near("three threads in a capture", captured as f64 / 1e9, 3.0 * 1.5, 0.01);
     assert_eq!(exporter.metrics().sum("pilotlight_lost_total", &[("source", "offcpu")]), 0.0);
+}
+
+#[test]
+fn a_wait_that_has_just_begun_keeps_its_stack_while_requests_for_other_processes_come_and_go() {
+    let [mut reader, other] = [(); 2].map(|()| Process::spawn(&mut Command::new("cat")));
+    let [own, other] = [&reader, &other].map(|process| process.pid().to_string());
+    let exporter =
+        Exporter::start_with("window: 100ms\noffcpu: {enabled: true}", &["--pid", &own, "--pid", &other]);
+    let await_windows = |seconds: f64| {
+        let until = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() + seconds;
+        wait_until("the windows", || exporter.status()["history"]["until"].as_f64() > Some(until));
+        until
+    };
+    await_windows(1.0);
+    reader.send_line("the next wait begins now");
+    await_windows(0.01);
+    exporter.get(&format!("/debug/pprof/offcpu?seconds=0.3&pid={other}")).ok();
+    let [from, until] = [1.0; 2].map(await_windows);
+    let profile = exporter.folded(&format!("/debug/pprof/offcpu?state=sleep&from={from}&until={until}"));
+    let all = profile.count(|_| true);
+    assert!(all > 0 && profile.count(|stack| stack.has("do_syscall_64_[k]")) == all, "{profile}");
 }
 
 #[test]
