@@ -55,6 +55,7 @@ struct site_key {
 struct site_names {
 	/* The site's place in each CPU's part of `counts`. */
 	u64 slot;
+	u64 added;
 	u64 cgroup;
 	/* A struct net, which may have been freed since. */
 	u64 net;
@@ -91,7 +92,7 @@ struct cpu_row {
 	/* These two would not fit on the stack. */
 	u64 header[sizeof(union ip_header) / sizeof(u64)];
 	struct site_names new_site;
-	u64 padding[3];
+	u64 padding[2];
 	struct cached_site cache[CACHED_SITES];
 };
 
@@ -319,7 +320,7 @@ static __noinline struct site_names *add_site(struct drop *drop, u64 location, s
 	known = bpf_map_lookup_elem(&sites, key);
 	if (known)
 		return known;
-	*site = (struct site_names){};
+	*site = (struct site_names){ .added = bpf_ktime_get_ns() };
 	if (key->peer)
 		__builtin_memcpy(site->peer, drop->flow.peer, sizeof(site->peer));
 	/* Without a namespace, nothing shows that the port is not ephemeral. */

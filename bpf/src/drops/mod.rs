@@ -116,6 +116,8 @@ impl SiteKey {
 pub struct SiteNames {
     /// Its stacks carry this as their first `detail`. A later site may have it again.
     pub slot: u64,
+    /// When that was, by the monotonic clock.
+    pub added: u64,
     /// The socket's cgroup in the unified hierarchy; 0 if the drop names no socket.
     pub cgroup: u64,
     net: u64,

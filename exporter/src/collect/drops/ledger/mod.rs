@@ -4,6 +4,7 @@
 mod accounts;
 mod baselines;
 mod conntrack;
+mod cookie;
 mod debt;
 mod holders;
 mod interfaces;
@@ -37,7 +38,7 @@ pub use self::{
     softnet::SQUEEZES,
 };
 use super::{
-    classify::{Cause, Classes, Direction, is_among},
+    classify::{Cause, Classes, Direction},
     counters::{BACKLOG, COUNTED},
     drivers::{ANY_OTHER, DRIVERS},
     dropped::{Dropped, Socket},
@@ -47,7 +48,7 @@ use super::{
 };
 use crate::{
     config::{self, drops::Class, plan::Plan},
-    model::{Metrics, WindowPart},
+    model::{Metrics, WindowPart, text::is_among},
 };
 
 /// More buffers between two readings than a link's ordinary chatter, such as LLDP, could be estimated at.

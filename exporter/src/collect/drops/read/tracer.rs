@@ -240,6 +240,8 @@ impl Tracer {
                 }
             }
         });
+        // Their order tells a namespace from an earlier one with the same inode.
+        grown.sort_by_key(|(totals, _)| totals.names.added);
         // Naming may scan /proc or load BTF, which the budget must not have to wait for.
         for (totals, estimate) in grown {
             let known = self.sites.remove(&totals.key);

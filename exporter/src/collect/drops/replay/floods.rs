@@ -189,6 +189,37 @@ fn a_new_namespace_with_an_old_ones_inode_owes_nothing_of_its_drops() {
 }
 
 #[test]
+fn the_last_drops_of_an_old_namespace_do_not_make_the_flood_of_a_new_one_count_twice() {
+    // The readings at which the old one's site has grown, and from which the new one's does. It ends after the first.
+    for (old_at, new_from) in
+        [(&[0, 1][..], 2), (&[1], 2), (&[1], 1), (&[0, 1], 1), (&[0, 2], 3), (&[0, 3], 1)]
+    {
+        let (mut node, old) = Node::flooded();
+        let (mut new, mut last_drops) = (None, 0);
+        for round in 0..5 {
+            if old_at.contains(&round) {
+                last_drops += 1;
+                let site = Site { netns_cookie: 1, ..node.site("QUEUE_PURGE", Some(&old)) };
+                node.set_count(site, Amount { packets: last_drops, buffers: last_drops }, last_drops as f64);
+            }
+            if round == 1 {
+                node.end(100);
+                new = Some(node.start_pod(200, "a", "new"));
+            }
+            if round >= new_from && round != 3 {
+                node.glimpse(
+                    Site { netns_cookie: 2, ..node.site("SOCKET_RCVBUFF", new.as_ref()) },
+                    90 * round,
+                );
+            }
+            new.iter().for_each(|_| node.set_counters(200, [0, 1000 * round, 0]));
+            node.read();
+        }
+        assert_eq!(node.sum(DROPS, &[("pod", "new")]), 4000.0, "{old_at:?}, {new_from}");
+    }
+}
+
+#[test]
 fn the_backlog_is_as_softnet_stat_has_it_in_every_window_and_the_nic_is_not_blamed() {
     let (mut node, _) = Node::flooded();
     for round in 1..=9 {
