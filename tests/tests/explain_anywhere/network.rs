@@ -9,6 +9,7 @@ use crate::traffic::{CLOSED_PORT, qdisc_drops};
 
 pub const QDISC: Scene = Scene { name: "rate_limit", cause: "qdisc_full", stage: rate_limit };
 pub const SMALL_BURST: Scene = Scene { name: "tbf_small_burst", cause: "unknown", stage: small_burst };
+pub const BLACKHOLE: Scene = Scene { name: "blackhole", cause: "unknown", stage: blackhole };
 pub const MTU: Scene = Scene { name: "veth_mtu", cause: "mtu_mismatch", stage: veth_mtu };
 pub const ONE_CPU: Scene = Scene { name: "one_cpu", cause: "rx_one_cpu", stage: one_cpu };
 
@@ -44,6 +45,16 @@ fn small_burst(pod: &NetNamespace) -> Truth {
     pod.sh(&format!("tc qdisc add dev {} root tbf rate 1mbit burst 500 limit 100k", pod.inner_interface));
     let packets = Some(trickle_out(pod, 1000, |_| pod.outer_address));
     Truth { packets, ..Truth::default() }.mentioning(&["larger than its burst", "burst is 500 bytes"])
+}
+
+fn blackhole(pod: &NetNamespace) -> Truth {
+    // No neighbour could be found through it.
+    let (interface, address) = (&pod.inner_interface, pod.outer_address);
+    pod.sh(&format!("ip neigh replace {address} lladdr 2:0:0:0:0:1 dev {interface}"));
+    pod.sh(&format!("tc qdisc add dev {interface} root blackhole"));
+    trickle_out(pod, 1000, |_| address);
+    let packets = Some(qdisc_drops(&pod.sh(&format!("tc -s -j qdisc show dev {interface}"))));
+    Truth { packets, ..Truth::default() }.mentioning(&["set to drop packets", "blackhole qdisc"])
 }
 
 fn veth_mtu(pod: &NetNamespace) -> Truth {

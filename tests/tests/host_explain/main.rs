@@ -69,6 +69,7 @@ mod alone {
             SLOW_RULES,
             QDISC,
             SMALL_BURST,
+            BLACKHOLE,
             MTU,
             // The backlog's counter is the machine's, so a flood right after another shares its first second with it.
             ONE_CPU,
