@@ -14,9 +14,7 @@ use super::{
 };
 use crate::model::{Finding, Observation};
 
-/// A loss that pauses for longer than this is judged anew.
-const PAUSE: Duration = Duration::from_secs(5);
-/// If the cause turns out to be the same, and the pause was no longer than this, both are one case.
+/// Two losses with the same cause are one case if the pause between them was no longer than this.
 const RELAPSE: Duration = Duration::from_secs(30);
 /// The most victims at one time, and the most cases that are over.
 const MAX_VICTIMS: usize = 256;
@@ -44,14 +42,16 @@ impl Cases {
                 continue;
             }
             let cases = self.open.entry(key.clone()).or_default();
-            if cases.last().is_none_or(|last| start > last.active_until + PAUSE) {
+            if cases.last().is_none_or(|last| start > last.active_until + Finding::PAUSE) {
                 cases.push(Case::new(key, start));
             }
             cases.last_mut().into_iter().for_each(|case| case.add_loss(loss, observation));
         }
         for socket in &observation.sockets {
             let Some(cases) = self.open.get_mut(&Key::of_socket(socket)) else { continue };
-            if let Some(case) = cases.last_mut().filter(|last| counts && start <= last.active_until + PAUSE) {
+            if let Some(case) =
+                cases.last_mut().filter(|last| counts && start <= last.active_until + Finding::PAUSE)
+            {
                 case.add_looks(socket, end);
             }
             cases.iter_mut().for_each(|case| case.learn_readers(socket));

@@ -1,6 +1,9 @@
 //! Why packets were lost. The JSON of these types is what `explain` prints, and what incidents store.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -83,6 +86,8 @@ pub struct ProfileLink {
 impl Finding {
     /// The cause of a finding whose evidence does not decide.
     pub const UNKNOWN: &str = "unknown";
+    /// A loss that pauses for longer than this has ended.
+    pub const PAUSE: Duration = Duration::from_secs(5);
 
     /// Whether both are of the same loss, which may have been seen for longer in one of them.
     pub fn is_of_same_loss(&self, other: &Self) -> bool {

@@ -52,7 +52,7 @@ impl Thinned {
         for profile in window.profiles {
             let (period, sum) = self.profiles.entry(profile.kind).or_default();
             *period = profile.period;
-            profile.samples.into_iter().for_each(|sample| sum.add_loaded(sample));
+            profile.samples.into_iter().for_each(|sample| sum.add(sample));
         }
         // The counters' labels cannot be thinned, and do not count against the stacks.
         for increase in window.increases {

@@ -9,7 +9,7 @@ use super::{
     store::{Archive, Lease, WindowFile},
     thin::Sum,
 };
-use crate::model::{Labels, Profile, ProfileKind, Window};
+use crate::model::{Labels, Profile, ProfileBuilder, ProfileKind, Window};
 
 /// How much of a stored window is read. One in memory always has everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +90,7 @@ impl History {
             .first()
             .zip(pieces.last())
             .map_or((from, until), |(first, last)| (first.span().0, last.span().1));
-        let (mut loaded, mut held, mut period) = (Sum::default(), Sum::default(), 1);
+        let (mut loaded, mut held, mut period) = (Sum::default(), ProfileBuilder::default(), 1);
         for piece in &pieces {
             match piece {
                 Piece::Held(window) => {
@@ -100,7 +100,7 @@ impl History {
                         .samples
                         .iter()
                         .filter(|own| keep(&own.labels))
-                        .for_each(|own| held.add_held(own.clone()));
+                        .for_each(|own| held.add(own.clone()));
                 }
                 Piece::Stored(file) => {
                     let window = lease
@@ -112,7 +112,7 @@ impl History {
                             .samples
                             .into_iter()
                             .filter(|own| keep(&own.labels))
-                            .for_each(|own| loaded.add_loaded(own));
+                            .for_each(|own| loaded.add(own));
                     }
                     Sum::fit(&mut [&mut loaded], &mut interner, room);
                 }

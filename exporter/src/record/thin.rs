@@ -10,22 +10,15 @@ const SAMPLE_BYTES: usize = 160;
 /// No room is too small for this many stacks.
 const FEWEST: usize = 64;
 
-/// A sum of samples that stays within its memory.
+/// A sum of samples from the disk that stays within its memory.
 #[derive(Default)]
 pub struct Sum {
     samples: ProfileBuilder,
-    /// Of the samples that were read from the disk.
     bytes: usize,
 }
 
 impl Sum {
-    /// Adds a sample whose stack the history holds anyway.
-    pub fn add_held(&mut self, sample: Sample) {
-        self.samples.add(sample);
-    }
-
-    /// Adds one that was read from the disk.
-    pub fn add_loaded(&mut self, sample: Sample) {
+    pub fn add(&mut self, sample: Sample) {
         let (before, bytes) = (self.samples.len(), bytes_of(&sample));
         self.samples.add(sample);
         self.bytes += (self.samples.len() - before) * bytes;
@@ -44,7 +37,7 @@ impl Sum {
             let Some(largest) = sums.iter_mut().max_by_key(|sum| sum.samples.len()) else { return };
             let before = largest.samples.len();
             let kept = thin(std::mem::take(*largest).into_samples(), (before / 3 * 2).max(FEWEST));
-            kept.into_iter().for_each(|sample| largest.add_loaded(sample));
+            kept.into_iter().for_each(|sample| largest.add(sample));
             let is_stuck = largest.samples.len() >= before;
             interner.sweep();
             if is_stuck {

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-pub use crate::model::text::{is_among, matches};
 use crate::{
     config::drops::Class::{self, Benign, Loss, Policy},
-    model::Labels,
+    model::{Labels, text::is_among},
 };
 
 /// The reason of a drop for which the kernel gives none.

@@ -3,10 +3,8 @@
 //! They are parsed here because `procfs` has no `netstat` or `softnet_stat`, and its `snmp` lacks
 //! `MemErrors` and is refused whole for one missing column.
 
-use super::{
-    classify::is_among,
-    reading::{Protocol, Site, SoftnetCounts},
-};
+use super::reading::{Protocol, Site, SoftnetCounts};
+use crate::model::text::is_among;
 
 /// Counters of the kernel's, and the traced drops that they count too.
 #[derive(Debug)]

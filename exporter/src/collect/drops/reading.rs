@@ -257,6 +257,9 @@ pub struct Link {
     pub index: u32,
     /// The index of the device that it is enslaved to, or 0.
     pub master: u32,
+    pub mtu: u32,
+    /// The index of a veth's other end or of the device that it is stacked on, or 0.
+    pub peer: u32,
     pub kind: LinkKind,
     /// If its other end is in another namespace, as with the host's side of a pod's veth, the id that
     /// the host has for that namespace; and its inode, if it has been found.

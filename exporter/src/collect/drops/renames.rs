@@ -3,7 +3,8 @@
 //! The functions are from the source of Linux 6.1, 6.12 and 7.3. The kernel reports a return address, so
 //! where it frees a packet in a tail call, the caller is listed too.
 
-use super::classify::{UNSPECIFIED, is_among};
+use super::classify::UNSPECIFIED;
+use crate::model::text::is_among;
 
 /// What the packet showed, for the reasons that [`depends_on_device`] picks.
 #[derive(Clone, Copy, Debug, Default)]

@@ -28,8 +28,6 @@ use crate::{
 
 /// What `/explain` covers without a range, up to the newest window.
 const RECENT: Duration = Duration::from_secs(3600);
-/// An incident whose last loss is this close to the end of the newest window may be going on.
-const PAUSE: Duration = Duration::from_secs(5);
 
 fn range(query: &mut Query, parameters: &[&str]) -> Result<Option<Range>, Refusal> {
     let range = query.range(SystemTime::now())?;
@@ -83,7 +81,7 @@ pub fn list(server: &Server, view: &View, mut query: Query) -> Outcome {
             "packets": own.packets,
             "from": unix_seconds(own.from),
             "until": unix_seconds(own.until),
-            "ongoing": live_until.is_some_and(|newest| between(own.until, newest) < PAUSE && server.node.is_live_since(own.until)),
+            "ongoing": live_until.is_some_and(|newest| between(own.until, newest) < Finding::PAUSE && server.node.is_live_since(own.until)),
             "bundle": format!("/incidents/{}.tar.gz", own.id),
             "findings": [own],
         })

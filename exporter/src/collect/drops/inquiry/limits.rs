@@ -8,7 +8,6 @@ use pilotlight_bpf::{ethtool::Ethtool, kernel::possible_cpus};
 use super::{links, qdisc};
 use crate::{
     collect::drops::{
-        classify::is_among,
         drivers::{ANY_OTHER, Driver},
         dropped::Dropped,
         read::{
@@ -20,7 +19,7 @@ use crate::{
         reading::Protocol,
     },
     host::Host,
-    model::{Limit, SECOND, text::printable},
+    model::{Limit, SECOND, text::is_among, text::printable},
 };
 
 /// A place that goes on losing packets is read again after this long.

@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use crate::model::{Labels, SECOND};
+use crate::model::{Finding, Labels, SECOND};
 
-/// A loss that pauses for longer than this has ended.
-const PAUSE: u64 = 5 * SECOND;
+const PAUSE: u64 = Finding::PAUSE.as_secs() * SECOND;
 /// A socket is watched for this long after its last loss: its reader shows itself when it reads again.
 const AFTERMATH: u64 = 10 * SECOND;
 /// A loss that goes on is followed for this long at the start of each round.

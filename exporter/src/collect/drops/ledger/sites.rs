@@ -28,12 +28,20 @@ pub struct Growth {
     pub quiet: u64,
 }
 
+/// What has been passed on of one site.
+#[derive(Clone, Copy)]
+struct Passed {
+    seen: Amount,
+    estimate: u64,
+    quiet: u64,
+}
+
 /// Follows one program after another.
 pub struct Sites {
     /// When the program of the last reading was loaded.
     program: Option<u64>,
-    /// What has been passed on, by site: as seen, and as estimated; and its `quiet`.
-    counted: HashMap<u64, (Amount, u64, u64)>,
+    /// By the site's id.
+    counted: HashMap<u64, Passed>,
     /// Its `estimated` then.
     estimated: u64,
     /// `table_full` and `nested` of that program, and of those before it. `None` until one has run.
@@ -83,16 +91,17 @@ impl Sites {
 
         let mut all = Vec::new();
         for count in &traced.sites {
-            let (last, counted, quiet) =
-                before.get(&count.id).copied().unwrap_or((Amount::default(), 0, u64::MAX));
+            let never = Passed { seen: Amount::default(), estimate: 0, quiet: u64::MAX };
+            let last = before.get(&count.id).copied().unwrap_or(never);
             // An estimate may fall, which a counter must not.
-            let estimate = (count.estimate.round() as u64).saturating_sub(counted);
+            let estimate = (count.estimate.round() as u64).saturating_sub(last.estimate);
             let seen = Amount {
-                packets: count.seen.packets.saturating_sub(last.packets),
-                buffers: count.seen.buffers.saturating_sub(last.buffers),
+                packets: count.seen.packets.saturating_sub(last.seen.packets),
+                buffers: count.seen.buffers.saturating_sub(last.seen.buffers),
             };
-            let quiet = if seen.buffers > 0 { 0 } else { quiet.saturating_add(1) };
-            self.counted.insert(count.id, (count.seen, counted + estimate, quiet));
+            let quiet = if seen.buffers > 0 { 0 } else { last.quiet.saturating_add(1) };
+            self.counted
+                .insert(count.id, Passed { seen: count.seen, estimate: last.estimate + estimate, quiet });
             all.push(Growth { site: count.site.clone(), seen, estimate, ever: count.seen, quiet });
         }
         all

@@ -32,6 +32,8 @@ pub fn parse_link(message: &[u8]) -> Result<Link> {
         match attribute.kind() {
             libc::IFLA_IFNAME => link.name = printable(attribute.value()),
             libc::IFLA_MASTER => link.master = parse_u32(attribute.value())?,
+            libc::IFLA_MTU => link.mtu = parse_u32(attribute.value())?,
+            libc::IFLA_LINK => link.peer = parse_u32(attribute.value())?,
             libc::IFLA_LINK_NETNSID => link.peer_id = Some(parse_i32(attribute.value())?),
             libc::IFLA_STATS64 => link.rx = received(&Stats64::parse(attribute.value())?),
             libc::IFLA_LINKINFO => link.kind = parse_kind(attribute.value())?.unwrap_or(link.kind),

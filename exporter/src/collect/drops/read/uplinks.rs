@@ -3,9 +3,9 @@
 use anyhow::Result;
 use procfs::{FromBufRead, net::RouteEntries};
 
-use crate::collect::drops::{
-    classify::matches,
-    reading::{Link, LinkKind},
+use crate::{
+    collect::drops::reading::{Link, LinkKind},
+    model::text::matches,
 };
 
 /// Those that match `patterns`; without patterns, the physical devices.
