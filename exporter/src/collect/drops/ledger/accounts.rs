@@ -29,6 +29,9 @@ pub struct Accounts {
     accounts: HashMap<Key, Account>,
     /// For each kind of counter, the buffers that it added last time beyond those seen without a place.
     spare: HashMap<Counter, u64>,
+    /// The sites whose last seen drops a counter has carried. Their estimates go on rising while the program is
+    /// detached, even after the flood, and must not be added when that counter is gone.
+    carried: BTreeSet<u64>,
 }
 
 /// What is known at a reading.
@@ -78,6 +81,12 @@ impl Accounts {
             |inode| inode == 0 || reading.namespaces.iter().any(|namespace| namespace.victim.inode == inode);
         self.accounts.retain(|&(inode, _), _| exists(inode) && !gains.renewed.contains(&inode));
 
+        let is_still_carried = |own: &&Growth| own.seen.buffers == 0 && self.carried.contains(&own.id);
+        let carried: BTreeSet<_> = growths.iter().filter(is_still_carried).map(|own| own.id).collect();
+        let estimated =
+            |own: &Growth| if carried.contains(&own.id) { Entry::seen(own) } else { Entry::estimated(own) };
+        self.carried.clone_from(&carried);
+
         let mut entries = Vec::new();
         let mut placed: BTreeMap<Key, Vec<&Growth>> =
             gains.moved.keys().chain(self.accounts.keys()).map(|&key| (key, Vec::new())).collect();
@@ -90,7 +99,7 @@ impl Accounts {
                 {
                     placed.entry(key).or_default().push(growth);
                 }
-                _ => entries.push(Entry::estimated(growth)),
+                _ => entries.push(estimated(growth)),
             }
         }
 
@@ -107,7 +116,7 @@ impl Accounts {
             // It is not known which of these have been counted, so they are counted from what the counter shows.
             let doubtful = if account.is_ahead && is_traced && is_read { seen(&own) } else { 0 };
             if is_traced && doubtful == 0 {
-                let traced = own.iter().copied().map(if is_read { Entry::seen } else { Entry::estimated });
+                let traced = own.iter().map(|own| if is_read { Entry::seen(own) } else { estimated(own) });
                 for entry in traced {
                     account.owed -= entry.amount.buffers as i64;
                     sockets.note(&entry);
@@ -115,6 +124,7 @@ impl Accounts {
                 }
             }
             if is_read {
+                self.carried.extend(own.iter().map(|own| own.id));
                 let is_partial = has_gaps || !is_traced || seen(elsewhere) + doubtful > 0;
                 let owed = account.owed.max(0) as u64;
                 let victim = victim.as_ref().or_else(|| own.iter().find_map(|own| own.site.victim.as_ref()));
@@ -140,9 +150,10 @@ impl Accounts {
         for (kind, growths) in placeless {
             let [added, spare] = [&added, &spare].map(|buffers| buffers.get(&kind).copied().unwrap_or(0));
             entries.extend(match added + spare {
-                0 => growths.iter().map(|growth| Entry::estimated(growth)).collect(),
+                0 => growths.iter().map(|growth| estimated(growth)).collect(),
                 claimed => spread(seen(&growths).saturating_sub(claimed), &growths, |site| site.clone()),
             });
+            self.carried.extend(growths.iter().filter(|_| added + spare > 0).map(|own| own.id));
             self.spare.insert(kind, added.saturating_sub(seen(&growths).saturating_sub(spare)));
         }
         entries

@@ -18,6 +18,7 @@ const MAX_FUNCTIONS: usize = 500;
 /// What one site has dropped since the last reading, which may be nothing.
 #[derive(Clone, Debug)]
 pub struct Growth {
+    pub id: u64,
     pub site: Arc<Site>,
     pub seen: Amount,
     /// The packets, with those estimated for the time that the program was detached.
@@ -102,7 +103,14 @@ impl Sites {
             let quiet = if seen.buffers > 0 { 0 } else { last.quiet.saturating_add(1) };
             self.counted
                 .insert(count.id, Passed { seen: count.seen, estimate: last.estimate + estimate, quiet });
-            all.push(Growth { site: count.site.clone(), seen, estimate, ever: count.seen, quiet });
+            all.push(Growth {
+                id: count.id,
+                site: count.site.clone(),
+                seen,
+                estimate,
+                ever: count.seen,
+                quiet,
+            });
         }
         all
     }

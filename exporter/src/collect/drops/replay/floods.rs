@@ -169,6 +169,23 @@ fn without_a_counter_or_once_its_namespace_has_ended_the_estimate_stands_and_nev
 }
 
 #[test]
+fn an_estimate_that_rises_after_its_flood_adds_nothing_to_what_the_counter_showed() {
+    for (has_place, pod_ends) in [(true, true), (false, true), (false, false)] {
+        let (mut node, pod) = Node::flooded();
+        let site = node.site("SOCKET_RCVBUFF", Some(&if has_place { pod } else { DropLocation::default() }));
+        node.set_counters(100, [0, 1000, 0]);
+        for round in 1..=4 {
+            node.set_count(site.clone(), Amount { packets: 90, buffers: 90 }, 900.0 * f64::from(round));
+            if pod_ends && round == 2 {
+                node.end(100);
+            }
+            node.read();
+        }
+        assert_eq!(node.drops(), ["SOCKET_RCVBUFF 1000"], "{has_place}, {pod_ends}");
+    }
+}
+
+#[test]
 fn a_new_namespace_with_an_old_ones_inode_owes_nothing_of_its_drops() {
     let mut node = Node::traced();
     let first = node.start_pod(100, "a", "first");
