@@ -58,7 +58,7 @@ pub struct Case {
     pub packets: u64,
     pub reasons: BTreeMap<String, u64>,
     interfaces: BTreeMap<String, u64>,
-    /// As it was at the reading with the most packets, and those.
+    /// As it was when it was fullest, or else at the reading with the most packets; and those packets.
     limit: Option<(u64, Limit)>,
     sockets: Vec<SocketWatch>,
     /// The looks since the last loss. They count only if another follows.
@@ -198,7 +198,12 @@ impl Case {
     }
 
     fn keep_limit(&mut self, new: Option<(u64, Limit)>) {
-        self.limit = self.limit.take().into_iter().chain(new).max_by_key(|&(packets, _)| packets);
+        self.limit = self
+            .limit
+            .take()
+            .into_iter()
+            .chain(new)
+            .max_by_key(|(packets, limit)| (limit.in_use(), *packets));
     }
 }
 

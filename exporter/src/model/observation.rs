@@ -103,6 +103,19 @@ pub struct CpuLoad {
     pub idle: Option<f64>,
 }
 
+impl Limit {
+    /// How much of it was taken, in its own unit. A table or a queue can drain before it is read, so the
+    /// fullest reading is the nearest to the moment of the loss.
+    pub fn in_use(&self) -> u64 {
+        match self {
+            Self::Conntrack { entries, .. } | Self::Neighbours { entries, .. } => *entries,
+            Self::SocketMemory { pages, .. } => *pages,
+            Self::Qdisc(qdisc) => qdisc.queued_packets.into(),
+            Self::Backlog { .. } | Self::Mtu { .. } | Self::Nic { .. } => 0,
+        }
+    }
+}
+
 impl Observation {
     /// Adds to a loss, or past the limit to one without a victim.
     pub fn add_loss(&mut self, mut new: Loss) {
@@ -112,7 +125,8 @@ impl Observation {
         }
         match self.losses.iter_mut().find(|own| own.labels == new.labels) {
             Some(own) => {
-                (own.packets, own.limit) = (own.packets + new.packets, own.limit.take().or(new.limit))
+                own.packets += new.packets;
+                own.limit = new.limit.into_iter().chain(own.limit.take()).max_by_key(Limit::in_use);
             }
             None => self.losses.push(new),
         }
