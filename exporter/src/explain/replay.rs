@@ -242,3 +242,47 @@ fn a_few_stray_packets_are_counted_but_are_no_finding() {
     let Report { findings, notes, .. } = report_of([Window { observations, ..Window::empty(start, end) }]);
     assert!(findings.is_empty() && notes.len() == 1 && notes[0].contains("3 packets in all"), "{notes:?}");
 }
+
+#[test]
+fn a_table_or_queue_that_has_drained_by_the_last_reading_was_still_full() {
+    let (windows, scenes) = recorded("guest");
+    for scene in ["rate_limit", "neighbours", "udp_mem"]
+        .map(|name| scenes.iter().find(|own| own.name == name).unwrap())
+    {
+        let mut windows = windows.clone();
+        let losses = windows.iter_mut().flat_map(|own| &mut own.observations).flat_map(|own| &mut own.losses);
+        let last = losses
+            .filter(|own| own.labels.get("netns") == scene.netns && own.limit.is_some())
+            .last()
+            .unwrap();
+        last.packets *= 1000;
+        match last.limit.as_mut().unwrap() {
+            Limit::Qdisc(qdisc) => qdisc.queued_packets = 0,
+            Limit::Neighbours { entries, .. } => *entries = 0,
+            Limit::SocketMemory { pages, slack, .. } => (*pages, *slack) = (0, 0),
+            other => panic!("{other:?}"),
+        }
+        assert_eq!(scene.first_of(&report_of(windows).findings).unwrap().cause, scene.cause);
+    }
+}
+
+#[test]
+fn a_reader_that_spends_its_quota_is_not_starved_however_long_it_also_queues() {
+    let (mut windows, scenes) = recorded("host");
+    let observations = windows.iter_mut().flat_map(|window| &mut window.observations);
+    for socket in observations.flat_map(|own| &mut own.sockets) {
+        socket.queue.throttled = 0;
+        socket
+            .threads
+            .iter_mut()
+            .for_each(|own| own.times.runqueue += std::mem::take(&mut own.times.throttled));
+    }
+    let findings = report_of(windows).findings;
+    let finding =
+        scenes.iter().find(|own| own.name == "dnsmasq_throttled").unwrap().first_of(&findings).unwrap();
+    assert_eq!(finding.cause, Finding::UNKNOWN);
+    assert!(
+        finding.evidence.iter().any(|own| own.text.contains("CPU quota of 0.05 cores ran out")),
+        "{finding:#?}"
+    );
+}

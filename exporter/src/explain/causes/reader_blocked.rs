@@ -68,7 +68,7 @@ fn tell(inquest: &Inquest) -> Account {
         };
         let mut evidence: Vec<_> = suspects.iter().map(shown).collect();
         if evidence.is_empty() {
-            evidence.push(without_stack(reader, "its sleeps were shorter than offcpu.min, or the budget had no room for them"));
+            evidence.push(without_stack(reader, "its sleeps were shorter than offcpu.min or over too soon, or the budget had no room for them"));
         }
         // The little that was profiled of many short sleeps need not be typical of them.
         let is_minor = |path: &Path| share(path.value, blocked(reader)) < 0.1;

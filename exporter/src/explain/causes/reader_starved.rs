@@ -13,12 +13,14 @@ use crate::{
 pub const CAUSE: Cause = Cause { name: "reader_starved", holds, tell };
 
 /// If it ran about as long as it waited, the waiting is the cause only if that time would have been enough.
+/// One that spends its quota in most periods would have run no longer on a free CPU.
 pub fn holds(inquest: &Inquest) -> bool {
     inquest.reader_was(|reader| {
         let (waiting, ready) =
             (reader.share(|times| times.runqueue), reader.share(|times| times.runqueue + times.running));
-        waiting >= MOSTLY
-            || (waiting >= 0.25 && ready >= 0.8 && reader.demand().is_some_and(|demand| demand <= 0.95))
+        let would_have_kept_up = reader.demand().is_some_and(|demand| demand <= 0.95);
+        (waiting >= MOSTLY || (waiting >= 0.25 && ready >= 0.8 && would_have_kept_up))
+            && reader.quota().is_none_or(|quota| quota.throttled_periods * 2 < quota.periods)
     })
 }
 
