@@ -185,7 +185,7 @@ impl Staged {
             .iter()
             .filter(|own| own["victim"]["netns"] == *self.netns && is_meanwhile(own));
         let Some(first) = own.max_by_key(|finding| finding["packets"].as_u64()) else {
-            return Some(format!("no finding in {report}"));
+            return Some(format!("no finding (the kernel counted {:?}) in {report}", self.truth.packets));
         };
         let (Truth { packets, pid, mentions, .. }, text) = (&self.truth, first.to_string());
         let number = |name: &str| first[name].as_f64().unwrap();

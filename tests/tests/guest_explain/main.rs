@@ -26,19 +26,25 @@ use pilotlight_tests::{Cgroup, NetNamespace, assert_in_guest, run, sh};
 use rig::{Pair, column, set};
 use traffic::{CLOSED_PORT, kernel_counter};
 
-#[test]
-fn each_cause_is_named_first_also_after_a_restart() {
-    assert_in_guest();
-    let own = [
-        Scene { name: "dnsmasq_frozen", cause: "reader_stopped", stage: frozen },
-        Scene { name: "udp_mem", cause: "socket_memory", stage: udp_mem },
-        Scene { name: "slow_rules", cause: "rx_path_slow", stage: slow_rules },
-        Scene { name: "conntrack", cause: "conntrack_full", stage: conntrack },
-        Scene { name: "neighbours", cause: "neighbour_table_full", stage: neighbours },
-        Scene { name: "vmxnet3_ring", cause: "nic_ring_full", stage: ring },
-    ];
-    // Emulation makes everything twenty times as dear, so the floods come last: they use up the budget.
-    each_is_named_first(&[&[LOCKED_OUT, WORKER_STOPPED, THROTTLED, QDISC], &own[..]].concat(), &[]);
+mod undisturbed {
+    use super::*;
+
+    #[test]
+    fn each_cause_is_named_first_also_after_a_restart() {
+        assert_in_guest();
+        // Loading the off-CPU profiler takes seconds under emulation.
+        let locked = Scene { stage: |pod| locked_out(pod, 3), ..LOCKED_OUT };
+        let own = [
+            Scene { name: "dnsmasq_frozen", cause: "reader_stopped", stage: frozen },
+            Scene { name: "udp_mem", cause: "socket_memory", stage: udp_mem },
+            Scene { name: "slow_rules", cause: "rx_path_slow", stage: slow_rules },
+            Scene { name: "conntrack", cause: "conntrack_full", stage: conntrack },
+            Scene { name: "neighbours", cause: "neighbour_table_full", stage: neighbours },
+            Scene { name: "vmxnet3_ring", cause: "nic_ring_full", stage: ring },
+        ];
+        // Emulation makes everything twenty times as dear, so the floods come last: they use up the budget.
+        each_is_named_first(&[&[locked, WORKER_STOPPED, THROTTLED, QDISC], &own[..]].concat(), &[]);
+    }
 }
 
 fn frozen(pod: &NetNamespace) -> Truth {

@@ -1,7 +1,7 @@
 // A UDP server with a reader among other threads: collector PORT MICROSECONDS [spin]
 // The reader spends that long in parse_record for each packet, asleep if it is negative, and takes a lock in
-// append_to_journal. For each line of input, the main thread holds that lock for that many seconds. Ten threads
-// sleep, and with `spin` one more computes.
+// append_to_journal. For each line of input, the main thread holds that lock for that many seconds, or after
+// a 0 until the next line. Ten threads sleep, and with `spin` one more computes.
 // build collector: gcc -Wall -Werror -O2 -pthread -o $OUT $SRC
 #include <netinet/in.h>
 #include <pthread.h>
@@ -83,7 +83,10 @@ int main(int argc, char **argv)
 	fflush(stdout);
 	while (scanf("%f", &seconds) == 1) {
 		pthread_mutex_lock(&journal);
-		usleep(seconds * 1e6);
+		if (seconds)
+			usleep(seconds * 1e6);
+		else if (scanf("%f", &seconds) != 1)
+			break;
 		pthread_mutex_unlock(&journal);
 	}
 	return 0;
