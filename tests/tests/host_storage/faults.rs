@@ -105,9 +105,11 @@ fn damaged_files_and_a_killed_reader_process_cost_only_what_was_damaged() {
     let before = windows(&first);
     first.stop(Signal::SIGTERM).success();
     let oldest = sh(&format!("ls {}/windows/*.gz | head -n 1", folder.path().display()));
-    for path in
-        [Path::new(oldest.trim()), &folder.path().join("state.json"), &folder.path().join("incidents/x.json")]
-    {
+    for path in [
+        Path::new(oldest.trim()),
+        &folder.path().join("state.json"),
+        &folder.path().join("incidents/20270102T031210Z-5c5df49d.json"),
+    ] {
         fs::write(path, "\0\0 not what was written").unwrap();
     }
 

@@ -87,13 +87,17 @@ impl Archive {
     /// Lists the windows anew, and reads the rest through `files`. No window is read.
     pub fn open(&self, files: Option<&dyn Files>) -> Result<Contents> {
         let (files, mut contents) = (files.unwrap_or(&*self.files), Contents::default());
+        let listed = files.list(WINDOWS)?.into_iter();
+        let mut windows: BTreeMap<WindowFile, u64> =
+            listed.filter_map(|(name, size)| Some((name.parse().ok()?, size))).collect();
         contents.state = match files.read(STATE) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Ok(json) if format::is_anothers(&json) => {
-                bail!("its {STATE} is not pilotlight's; use a folder of its own")
-            }
             read => match format::parse(&read.context(STATE)?) {
                 Err(error) if error.is::<Newer>() => return Err(error),
+                // Only windows show that it is a damaged file of ours, which may be written over.
+                Err(_) if windows.is_empty() => {
+                    bail!("its {STATE} is not pilotlight's; use a folder of its own")
+                }
                 parsed => parsed.inspect_err(|error| self.note_damage(STATE, error)).ok(),
             },
         };
@@ -110,15 +114,13 @@ impl Archive {
             };
             match format::parse(&json).and_then(named) {
                 Ok(incident) => contents.incidents.push(incident),
+                Err(_) if !format::is_name_of_incident(&name) => {}
                 Err(error) => {
                     self.note_damage(&path, &error);
                     contents.leftovers.push(path);
                 }
             }
         }
-        let listed = files.list(WINDOWS)?.into_iter();
-        let mut windows: BTreeMap<WindowFile, u64> =
-            listed.filter_map(|(name, size)| Some((name.parse().ok()?, size))).collect();
         contents.leftovers.extend(take_out_sources(&mut windows).iter().map(WindowFile::path));
         self.index.lock().windows = windows;
         Ok(contents)

@@ -281,10 +281,23 @@ fn a_folder_of_a_later_release_is_left_alone() {
 }
 
 #[test]
-fn another_programs_state_file_is_left_alone() {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("state.json"), r#"{"mine":1}"#).unwrap();
-    let mut run = Run::start(folder.path(), 0);
-    assert!(run.writer.pass(&run.settings, at(0)).unwrap_err().to_string().contains("not pilotlight's"));
-    assert_eq!(fs::read(folder.path().join("state.json")).unwrap(), br#"{"mine":1}"#);
+fn another_programs_files_are_left_alone() {
+    for state in
+        [Some(r#"{"mine":1}"#), Some(r#"{"format":1}"#), Some(r#"{"format":"v2"}"#), Some("no JSON"), None]
+    {
+        let folder = TempDir::new().unwrap();
+        let [state_file, incident] =
+            ["state.json", "incidents/mine.json"].map(|name| folder.path().join(name));
+        fs::create_dir(incident.parent().unwrap()).unwrap();
+        fs::write(&incident, "keep").unwrap();
+        state.inspect(|state| fs::write(&state_file, state).unwrap());
+        let mut run = Run::start(folder.path(), 0);
+        let passed = run.writer.pass(&run.settings, at(0));
+        assert_eq!(
+            passed.is_err_and(|error| error.to_string().contains("not pilotlight's")),
+            state.is_some()
+        );
+        assert_eq!(fs::read_to_string(incident).unwrap(), "keep");
+        assert!(state.is_none_or(|state| fs::read_to_string(state_file).unwrap() == state));
+    }
 }

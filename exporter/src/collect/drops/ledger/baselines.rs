@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{cookie::Cookie, sites::Growth};
+use super::sites::Growth;
 use crate::collect::drops::{
     counters::{BACKLOG, COUNTED, Counted, Counters, QDISC},
     location::{DropLocation, Victim},
@@ -64,7 +64,8 @@ pub struct Baselines {
 #[derive(Default)]
 struct Baseline {
     location: DropLocation,
-    cookie: Cookie,
+    /// That of the sites which last dropped packets in it.
+    cookie: Option<u32>,
     counters: Counters,
     /// Whether those were all read at once.
     is_whole: bool,
@@ -91,11 +92,10 @@ impl Baseline {
             || differs(&last.netns, &now.netns)
             || (self.is_whole && self.counters.iter().zip(namespace.counters).any(has_fallen))
         {
-            *self = Self { cookie: self.cookie.of_successor(cookie), ..Self::zero() };
+            *self = Self::zero();
             return true;
         }
-        let has_new_cookie = self.cookie.is_replaced_by(cookie);
-        self.cookie = self.cookie.after(cookie);
+        let has_new_cookie = self.cookie.zip(cookie).is_some_and(|(last, now)| last != now);
         for ((counted, last), now) in COUNTED.iter().zip(&mut self.counters).zip(namespace.counters) {
             if has_fallen((last, now)) || (has_new_cookie && counted.is_traced) {
                 *last = Some(0);
@@ -137,15 +137,17 @@ impl Baselines {
     /// `growths` are in the order in which their sites were added.
     pub fn advance(&mut self, reading: &NetworkReading, growths: &[Growth]) -> Gains {
         let (mut before, mut gains) = (std::mem::take(&mut self.namespaces), Gains::default());
-        let newest: HashMap<_, _> = growths.iter().map(|growth| (growth.site.inode(), growth)).collect();
+        let grown = growths.iter().filter(|growth| growth.seen.buffers > 0);
+        let cookies: HashMap<_, _> =
+            grown.map(|growth| (growth.site.inode(), growth.site.netns_cookie)).collect();
         for namespace in &reading.namespaces {
             let inode = namespace.victim.inode;
-            let cookie =
-                newest.get(&inode).filter(|own| own.seen.buffers > 0).map(|own| own.site.netns_cookie);
+            let cookie = cookies.get(&inode).copied();
             let new = || if self.has_begun { Baseline::zero() } else { Baseline::default() };
             let mut baseline = before.remove(&inode).unwrap_or_else(new);
             gains.renewed.extend(baseline.follow_renewal(namespace, cookie).then_some(inode));
             baseline.location.clone_from(&namespace.victim.location);
+            baseline.cookie = cookie.or(baseline.cookie);
             baseline.advance(namespace, &mut gains);
             self.namespaces.insert(inode, baseline);
         }
@@ -155,7 +157,9 @@ impl Baselines {
 
     /// Whether a site is of the namespace that has its inode now.
     pub fn is_current(&self, site: &Site) -> bool {
-        self.namespaces.get(&site.inode()).is_some_and(|own| own.cookie.admits(site.netns_cookie))
+        self.namespaces
+            .get(&site.inode())
+            .is_some_and(|own| own.cookie.is_none_or(|cookie| cookie == site.netns_cookie))
     }
 }
 
