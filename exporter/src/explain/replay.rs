@@ -286,3 +286,15 @@ fn a_reader_that_spends_its_quota_is_not_starved_however_long_it_also_queues() {
         "{finding:#?}"
     );
 }
+
+#[test]
+fn a_rate_limit_whose_queue_is_far_from_its_limit_is_not_called_full() {
+    let (mut windows, scenes) = recorded("host");
+    for loss in windows.iter_mut().flat_map(|own| &mut own.observations).flat_map(|own| &mut own.losses) {
+        if let Some(Limit::Qdisc(qdisc)) = &mut loss.limit {
+            qdisc.limit_bytes = Some(1_000_000);
+        }
+    }
+    let scene = scenes.iter().find(|own| own.name == "rate_limit").unwrap();
+    assert_eq!(scene.first_of(&report_of(windows).findings).unwrap().cause, Finding::UNKNOWN);
+}

@@ -10,6 +10,7 @@ use crate::traffic::{CLOSED_PORT, qdisc_drops};
 pub const QDISC: Scene = Scene { name: "rate_limit", cause: "qdisc_full", stage: rate_limit };
 pub const SMALL_BURST: Scene = Scene { name: "tbf_small_burst", cause: "unknown", stage: small_burst };
 pub const BLACKHOLE: Scene = Scene { name: "blackhole", cause: "unknown", stage: blackhole };
+pub const MINBURST: Scene = Scene { name: "tbf_minburst", cause: "unknown", stage: minburst };
 pub const MTU: Scene = Scene { name: "veth_mtu", cause: "mtu_mismatch", stage: veth_mtu };
 pub const ONE_CPU: Scene = Scene { name: "one_cpu", cause: "rx_one_cpu", stage: one_cpu };
 
@@ -47,12 +48,18 @@ fn small_burst(pod: &NetNamespace) -> Truth {
     Truth { packets, ..Truth::default() }.mentioning(&["larger than its burst", "burst is 500 bytes"])
 }
 
+/// The rate and the burst are ample.
+fn minburst(pod: &NetNamespace) -> Truth {
+    let qdisc = "tbf rate 100mbit burst 100k limit 100k peakrate 200mbit mtu 500";
+    pod.sh(&format!("tc qdisc add dev {} root {qdisc}", pod.inner_interface));
+    let packets = Some(trickle_out(pod, 1000, |_| pod.outer_address));
+    Truth { packets, ..Truth::default() }.mentioning(&["not seen to be full", "minburst"])
+}
+
 fn blackhole(pod: &NetNamespace) -> Truth {
-    // No neighbour could be found through it.
-    let (interface, address) = (&pod.inner_interface, pod.outer_address);
-    pod.sh(&format!("ip neigh replace {address} lladdr 2:0:0:0:0:1 dev {interface}"));
+    let interface = &pod.inner_interface;
     pod.sh(&format!("tc qdisc add dev {interface} root blackhole"));
-    trickle_out(pod, 1000, |_| address);
+    trickle_out(pod, 1000, |_| pod.outer_address);
     let packets = Some(qdisc_drops(&pod.sh(&format!("tc -s -j qdisc show dev {interface}"))));
     Truth { packets, ..Truth::default() }.mentioning(&["set to drop packets", "blackhole qdisc"])
 }

@@ -13,7 +13,6 @@ pub const CAUSE: Cause = Cause { name: "qdisc_full", holds, tell };
 
 /// Those that drop packets which have waited too long, before they are full.
 const BY_DELAY: [&str; 5] = ["codel", "fq_codel", "cake", "pie", "fq_pie"];
-const JUMBO_FRAME_BYTES: u64 = 9018;
 
 fn qdisc<'a>(inquest: &'a Inquest) -> Option<&'a Qdisc> {
     if let Some(Limit::Qdisc(qdisc)) = inquest.case.limit() { Some(qdisc) } else { None }
@@ -21,6 +20,12 @@ fn qdisc<'a>(inquest: &'a Inquest) -> Option<&'a Qdisc> {
 
 fn holds(inquest: &Inquest) -> bool {
     inquest.case.key.kind == Kind::Qdisc && doubt(inquest).is_none()
+}
+
+/// Whether one more packet would have filled half of its bytes.
+fn was_nearly_full(qdisc: &Qdisc) -> bool {
+    let one_more = qdisc.queued_bytes.saturating_add(qdisc.queued_bytes / qdisc.queued_packets.max(1));
+    one_more > 0 && qdisc.limit_bytes.is_none_or(|limit| one_more >= limit / 2)
 }
 
 /// Why a qdisc may have dropped packets without being full, and the fix for that.
@@ -32,10 +37,10 @@ pub fn doubt(inquest: &Inquest) -> Option<(&'static str, &'static str)> {
             "Its qdisc is set to drop packets, full or not.",
             "If that is left over from a test, remove it with tc.",
         ))
-    } else if qdisc.queued_packets == 0 && qdisc.burst_bytes.is_some_and(|burst| burst < JUMBO_FRAME_BYTES) {
+    } else if qdisc.burst_bytes.is_some() && !was_nearly_full(qdisc) {
         Some((
-            "Its qdisc was empty, and drops every packet that is larger than its burst. A short peak over its rate would look the same.",
-            "Make the qdisc's burst larger than the interface's MTU.",
+            "Its qdisc was not seen to be full. It also drops every packet that is larger than its burst or minburst, and counts what a child qdisc drops. Short peaks over its rate would look the same.",
+            "Look at it with tc -s qdisc. Its burst and minburst must hold the largest packet; for short peaks, raise its limit.",
         ))
     } else {
         None

@@ -72,6 +72,9 @@ fn tell(inquest: &Inquest) -> Account {
         }
         // The little that was profiled of many short sleeps need not be typical of them.
         let is_minor = |path: &Path| share(path.value, blocked(reader)) < 0.1;
+        if suspects.first().is_some_and(is_minor) {
+            evidence.push(Evidence::new("That is little of its sleep. The rest has no stack, as with sleeps shorter than offcpu.min."));
+        }
         evidence.extend(reader.quota().map(reader_throttled::evidence));
         let place = suspects.first().filter(|path| reader.is_known && !is_minor(path)).and_then(|path| culprit(path.sample));
         let is_in_scheduler = suspects.first().is_some_and(|path| is_of_go(path.sample))
