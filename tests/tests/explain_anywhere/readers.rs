@@ -15,8 +15,7 @@ pub const WORKER_STOPPED: Scene =
 pub const THROTTLED: Scene = Scene { name: "dnsmasq_throttled", cause: "reader_throttled", stage: throttled };
 pub const STARVED: Scene = Scene { name: "dnsmasq_starved", cause: "reader_starved", stage: starved };
 pub const ASLEEP: Scene = Scene { name: "redis_asleep", cause: "reader_blocked", stage: asleep };
-pub const LOCKED_OUT: Scene =
-    Scene { name: "thread_locked_out", cause: "reader_blocked", stage: |pod| locked_out(pod, 1) };
+pub const LOCKED_OUT: Scene = Scene { name: "thread_locked_out", cause: "reader_blocked", stage: locked_out };
 pub const NAPPING: Scene = Scene { name: "thread_napping", cause: "reader_blocked", stage: napping };
 pub const BUSY: Scene = Scene { name: "thread_busy", cause: "reader_busy", stage: busy };
 pub const GO_BUSY: Scene = Scene { name: "goroutine_busy", cause: "reader_busy", stage: go_busy };
@@ -42,7 +41,7 @@ fn nginx(pod: &NetNamespace) -> (Process, u32, tempfile::TempDir) {
     (master, worker, folder)
 }
 
-fn collector(pod: &NetNamespace, arguments: &[&str]) -> Process {
+pub fn collector(pod: &NetNamespace, arguments: &[&str]) -> Process {
     listening(pod, pod.command(private_workload("collector")).arg("514").args(arguments), 514)
 }
 
@@ -102,11 +101,11 @@ fn asleep(pod: &NetNamespace) -> Truth {
     truth(pod, "TcpExtListenOverflows", redis.pid()).mentioning(&["slept in debugCommand", "nanosleep"])
 }
 
-/// Another thread of the program computes all the while, and is not to blame. The loss lasts [`SECONDS`] `times` over.
-pub fn locked_out(pod: &NetNamespace, times: u32) -> Truth {
+/// Another thread of the program computes all the while, and is not to blame.
+fn locked_out(pod: &NetNamespace) -> Truth {
     let mut server = collector(pod, &["0", "spin"]);
     server.send_line("0");
-    (0..times).for_each(|_| steadily("udp", pod, 514, 1000));
+    steadily("udp", pod, 514, 1000);
     server.send_line("0");
     at_udp(pod, &server).mentioning(&["slept in append_to_journal", "futex"])
 }

@@ -32,8 +32,7 @@ mod undisturbed {
     #[test]
     fn each_cause_is_named_first_also_after_a_restart() {
         assert_in_guest();
-        // Loading the off-CPU profiler takes seconds under emulation.
-        let locked = Scene { stage: |pod| locked_out(pod, 3), ..LOCKED_OUT };
+        let locked = Scene { stage: locked_out_for_long, ..LOCKED_OUT };
         let own = [
             Scene { name: "dnsmasq_frozen", cause: "reader_stopped", stage: frozen },
             Scene { name: "udp_mem", cause: "socket_memory", stage: udp_mem },
@@ -45,6 +44,17 @@ mod undisturbed {
         // Emulation makes everything twenty times as dear, so the floods come last: they use up the budget.
         each_is_named_first(&[&[locked, WORKER_STOPPED, THROTTLED, QDISC], &own[..]].concat(), &[]);
     }
+}
+
+/// Under emulation the off-CPU profiler takes seconds to load, and the budget lets few reads be counted. So the lock
+/// is held three times as long, and the traffic goes on afterwards.
+fn locked_out_for_long(pod: &NetNamespace) -> Truth {
+    let mut server = collector(pod, &["0", "spin"]);
+    server.send_line("0");
+    (0..3).for_each(|_| steadily("udp", pod, 514, 200));
+    server.send_line("0");
+    steadily("udp", pod, 514, 200);
+    at_udp(pod, &server).mentioning(&["slept in append_to_journal", "futex"])
 }
 
 fn frozen(pod: &NetNamespace) -> Truth {
