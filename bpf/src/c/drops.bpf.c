@@ -55,10 +55,10 @@ struct site_key {
 struct site_names {
 	/* The site's place in each CPU's part of `counts`. */
 	u64 slot;
-	u64 added;
 	u64 cgroup;
 	/* A struct net, which may have been freed since. */
 	u64 net;
+	u64 net_has_ended;
 	u32 netns_inode;
 	u32 port_is_in_ephemeral_range;
 	u8 peer[ADDRESS_BYTES];
@@ -320,7 +320,7 @@ static __noinline struct site_names *add_site(struct drop *drop, u64 location, s
 	known = bpf_map_lookup_elem(&sites, key);
 	if (known)
 		return known;
-	*site = (struct site_names){ .added = bpf_ktime_get_ns() };
+	*site = (struct site_names){};
 	if (key->peer)
 		__builtin_memcpy(site->peer, drop->flow.peer, sizeof(site->peer));
 	/* Without a namespace, nothing shows that the port is not ephemeral. */
@@ -456,12 +456,17 @@ static long rename_site(void *map, const struct site_key *key, struct site_names
 {
 	struct net *net = (void *)site->net;
 
-	if (key->ifindex && (u32)BPF_CORE_READ(net, net_cookie) == key->netns)
+	if (!net)
+		return 0;
+	/* A namespace leaves the kernel's list before it gives up its inode. */
+	site->net_has_ended = (u32)BPF_CORE_READ(net, net_cookie) != key->netns ||
+			      BPF_CORE_READ(net, list.prev, next) != &net->list;
+	if (key->ifindex && !site->net_has_ended)
 		name_interface(site->interface, net, key->ifindex);
 	return 0;
 }
 
-/* User space runs this before it reads the sites, since an interface may have been renamed. */
+/* User space runs this before it reads the sites, since an interface may have been renamed, or a namespace ended. */
 SEC("raw_tp")
 int rename_sites(void *ctx)
 {

@@ -32,7 +32,11 @@ struct local_ports___before_6_8 {
 struct netns_ipv4 {
 	struct local_ports ip_local_ports;
 } KERNEL_TYPE;
+struct list_head {
+	struct list_head *next, *prev;
+} KERNEL_TYPE;
 struct net {
+	struct list_head list;
 	struct netns_ipv4 ipv4;
 	struct ns_common ns;
 	u64 net_cookie;

@@ -35,6 +35,7 @@ struct socket_record {
 	u64 cgroup;
 	u64 process_start;
 	u32 netns_inode;
+	u32 netns_cookie;
 	u32 process;
 	u32 drops;
 	u8 comm[COMM_BYTES];
@@ -43,7 +44,7 @@ struct socket_record {
 	u8 is_listening;
 	u8 chose_its_port;
 	u8 is_target;
-	u8 padding[5];
+	u8 padding;
 };
 
 /* This puts the type in the skeleton, from which user space takes its size. */
@@ -97,6 +98,7 @@ int list_sockets(struct bpf_iter__task_file *ctx)
 	record.cgroup = task_cgroup_id(settings, holder);
 	record.process_start = BPF_CORE_READ((struct task_struct___owners *)holder, start_time);
 	record.netns_inode = sk->__sk_common.skc_net.net->ns.inum;
+	record.netns_cookie = sk->__sk_common.skc_net.net->net_cookie;
 	record.port = sk->__sk_common.skc_num;
 	record.chose_its_port = (BPF_CORE_READ_BITFIELD_PROBED(more, sk_userlocks) & SOCK_BINDPORT_LOCK) != 0;
 	record.process = task->tgid;

@@ -116,11 +116,10 @@ impl SiteKey {
 pub struct SiteNames {
     /// Its stacks carry this as their first `detail`. A later site may have it again.
     pub slot: u64,
-    /// When that was, by the monotonic clock.
-    pub added: u64,
     /// The socket's cgroup in the unified hierarchy; 0 if the drop names no socket.
     pub cgroup: u64,
     net: u64,
+    net_has_ended: u64,
     pub netns_inode: u32,
     port_is_in_ephemeral_range: u32,
     peer: [u8; 16],
@@ -133,6 +132,11 @@ pub struct SiteNames {
 const _: () = assert!(size_of::<SiteNames>() == size_of::<site_names>());
 
 impl SiteNames {
+    /// Whether its network namespace had ended when the sites were last renamed. Another may have its inode.
+    pub fn netns_has_ended(&self) -> bool {
+        self.net_has_ended != 0
+    }
+
     /// False if the namespace gives the site's port only to a socket that asks for it.
     pub fn port_may_be_ephemeral(&self) -> bool {
         self.port_is_in_ephemeral_range != 0
@@ -211,7 +215,7 @@ impl DropProgram {
         self.link = None;
     }
 
-    /// Gives each site the name that its interface has now.
+    /// Gives each site the name that its interface has now, and notes the namespaces that have ended.
     pub fn rename_sites(&self) -> Result<()> {
         self.instance.progs.rename_sites.test_run(ProgramInput::default())?;
         Ok(())

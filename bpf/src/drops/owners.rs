@@ -26,6 +26,7 @@ pub struct SocketRecord {
     /// When the process began, by the monotonic clock.
     pub process_start: u64,
     pub netns_inode: u32,
+    pub netns_cookie: u32,
     /// The id, in the first PID namespace, of the process whose descriptor it is.
     pub process: u32,
     /// The socket's own count, which wraps.
@@ -39,7 +40,7 @@ pub struct SocketRecord {
     pub chose_its_port: u8,
     /// Whether the process passes the target filters, its other threads aside.
     pub is_target: u8,
-    padding: [u8; 5],
+    padding: u8,
 }
 
 const _: () = assert!(size_of::<SocketRecord>() == size_of::<skel::types::socket_record>());

@@ -8,6 +8,7 @@ mod explain_anywhere;
 mod traffic;
 
 mod incidents;
+mod succession;
 
 mod alone {
     use std::time::Duration;
@@ -69,6 +70,7 @@ mod alone {
             SLOW_RULES,
             QDISC,
             SMALL_BURST,
+            MINBURST,
             BLACKHOLE,
             MTU,
             // The backlog's counter is the machine's, so a flood right after another shares its first second with it.

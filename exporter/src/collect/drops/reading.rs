@@ -100,6 +100,8 @@ pub struct Site {
     pub victim: Option<Victim>,
     /// Unlike the inode of the victim's namespace, it is never used again.
     pub netns_cookie: u32,
+    /// Whether that namespace has ended, so that what has its inode now is another.
+    pub has_ended: bool,
     /// The index of the victim's interface.
     pub interface: u32,
     pub protocol: Option<Protocol>,
@@ -125,6 +127,11 @@ impl Site {
     /// False if the tracepoint misses most drops of its reason.
     pub fn is_traced(&self) -> bool {
         COUNTED.iter().all(|counted| counted.is_traced || counted.reason() != self.reason)
+    }
+
+    /// False if its namespace is known to be another than the one with this cookie.
+    pub fn may_be_in(&self, netns_cookie: u32) -> bool {
+        [0, netns_cookie].contains(&self.netns_cookie)
     }
 
     /// Of its network namespace; 0 if that is not known.
@@ -186,6 +193,7 @@ pub struct SocketCounts {
     /// The socket's own.
     pub inode: u64,
     pub netns_inode: u64,
+    pub netns_cookie: u32,
     pub protocol: Protocol,
     pub port: u16,
     pub is_listening: bool,

@@ -10,6 +10,7 @@ use crate::{
     collect::drops::{
         drivers::{ANY_OTHER, Driver},
         dropped::Dropped,
+        location::DropLocation,
         read::{
             conntrack,
             namespace::{Namespace, NetFiles},
@@ -29,11 +30,11 @@ const MAX_PLACES: usize = 32;
 /// Each CPU may hold this much of a protocol's memory that the total does not show yet.
 const UNCOUNTED_BYTES_OF_A_CPU: u64 = 1 << 20;
 
-/// What has been read lately, by reason, namespace and interface.
+/// What has been read lately, by reason, place, and the cookie of the place's namespace.
 pub struct Limits {
     host: Host,
     namespaces: Arc<Namespaces>,
-    known: HashMap<(String, u64, String), (u64, Option<Limit>)>,
+    known: HashMap<(String, DropLocation, u32), (u64, Option<Limit>)>,
 }
 
 impl Limits {
@@ -45,12 +46,12 @@ impl Limits {
     pub fn of(&mut self, dropped: &Dropped, now: u64) -> Option<Limit> {
         // Not the victim of the metric, which may be the pod at the other end of the interface.
         let (site, reason) = (&dropped.site, &dropped.cause.reason);
-        let key = (reason.clone(), site.inode(), site.victim.as_ref()?.location.interface.clone());
+        let key = (reason.clone(), site.victim.as_ref()?.location.clone(), site.netns_cookie);
         self.known.retain(|_, (time, _)| now - *time < FRESH);
-        if !self.known.contains_key(&key) && self.known.len() < MAX_PLACES {
+        if !site.has_ended && !self.known.contains_key(&key) && self.known.len() < MAX_PLACES {
             let (scan, node) = (self.namespaces.current(), &self.namespaces.node);
-            let namespace = scan.found.get(&key.1).or((key.1 == node.inode).then_some(node))?;
-            let limit = self.read(reason, site.protocol, namespace, &key.2);
+            let namespace = scan.found.get(&site.inode()).or((site.inode() == node.inode).then_some(node))?;
+            let limit = self.read(reason, site.protocol, namespace, &key.1.interface);
             let limit =
                 limit.inspect_err(|error| tracing::debug!("drops: no evidence of {reason}: {error:#}"));
             self.known.insert(key.clone(), (now, limit.ok().flatten()));

@@ -300,6 +300,7 @@ fn sockets_of<'a>(dropped: &Dropped, listed: &'a [SocketCounts]) -> impl Iterato
     let is_at_listener = matches!(&*site.reason, "TCP_LISTEN_OVERFLOW" | "TCP_SYN_QUEUE_FULL");
     let is_its = |socket: &&SocketCounts| {
         (socket.netns_inode, Some(socket.protocol), socket.port) == (site.inode(), site.protocol, site.port)
+            && site.may_be_in(socket.netns_cookie)
             && socket.is_listening == is_at_listener
             && socket.drops > 0
             && owner.is_none_or(|owner| owner.comm == socket.owner.comm)

@@ -1,6 +1,6 @@
 //! What each namespace's counters and qdiscs have gained since they were last read.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::sites::Growth;
 use crate::collect::drops::{
@@ -81,7 +81,7 @@ impl Baseline {
 
     /// Notices if the namespace has ended and a new one has its inode, and says whether the traced counters
     /// then start from zero. Those that may have been counted for the new one already do not.
-    fn follow_renewal(&mut self, namespace: &NamespaceCounts, cookie: Option<u32>) -> bool {
+    fn follow_renewal(&mut self, namespace: &NamespaceCounts, has_new_cookie: bool) -> bool {
         let (last, now, unnamed) =
             (&self.location, &namespace.victim.location, namespace.victim.inode.to_string());
         let differs = |last: &str, now: &str| {
@@ -95,7 +95,6 @@ impl Baseline {
             *self = Self::zero();
             return true;
         }
-        let has_new_cookie = self.cookie.zip(cookie).is_some_and(|(last, now)| last != now);
         for ((counted, last), now) in COUNTED.iter().zip(&mut self.counters).zip(namespace.counters) {
             if has_fallen((last, now)) || (has_new_cookie && counted.is_traced) {
                 *last = Some(0);
@@ -134,18 +133,21 @@ impl Baseline {
 }
 
 impl Baselines {
-    /// `growths` are in the order in which their sites were added.
     pub fn advance(&mut self, reading: &NetworkReading, growths: &[Growth]) -> Gains {
         let (mut before, mut gains) = (std::mem::take(&mut self.namespaces), Gains::default());
-        let grown = growths.iter().filter(|growth| growth.seen.buffers > 0);
+        let grown = growths.iter().filter(|growth| growth.seen.buffers > 0 && !growth.site.has_ended);
         let cookies: HashMap<_, _> =
             grown.map(|growth| (growth.site.inode(), growth.site.netns_cookie)).collect();
+        let ended: HashSet<_> =
+            growths.iter().filter(|own| own.site.has_ended).map(|own| own.site.netns_cookie).collect();
         for namespace in &reading.namespaces {
             let inode = namespace.victim.inode;
             let cookie = cookies.get(&inode).copied();
             let new = || if self.has_begun { Baseline::zero() } else { Baseline::default() };
             let mut baseline = before.remove(&inode).unwrap_or_else(new);
-            gains.renewed.extend(baseline.follow_renewal(namespace, cookie).then_some(inode));
+            let is_past = |last: &mut u32| ended.contains(last) || cookie.is_some_and(|now| now != *last);
+            let has_new_cookie = baseline.cookie.take_if(is_past).is_some();
+            gains.renewed.extend(baseline.follow_renewal(namespace, has_new_cookie).then_some(inode));
             baseline.location.clone_from(&namespace.victim.location);
             baseline.cookie = cookie.or(baseline.cookie);
             baseline.advance(namespace, &mut gains);
@@ -159,7 +161,7 @@ impl Baselines {
     pub fn is_current(&self, site: &Site) -> bool {
         self.namespaces
             .get(&site.inode())
-            .is_some_and(|own| own.cookie.is_none_or(|cookie| cookie == site.netns_cookie))
+            .is_some_and(|own| !site.has_ended && own.cookie.is_none_or(|cookie| cookie == site.netns_cookie))
     }
 }
 

@@ -4,7 +4,6 @@
 mod accounts;
 mod baselines;
 mod conntrack;
-mod cookie;
 mod debt;
 mod holders;
 mod interfaces;

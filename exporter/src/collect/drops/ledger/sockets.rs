@@ -33,6 +33,9 @@ pub struct Sockets {
 /// The sockets on one port.
 #[derive(Default)]
 struct Port {
+    netns_cookie: u32,
+    /// The same port of the namespace that had the inode before, whose last drops may be counted late.
+    former: Option<Box<Port>>,
     /// Of the one that last dropped the most.
     owner: Owner,
     /// Whether the port is one that clients know: a listener's, or one that was asked for.
@@ -78,6 +81,11 @@ impl Sockets {
         listed.sort_by_key(|&(socket, gain)| (socket.is_listening, gain, socket.drops));
         for (socket, gain) in listed {
             let port = self.ports.entry((socket.netns_inode, socket.protocol, socket.port)).or_default();
+            if port.netns_cookie != socket.netns_cookie {
+                let former = Port { former: None, ..std::mem::take(port) };
+                (port.netns_cookie, port.former) =
+                    (socket.netns_cookie, former.closed.map(|_| Box::new(former)));
+            }
             let is_udp = socket.protocol == Protocol::Udp;
             (port.owner, port.closed) = (socket.owner.clone(), None);
             port.is_fixed = socket.is_listening || (is_udp && socket.chose_its_port);
@@ -120,7 +128,7 @@ impl Sockets {
 
     /// The sockets of a loss, each with its packets.
     pub fn divide(&mut self, site: &Site, amount: Amount) -> Vec<(Option<Socket>, u64)> {
-        let port = address(site).and_then(|address| self.ports.get(&address));
+        let port = self.port_of(site).map(|port| &*port);
         let is_fixed = site.port_is_fixed || port.is_some_and(|port| port.is_fixed);
         let socket =
             |owner| Some(Socket { protocol: site.protocol?, port: is_fixed.then_some(site.port), owner });
@@ -138,7 +146,15 @@ impl Sockets {
     /// The port whose sockets' counts have a site's drops in them. A listener's lacks its connections'.
     fn counting(&mut self, site: &Site) -> Option<&mut Port> {
         let is_in_its_count = site.protocol == Some(Protocol::Udp) || !site.is_traced();
-        self.ports.get_mut(&address(site).filter(|_| is_in_its_count)?)
+        self.port_of(site).filter(|_| is_in_its_count)
+    }
+
+    fn port_of(&mut self, site: &Site) -> Option<&mut Port> {
+        let port = self.ports.get_mut(&(site.inode(), site.protocol?, site.port))?;
+        match site.may_be_in(port.netns_cookie) {
+            true => Some(port),
+            false => port.former.as_deref_mut().filter(|former| site.may_be_in(former.netns_cookie)),
+        }
     }
 
     fn of(&self, inode: u64, protocol: Protocol) -> impl Iterator<Item = (u16, &Port)> + Clone {
@@ -154,8 +170,4 @@ impl Sockets {
             .filter(|&(_, share)| share > 0)
             .collect()
     }
-}
-
-fn address(site: &Site) -> Option<Address> {
-    Some((site.inode(), site.protocol?, site.port))
 }

@@ -95,6 +95,7 @@ impl Kernel {
             protocol: Protocol::numbered(record.protocol.into())?,
             inode: record.inode,
             netns_inode: record.netns_inode.into(),
+            netns_cookie: record.netns_cookie,
             port: record.port,
             is_listening: record.is_listening != 0,
             chose_its_port: record.chose_its_port != 0,

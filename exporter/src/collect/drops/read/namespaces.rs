@@ -48,6 +48,7 @@ pub struct VictimIds {
     pub netns_inode: u64,
     /// Unlike the inode, it is never used again.
     pub netns_cookie: u32,
+    pub netns_has_ended: bool,
     pub socket_cgroup: u64,
 }
 
@@ -110,6 +111,7 @@ impl Namespaces {
         let namespace = match inode {
             0 => return Victim { workload: of_socket, ..Victim::default() },
             _ if inode == self.node.inode => Some(self.node.victim()),
+            _ if ids.netns_has_ended => None,
             _ => self.find(ids, dropped_by).map(|namespace| namespace.victim()),
         };
         match namespace {

@@ -53,6 +53,7 @@ impl SiteResolver {
             victim: (!key.is_overflow())
                 .then(|| self.victim(totals, known.and_then(|known| known.victim.as_ref()), now)),
             netns_cookie: key.netns,
+            has_ended: names.netns_has_ended(),
             interface: key.ifindex,
             protocol: Protocol::of_function(&function).or(Protocol::numbered(key.protocol.into())),
             port: key.port,
@@ -68,6 +69,7 @@ impl SiteResolver {
         let ids = VictimIds {
             netns_inode: names.netns_inode.into(),
             netns_cookie: key.netns,
+            netns_has_ended: names.netns_has_ended(),
             socket_cgroup: names.cgroup,
         };
         let found = self.namespaces.victim(ids, now);

@@ -225,6 +225,10 @@ impl Tracer {
             for site in failures.check(Failure::Sites, sites).unwrap_or_default() {
                 let estimate =
                     hook.tallies.get(&site.key).copied().unwrap_or_default().read(site.packets, scale);
+                let known = self.sites.get_mut(&site.key).and_then(|known| known.count.as_mut());
+                if let Some(count) = known.filter(|own| own.site.has_ended != site.names.netns_has_ended()) {
+                    Arc::make_mut(&mut count.site).has_ended = site.names.netns_has_ended();
+                }
                 let has_stood_still =
                     |known: &&Followed| site.packets == known.totals.0 && estimate <= known.totals.1;
                 match self.sites.get(&site.key).filter(has_stood_still) {
@@ -240,8 +244,6 @@ impl Tracer {
                 }
             }
         });
-        // Their order tells a namespace from an earlier one with the same inode.
-        grown.sort_by_key(|(totals, _)| totals.names.added);
         // Naming may scan /proc or load BTF, which the budget must not have to wait for.
         for (totals, estimate) in grown {
             let known = self.sites.remove(&totals.key);

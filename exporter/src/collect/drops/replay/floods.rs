@@ -34,6 +34,7 @@ impl Node {
         let socket = SocketCounts {
             inode: comm.bytes().map(u64::from).sum(),
             netns_inode: self.site("", Some(location)).inode(),
+            netns_cookie: 0,
             protocol,
             port,
             is_listening: protocol == Protocol::Tcp,
@@ -216,13 +217,20 @@ fn the_last_drops_of_an_old_namespace_do_not_make_the_flood_of_a_new_one_count_t
         for round in 0..5 {
             if old_at.contains(&round) {
                 last_drops += 1;
-                let site = Site { netns_cookie: 1, ..node.site("QUEUE_PURGE", Some(&old)) };
+                let site =
+                    Site { netns_cookie: 1, has_ended: round > 1, ..node.site("QUEUE_PURGE", Some(&old)) };
                 node.set_count(site, Amount { packets: last_drops, buffers: last_drops }, last_drops as f64);
             }
             if round == 1 {
                 node.end(100);
                 new = Some(node.start_pod(200, "a", "new"));
             }
+            let of_old = node
+                .traced
+                .iter_mut()
+                .flat_map(|own| &mut own.sites)
+                .filter(|own| own.site.netns_cookie == 1);
+            of_old.for_each(|own| Arc::make_mut(&mut own.site).has_ended = round > 0);
             if round >= new_from && round != 3 {
                 node.glimpse(
                     Site { netns_cookie: 2, ..node.site("SOCKET_RCVBUFF", new.as_ref()) },

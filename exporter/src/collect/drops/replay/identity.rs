@@ -5,7 +5,8 @@ use crate::collect::drops::{classify::Cause, read::namespaces::VictimIds, stacks
 
 /// The `pod` of the metric, and the `service_name` of the stack.
 fn victim(node: &Node, netns_inode: u64, socket_cgroup: u64) -> [String; 2] {
-    let ids = VictimIds { netns_inode, netns_cookie: netns_inode as u32, socket_cgroup };
+    let ids =
+        VictimIds { netns_inode, netns_cookie: netns_inode as u32, netns_has_ended: false, socket_cgroup };
     let victim = node.reader.namespaces.victim(ids, node.clock.now());
     let site = Arc::new(Site::counted("SOCKET_RCVBUFF", &victim));
     let cause = Cause::new(&site.reason, "", site.direction, &BTreeMap::new());
