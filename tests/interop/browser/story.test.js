@@ -105,6 +105,23 @@ test("a refresh leaves the focus, the tooltip and a drag as they are", async (co
   await page.waitForFunction(() => location.hash.includes("range="));
 });
 
+test("what the pointer is on stays there when incidents come and go above it", async (context) => {
+  const page = await open(context, `${url}/`);
+  const { incidents: [first] } = await (await fetch(`${url}/incidents`)).json();
+  let shown = 1;
+  const copies = () => Array.from({ length: shown }, (_, index) => ({ ...first, id: `copy-${index}` }));
+  await page.route("**/incidents", (route) => route.fulfill({ json: { incidents: copies() } }));
+  await page.reload();
+  await box(page, "shop").hover();
+  const { y } = await box(page, "shop").boundingBox();
+  for (shown of [3, 0, 2]) {
+    await refresh(page);
+    assert.equal(await page.locator("#incidents article").count(), shown);
+    assert.ok(Math.abs((await box(page, "shop").boundingBox()).y - y) < 2, `${shown} incidents`);
+    assert.match(await page.locator("#tip:visible").textContent(), /^shop/);
+  }
+});
+
 test("when the exporter hangs, another tab is loading, and then has an error that stays", async (context) => {
   const page = await open(context, `${url}/`);
   await box(page, "main").waitFor();

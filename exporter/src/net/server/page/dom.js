@@ -48,9 +48,11 @@ export function withTip(element, lines) {
   return element;
 }
 
+const underPointer = () => pointer && document.elementFromPoint(pointer.x, pointer.y);
+
 /** Shows the tip of what lies under the pointer now. */
 export function drawTip() {
-  const [tip, under] = [byId("tip"), pointer && document.elementFromPoint(pointer.x, pointer.y)];
+  const [tip, under] = [byId("tip"), underPointer()];
   const lines = under && tips.get(under);
   tip.hidden = !lines;
   if (!pointer || !lines) return;
@@ -58,6 +60,24 @@ export function drawTip() {
   tip.style.left = "0";
   tip.style.left = `${Math.max(0, Math.min(pointer.x + 14, innerWidth - tip.offsetWidth - 24))}px`;
   tip.style.top = `${Math.min(pointer.y + 16, innerHeight - tip.offsetHeight - 8)}px`;
+}
+
+/** Scrolls so that the section under the pointer stays there, though `draw` changes the height of what is above.
+ * The browser's own anchoring holds only what is at the top of the screen.
+ * @param {() => void} draw */
+export function keepingPlace(draw) {
+  const [section, { style }] = [underPointer()?.closest("section, main > *"), document.body];
+  const top = () => section?.getBoundingClientRect().top ?? 0;
+  const before = top();
+  style.paddingTop = style.minHeight = "";
+  draw();
+  if (Math.abs(top() - before) < 1 || section?.hasAttribute("hidden")) return;
+  const wanted = scrollY + top() - before;
+  // Where the page has too little to scroll, above or below, blank space makes up for it.
+  style.paddingTop = `${Math.max(0, -wanted)}px`;
+  style.minHeight = `${wanted + innerHeight}px`;
+  scrollTo(scrollX, wanted);
+  drawTip();
 }
 
 /** @param {{x: number, y: number} | null} place */

@@ -2,7 +2,7 @@
 
 import { query } from "./api.js";
 import { drawLatencies, drawTimeline } from "./charts.js";
-import { byId, drawTip, empty, field, html, notify, show } from "./dom.js";
+import { byId, drawTip, empty, field, html, keepingPlace, notify, show } from "./dom.js";
 import { carriedTo } from "./filters.js";
 import { drawFlame, drawNoFlame } from "./flame.js";
 import { clock, duration, span } from "./format.js";
@@ -39,21 +39,24 @@ async function load() {
   const [{ signal }, view, began] = [loading, currentView(), performance.now()];
   clearTimeout(refresh);
   asked = dataKey(view);
-  let pause = REFRESH_MILLISECONDS;
+  const inPlace = data?.key === asked ? keepingPlace : (/** @type {() => void} */ change) => change();
+  let [pause, message] = [REFRESH_MILLISECONDS, ""];
   try {
     state = await fetchState(signal);
-    draw();
+    inPlace(draw);
     data = (await fetchData(view, state.status, signal, data)) ?? data;
     failed = "";
-    notify("error", "");
     pause = state.status.history.until === null ? FIRST_WINDOW_MILLISECONDS : Math.max(pause, REST * Math.min(performance.now() - began - 200, 6000));
   } catch (error) {
     if (signal.aborted) return;
     failed = asked;
     const stale = state ? ` What is shown is as of ${clock(state.status.now)}.` : "";
-    notify("error", `This view could not be loaded: ${error instanceof Error ? error.message.trim() : error}.${error instanceof RangeError ? "" : stale}`);
+    message = `This view could not be loaded: ${error instanceof Error ? error.message.trim() : error}.${error instanceof RangeError ? "" : stale}`;
   }
-  draw();
+  inPlace(() => {
+    notify("error", message);
+    draw();
+  });
   refresh = setTimeout(() => document.hidden || load(), pause);
 }
 
