@@ -26,7 +26,7 @@ pub fn is_stray(finding: &Finding) -> bool {
 pub fn id_of(case: &Case) -> String {
     let labels = serde_json::to_string(&case.key.labels).unwrap_or_default();
     let victim = crc32fast::hash(format!("{:?}{labels}", case.key.kind).as_bytes());
-    format!("{}-{victim:08x}", utc(case.from, "%Y%m%dT%H%M%SZ"))
+    format!("{}{victim:08x}", utc(case.from, Finding::START_OF_ID))
 }
 
 /// The name of a case's cause, and its finding.

@@ -86,6 +86,8 @@ pub struct ProfileLink {
 impl Finding {
     /// The cause of a finding whose evidence does not decide.
     pub const UNKNOWN: &str = "unknown";
+    /// The time format with which an id begins.
+    pub const START_OF_ID: &str = "%Y%m%dT%H%M%SZ-";
     /// A loss that pauses for longer than this has ended.
     pub const PAUSE: Duration = Duration::from_secs(5);
 

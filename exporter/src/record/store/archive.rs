@@ -92,14 +92,7 @@ impl Archive {
             listed.filter_map(|(name, size)| Some((name.parse().ok()?, size))).collect();
         contents.state = match files.read(STATE) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            read => match format::parse(&read.context(STATE)?) {
-                Err(error) if error.is::<Newer>() => return Err(error),
-                // Only windows show that it is a damaged file of ours, which may be written over.
-                Err(_) if windows.is_empty() => {
-                    bail!("its {STATE} is not pilotlight's; use a folder of its own")
-                }
-                parsed => parsed.inspect_err(|error| self.note_damage(STATE, error)).ok(),
-            },
+            read => self.parse_state(&read.context(STATE)?, !windows.is_empty())?,
         };
         for (name, _) in files.list(INCIDENTS)?.into_iter().filter(|(name, _)| name.ends_with(".json")) {
             let path = format!("{INCIDENTS}/{name}");
@@ -124,6 +117,22 @@ impl Archive {
         contents.leftovers.extend(take_out_sources(&mut windows).iter().map(WindowFile::path));
         self.index.lock().windows = windows;
         Ok(contents)
+    }
+
+    /// `None` if the file is ours and damaged, so that it may be written over. Only windows show that it is ours.
+    fn parse_state(&self, json: &[u8], has_windows: bool) -> Result<Option<State>> {
+        match format::parse(json) {
+            Err(error) if error.is::<Newer>() => Err(error),
+            Err(_) if format::is_anothers(json) => {
+                bail!("its {STATE} is not pilotlight's; use a folder of its own")
+            }
+            Err(_) if !has_windows => {
+                bail!(
+                    "its {STATE} is not pilotlight's, or is damaged; use a folder of its own, or remove that file"
+                )
+            }
+            parsed => Ok(parsed.inspect_err(|error| self.note_damage(STATE, error)).ok()),
+        }
     }
 
     pub fn lease(self: &Arc<Self>) -> Lease {

@@ -81,9 +81,14 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     Ok(serde_json::from_slice(json)?)
 }
 
+/// Whether this is sound JSON, and no file of ours.
+pub fn is_anothers(json: &[u8]) -> bool {
+    serde_json::from_slice::<serde_json::Value>(json).is_ok_and(|value| !value["format"].is_u64())
+}
+
 /// Whether a file in `incidents/` is named as ours are, like `20270102T031210Z-5c5df49d.json`.
 pub fn is_name_of_incident(name: &str) -> bool {
-    NaiveDateTime::parse_and_remainder(name, "%Y%m%dT%H%M%SZ-").is_ok()
+    NaiveDateTime::parse_and_remainder(name, Finding::START_OF_ID).is_ok()
 }
 
 /// A line of JSON.

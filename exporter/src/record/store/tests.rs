@@ -301,3 +301,18 @@ fn another_programs_files_are_left_alone() {
         assert!(state.is_none_or(|state| fs::read_to_string(state_file).unwrap() == state));
     }
 }
+
+#[test]
+fn another_programs_state_is_left_alone_beside_our_windows() {
+    let folder = TempDir::new().unwrap();
+    Run::start(folder.path(), 0).record(0..30);
+    let state_file = folder.path().join("state.json");
+    for state in [r#"{"mine":1}"#, r#"{"format":"v2"}"#, "[1]"] {
+        fs::write(&state_file, state).unwrap();
+        let mut run = Run::start(folder.path(), 30);
+        let error = run.writer.pass(&run.settings, at(30)).unwrap_err();
+        assert!(error.to_string().contains("not pilotlight's"), "{error}");
+        assert_eq!(fs::read_to_string(&state_file).unwrap(), state);
+        assert_eq!(window_files(folder.path()).len(), 3);
+    }
+}
