@@ -39,11 +39,16 @@ await_background() {
 
 all_stages_passed() { ! grep -q 'FAILED$' "$stage_records/summary"; }
 
-# Prints each stage's time and verdict, and fails if any stage did. A failed test's message is repeated,
-# since the logs of its processes may have pushed it far up.
+# The messages of failed tests, Rust's and the browser's. The logs of their processes may have pushed them far up.
+repeat_failures() {
+    grep -hs --after-context=3 "^thread '.*panicked at" "$stage_records"/*.log || true
+    grep -hs --after-context=20 '✖ failing tests:' "$stage_records"/*.log || true
+}
+
+# Prints each stage's time and verdict, and fails if any stage did.
 summarize() {
     echo
-    all_stages_passed || grep -hs --after-context=3 "^thread '.*panicked at" "$stage_records"/*.log | cut -c -600 || true
+    all_stages_passed || repeat_failures | cut -c -600
     cat "$stage_records/summary"
     printf '%-24s %5d s\n' 'from start to end' "$SECONDS"
     all_stages_passed
