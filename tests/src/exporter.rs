@@ -130,6 +130,12 @@ impl Exporter {
         self.get("/status").ok().json()
     }
 
+    /// Waits until the closed windows reach past a time, in seconds since 1970.
+    #[track_caller]
+    pub fn await_windows(&self, time: f64) {
+        wait_until("the windows", || self.status()["history"]["until"].as_f64() > Some(time));
+    }
+
     /// A profile route as folded stacks, such as `/debug/pprof/profile?since=1m`.
     #[track_caller]
     pub fn folded(&self, path: &str) -> Folded {

@@ -63,9 +63,7 @@ fn new_targets_take_the_place_of_the_old_whose_history_stays() {
         .ok();
     let reloaded = now();
     assert!(exporter.metrics().sum(SAMPLES, &[]) >= counted);
-    wait_until("a window after the reload", || {
-        exporter.status()["history"]["until"].as_f64() > Some(reloaded)
-    });
+    exporter.await_windows(reloaded);
     let (of_first, of_second) = (kept_samples(&exporter, &first.name), kept_samples(&exporter, &second.name));
     wait_until("samples of the second", || kept_samples(&exporter, &second.name) >= of_second + 50);
     assert!(of_first >= 20);
@@ -153,7 +151,7 @@ fn the_windows_say_what_was_dropped_before_and_after_a_reload() {
     wait_until("the first burst", || dropped(start, now()) == 70.0);
     let between = now();
     exporter.reload(&config("200ms")).ok();
-    wait_until("a later window", || exporter.status()["history"]["until"].as_f64() > Some(between + 0.3));
+    exporter.await_windows(between + 0.3);
     let later = now();
     send(30);
     wait_until("the second burst", || dropped(later, now()) == 30.0);

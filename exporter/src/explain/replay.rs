@@ -48,6 +48,14 @@ fn report_of(windows: impl IntoIterator<Item = Window>) -> Report {
     explain(&history, "node-1", history.reach().unwrap(), ROOM)
 }
 
+fn named<'a>(scenes: &'a [Scene], name: &str) -> &'a Scene {
+    scenes.iter().find(|scene| scene.name == name).expect(name)
+}
+
+fn observations(windows: &mut [Window]) -> impl Iterator<Item = &mut Observation> {
+    windows.iter_mut().flat_map(|window| &mut window.observations)
+}
+
 impl Scene {
     fn first_of<'a>(&self, findings: &'a [Finding]) -> Option<&'a Finding> {
         let own = findings.iter().filter(|finding| finding.victim.netns.as_ref() == Some(&self.netns));
@@ -103,7 +111,7 @@ fn a_loss_that_is_seen_only_in_part_has_its_cause_or_none_but_never_another() {
 #[test]
 fn without_looks_at_its_socket_a_readers_loss_is_unknown_and_still_shown() {
     let (mut windows, scenes) = recorded("host");
-    windows.iter_mut().flat_map(|window| &mut window.observations).for_each(|own| own.sockets.clear());
+    observations(&mut windows).for_each(|own| own.sockets.clear());
     let findings = report_of(windows).findings;
     for scene in
         scenes.iter().filter(|scene| scene.cause.starts_with("reader_") || scene.cause.ends_with("_small"))
@@ -190,9 +198,8 @@ fn an_incident_that_goes_on_for_minutes_has_its_count_and_its_end_at_every_windo
 #[test]
 fn two_sockets_on_one_port_each_have_their_cause_told() {
     let (mut windows, scenes) = recorded("host");
-    let [blocked, busy] =
-        ["thread_locked_out", "thread_busy"].map(|name| scenes.iter().find(|own| own.name == name).unwrap());
-    for observation in windows.iter_mut().flat_map(|window| &mut window.observations) {
+    let [blocked, busy] = ["thread_locked_out", "thread_busy"].map(|name| named(&scenes, name));
+    for observation in observations(&mut windows) {
         let losses = observation.losses.iter_mut().map(|own| &mut own.labels);
         let all = losses.chain(observation.sockets.iter_mut().map(|own| &mut own.labels));
         all.filter(|labels| labels.get("netns") == busy.netns)
@@ -215,18 +222,14 @@ fn two_sockets_on_one_port_each_have_their_cause_told() {
 #[test]
 fn a_loss_that_went_on_after_its_socket_was_watched_says_so() {
     let (mut windows, scenes) = recorded("host");
-    let scene = scenes.iter().find(|own| own.name == "veth_mtu").unwrap();
+    let scene = named(&scenes, "veth_mtu");
     let is_its = |labels: &Labels| labels.get("comm") == "dnsmasq" && labels.get("netns") == scenes[0].netns;
     let all = || windows.iter().flat_map(|window| &window.observations);
     let loss = all().flat_map(|own| &own.losses).find(|own| is_its(&own.labels)).unwrap().clone();
     let end =
         all().rfind(|own| own.losses.iter().any(|loss| loss.labels.get("netns") == scene.netns)).unwrap().end;
     let began = all().find(|own| own.losses.iter().any(|loss| is_its(&loss.labels))).unwrap().end;
-    for own in windows
-        .iter_mut()
-        .flat_map(|window| &mut window.observations)
-        .filter(|own| (began..end).contains(&own.end))
-    {
+    for own in observations(&mut windows).filter(|own| (began..end).contains(&own.end)) {
         own.add_loss(loss.clone());
     }
     let findings = report_of(windows).findings;
@@ -246,11 +249,9 @@ fn a_few_stray_packets_are_counted_but_are_no_finding() {
 #[test]
 fn a_table_or_queue_that_has_drained_by_the_last_reading_was_still_full() {
     let (windows, scenes) = recorded("guest");
-    for scene in ["rate_limit", "neighbours", "udp_mem"]
-        .map(|name| scenes.iter().find(|own| own.name == name).unwrap())
-    {
+    for scene in ["rate_limit", "neighbours", "udp_mem"].map(|name| named(&scenes, name)) {
         let mut windows = windows.clone();
-        let losses = windows.iter_mut().flat_map(|own| &mut own.observations).flat_map(|own| &mut own.losses);
+        let losses = observations(&mut windows).flat_map(|own| &mut own.losses);
         let last = losses
             .filter(|own| own.labels.get("netns") == scene.netns && own.limit.is_some())
             .last()
@@ -269,8 +270,7 @@ fn a_table_or_queue_that_has_drained_by_the_last_reading_was_still_full() {
 #[test]
 fn a_reader_that_spends_its_quota_is_not_starved_however_long_it_also_queues() {
     let (mut windows, scenes) = recorded("host");
-    let observations = windows.iter_mut().flat_map(|window| &mut window.observations);
-    for socket in observations.flat_map(|own| &mut own.sockets) {
+    for socket in observations(&mut windows).flat_map(|own| &mut own.sockets) {
         socket.queue.throttled = 0;
         socket
             .threads
@@ -278,8 +278,7 @@ fn a_reader_that_spends_its_quota_is_not_starved_however_long_it_also_queues() {
             .for_each(|own| own.times.runqueue += std::mem::take(&mut own.times.throttled));
     }
     let findings = report_of(windows).findings;
-    let finding =
-        scenes.iter().find(|own| own.name == "dnsmasq_throttled").unwrap().first_of(&findings).unwrap();
+    let finding = named(&scenes, "dnsmasq_throttled").first_of(&findings).unwrap();
     assert_eq!(finding.cause, Finding::UNKNOWN);
     assert!(
         finding.evidence.iter().any(|own| own.text.contains("CPU quota of 0.05 cores ran out")),
@@ -290,11 +289,11 @@ fn a_reader_that_spends_its_quota_is_not_starved_however_long_it_also_queues() {
 #[test]
 fn a_rate_limit_whose_queue_is_far_from_its_limit_is_not_called_full() {
     let (mut windows, scenes) = recorded("host");
-    for loss in windows.iter_mut().flat_map(|own| &mut own.observations).flat_map(|own| &mut own.losses) {
+    for loss in observations(&mut windows).flat_map(|own| &mut own.losses) {
         if let Some(Limit::Qdisc(qdisc)) = &mut loss.limit {
             qdisc.limit_bytes = Some(1_000_000);
         }
     }
-    let scene = scenes.iter().find(|own| own.name == "rate_limit").unwrap();
+    let scene = named(&scenes, "rate_limit");
     assert_eq!(scene.first_of(&report_of(windows).findings).unwrap().cause, Finding::UNKNOWN);
 }

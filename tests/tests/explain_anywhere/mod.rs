@@ -97,13 +97,6 @@ pub fn listening(pod: &NetNamespace, command: &mut Command, port: u16) -> Proces
     process
 }
 
-/// Waits until the windows reach this time.
-pub fn await_windows(exporter: &Exporter, time: f64) {
-    wait_until("the windows", || {
-        exporter.status()["history"]["until"].as_f64().is_some_and(|until| until >= time)
-    });
-}
-
 /// Stages the scenes one after the other, and asks the exporter, its data folder, and the next exporter.
 /// `flags` choose whose stacks are taken.
 pub fn each_is_named_first(scenes: &[Scene], flags: &[&str]) {
@@ -125,7 +118,7 @@ pub fn each_is_named_first(scenes: &[Scene], flags: &[&str]) {
             span: [from, now() + 1.0],
         });
     }
-    await_windows(&exporter, now() + 1.0);
+    exporter.await_windows(now() + 1.0);
     let ask = |exporter: &Exporter, [from, until]: [f64; 2]| {
         exporter.get(&format!("/explain?from={from}&until={until}")).ok().json()
     };

@@ -104,9 +104,9 @@ fn asleep(pod: &NetNamespace) -> Truth {
 /// Another thread of the program computes all the while, and is not to blame.
 fn locked_out(pod: &NetNamespace) -> Truth {
     let mut server = collector(pod, &["0", "spin"]);
-    server.send_line("0");
+    server.send_line("lock");
     steadily("udp", pod, 514, 1000);
-    server.send_line("0");
+    server.send_line("unlock");
     at_udp(pod, &server).mentioning(&["slept in append_to_journal", "futex"])
 }
 

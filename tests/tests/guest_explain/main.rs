@@ -50,9 +50,9 @@ mod undisturbed {
 /// is held three times as long, and the traffic goes on afterwards.
 fn locked_out_for_long(pod: &NetNamespace) -> Truth {
     let mut server = collector(pod, &["0", "spin"]);
-    server.send_line("0");
+    server.send_line("lock");
     (0..3).for_each(|_| steadily("udp", pod, 514, 200));
-    server.send_line("0");
+    server.send_line("unlock");
     steadily("udp", pod, 514, 200);
     at_udp(pod, &server).mentioning(&["slept in append_to_journal", "futex"])
 }

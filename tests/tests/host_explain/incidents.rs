@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::{
     explain_anywhere::{
-        await_windows, now,
+        now,
         readers::{LOCKED_OUT, dnsmasq},
         steadily,
     },
@@ -157,7 +157,7 @@ fn a_loss_that_is_over_before_anybody_looks_has_no_cause_but_is_shown() {
     server.signal(Signal::SIGSTOP);
     crate::traffic::send(pod.inner_address, 53, 1000);
     server.signal(Signal::SIGCONT);
-    await_windows(&exporter, now() + 3.0);
+    exporter.await_windows(now() + 3.0);
     let report = exporter.get("/explain").ok().json();
     let [finding] = findings_in(&report, &pod)[..] else { panic!("{report:#}") };
     assert_eq!(finding["packets"], kernel_counter(&pod, "UdpRcvbufErrors"));
@@ -238,7 +238,7 @@ fn a_wait_that_was_being_profiled_before_its_loss_began_is_the_readers() {
         &["--comm", "collector", "--pid", &own],
     );
     let truth = (LOCKED_OUT.stage)(&pod);
-    await_windows(&exporter, now());
+    exporter.await_windows(now());
     let report = exporter.get("/explain").ok().json();
     let finding = findings_in(&report, &pod)[0].to_string();
     assert!(truth.mentions.iter().all(|text| finding.contains(text)), "{finding}");

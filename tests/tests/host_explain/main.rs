@@ -17,7 +17,7 @@ mod alone {
     use serde_json::json;
 
     use crate::{
-        explain_anywhere::{Scene, await_windows, each_is_named_first, network::*, now, readers::*},
+        explain_anywhere::{Scene, each_is_named_first, network::*, now, readers::*},
         traffic::*,
     };
 
@@ -39,7 +39,7 @@ mod alone {
             send(pod.inner_address, port, 2000);
         }
         await_sum(&exporter, DROPS, &[("netns", &pod.name)], || 4000.0);
-        await_windows(&exporter, now() + 2.0);
+        exporter.await_windows(now() + 2.0);
         let (report, status) = (exporter.get("/explain").ok().json(), exporter.status());
         // This machine's own traffic may lose a packet, which the metric then shows too.
         let lost = exporter.metrics().sum(DROPS, &[("class", "loss")]);

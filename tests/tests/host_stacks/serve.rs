@@ -82,7 +82,7 @@ fn values_of_one_filter_are_alternatives_and_different_filters_all_hold() {
     parent.send_line("");
     parent.wait();
     let ended = unix_now();
-    wait_until("the last window", || exporter.status()["history"]["until"].as_f64() > Some(ended));
+    exporter.await_windows(ended);
     let profile = exporter.folded(HISTORY);
     let seen = names.each_ref().map(|name| profile.count(|stack| stack.comm == *name) > 0);
     assert_eq!((seen, profile.count(|stack| stack.has("split"))), ([true, true, false], 0), "{profile}");

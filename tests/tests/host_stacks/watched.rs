@@ -5,7 +5,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use pilotlight_tests::{Exporter, Folded, PATIENCE, Process, eventually_within, unique_name, wait_until};
+use pilotlight_tests::{Exporter, Folded, PATIENCE, Process, eventually_within, unique_name};
 
 pub const HISTORY: &str = "/debug/pprof/profile?since=10m";
 
@@ -41,10 +41,7 @@ impl Watched {
     }
 
     pub fn wait_for_the_window_to_close(&self) {
-        let now = unix_now();
-        wait_until("the open window to close", || {
-            self.exporter.status()["history"]["until"].as_f64() > Some(now)
-        });
+        self.exporter.await_windows(unix_now());
     }
 
     /// The history once the shell is idle. It must hold every sample that was counted.

@@ -41,7 +41,7 @@ fn a_wait_that_has_just_begun_keeps_its_stack_while_requests_for_other_processes
         Exporter::start_with("window: 100ms\noffcpu: {enabled: true}", &["--pid", &own, "--pid", &other]);
     let await_windows = |seconds: f64| {
         let until = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() + seconds;
-        wait_until("the windows", || exporter.status()["history"]["until"].as_f64() > Some(until));
+        exporter.await_windows(until);
         until
     };
     await_windows(1.0);

@@ -1,7 +1,7 @@
 // A UDP server with a reader among other threads: collector PORT MICROSECONDS [spin]
 // The reader spends that long in parse_record for each packet, asleep if it is negative, and takes a lock in
-// append_to_journal. For each line of input, the main thread holds that lock for that many seconds, or after
-// a 0 until the next line. Ten threads sleep, and with `spin` one more computes.
+// append_to_journal. The main thread holds that lock from a line of input until the next.
+// Ten threads sleep, and with `spin` one more computes.
 // build collector: gcc -Wall -Werror -O2 -pthread -o $OUT $SRC
 #include <netinet/in.h>
 #include <pthread.h>
@@ -69,7 +69,7 @@ int main(int argc, char **argv)
 	struct sockaddr_in own = { AF_INET, htons(atoi(argv[1])) };
 	int server = socket(AF_INET, SOCK_DGRAM, 0);
 	pthread_t thread;
-	float seconds;
+	char line[16];
 
 	microseconds = atol(argv[2]);
 	if (bind(server, (void *)&own, sizeof(own)))
@@ -81,11 +81,9 @@ int main(int argc, char **argv)
 	pthread_create(&thread, NULL, read_packets, &server);
 	puts("ready");
 	fflush(stdout);
-	while (scanf("%f", &seconds) == 1) {
+	while (fgets(line, sizeof(line), stdin)) {
 		pthread_mutex_lock(&journal);
-		if (seconds)
-			usleep(seconds * 1e6);
-		else if (scanf("%f", &seconds) != 1)
+		if (!fgets(line, sizeof(line), stdin))
 			break;
 		pthread_mutex_unlock(&journal);
 	}

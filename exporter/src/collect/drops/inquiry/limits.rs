@@ -20,7 +20,10 @@ use crate::{
         reading::Protocol,
     },
     host::Host,
-    model::{Limit, SECOND, text::is_among, text::printable},
+    model::{
+        Limit, SECOND,
+        text::{is_among, printable},
+    },
 };
 
 /// A place that goes on losing packets is read again after this long.
