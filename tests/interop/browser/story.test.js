@@ -56,6 +56,7 @@ test("what is wrong with pilotlight is at the top, and explains an empty graph",
   for (const cause of [/Event misspelt: .*sys_enter_clock_nanoslep/, /reload was refused.*windoww/, /Sink pyroscope: .*refused/]) {
     await showing(page, "#problems li", cause);
   }
+  assert.match(await page.title(), /^⚠ /);
   await showing(page, "#omissions", "delays.enabled is false");
   await tab(page, "Events");
   await showing(page, "#flame", "misspelt is down");
@@ -108,18 +109,35 @@ test("a refresh leaves the focus, the tooltip and a drag as they are", async (co
 test("what the pointer is on stays there when incidents come and go above it", async (context) => {
   const page = await open(context, `${url}/`);
   const { incidents: [first] } = await (await fetch(`${url}/incidents`)).json();
-  let shown = 1;
-  const copies = () => Array.from({ length: shown }, (_, index) => ({ ...first, id: `copy-${index}` }));
-  await page.route("**/incidents", (route) => route.fulfill({ json: { incidents: copies() } }));
+  let shown = ["a"];
+  await page.route("**/incidents", (route) => route.fulfill({ json: { incidents: shown.map((id) => ({ ...first, id })) } }));
   await page.reload();
-  await box(page, "shop").hover();
-  const { y } = await box(page, "shop").boundingBox();
-  for (shown of [3, 0, 2]) {
-    await refresh(page);
-    assert.equal(await page.locator("#incidents article").count(), shown);
-    assert.ok(Math.abs((await box(page, "shop").boundingBox()).y - y) < 2, `${shown} incidents`);
-    assert.match(await page.locator("#tip:visible").textContent(), /^shop/);
-  }
+  const staysThrough = async (target, lists) => {
+    await target.hover();
+    const { y } = await target.boundingBox();
+    for (shown of lists) {
+      await refresh(page);
+      assert.equal(await page.locator("#incidents article").count(), shown.length);
+      assert.ok(Math.abs((await target.boundingBox()).y - y) < 2, `with ${shown}`);
+    }
+  };
+  await staysThrough(box(page, "shop"), [["c", "b", "a"], [], ["a"]]);
+  assert.match(await page.locator("#tip:visible").textContent(), /^shop/);
+  await staysThrough(page.locator('a[href="incidents/a.tar.gz"]'), [["b", "a"]]);
+  assert.equal(await page.locator("#incidents article").first().getAttribute("data-key"), "a");
+});
+
+test("the tabs stay where they are while another one loads", async (context) => {
+  const page = await open(context, `${url}/`);
+  await page.setViewportSize({ width: 1280, height: 1400 });
+  await box(page, "main").waitFor();
+  await page.locator("#stacks").evaluate((controls) => controls.scrollIntoView());
+  const scrolled = await page.evaluate(() => window.scrollY);
+  await page.route("**/status", () => {});
+  await page.locator("#types").getByText("Drops", { exact: true }).dispatchEvent("click");
+  await showing(page, "#flame", "Loading");
+  assert.ok(scrolled > 0);
+  assert.equal(await page.evaluate(() => window.scrollY), scrolled);
 });
 
 test("when the exporter hangs, another tab is loading, and then has an error that stays", async (context) => {

@@ -62,20 +62,30 @@ export function drawTip() {
   tip.style.top = `${Math.min(pointer.y + 16, innerHeight - tip.offsetHeight - 8)}px`;
 }
 
-/** Scrolls so that the section under the pointer stays there, though `draw` changes the height of what is above.
+/** During a refresh, the card, row or section that is under the pointer. @type {Element | null | undefined} */
+let held = null;
+
+/** Makes the page at least so tall that it can be scrolled this far. @param {number} y */
+export function allowScroll(y) {
+  document.body.style.minHeight = `${y + document.documentElement.clientHeight}px`;
+}
+
+/** Scrolls so that what is under the pointer stays there, though `draw` changes the height of what is above.
  * The browser's own anchoring holds only what is at the top of the screen.
  * @param {() => void} draw */
 export function keepingPlace(draw) {
-  const [section, { style }] = [underPointer()?.closest("section, main > *"), document.body];
-  const top = () => section?.getBoundingClientRect().top ?? 0;
+  const anchor = (held = underPointer()?.closest("article, tr, section, main > *"));
+  const top = () => anchor?.getClientRects()[0]?.top ?? NaN;
   const before = top();
-  style.paddingTop = style.minHeight = "";
+  document.body.style.paddingTop = "";
   draw();
-  if (Math.abs(top() - before) < 1 || section?.hasAttribute("hidden")) return;
-  const wanted = scrollY + top() - before;
-  // Where the page has too little to scroll, above or below, blank space makes up for it.
-  style.paddingTop = `${Math.max(0, -wanted)}px`;
-  style.minHeight = `${wanted + innerHeight}px`;
+  held = null;
+  const shift = top() - before;
+  if (Number.isNaN(shift) || Math.abs(shift) < 1) return;
+  const wanted = scrollY + shift;
+  // Where the page cannot scroll up any further, blank space makes up for it.
+  document.body.style.paddingTop = `${Math.max(0, -wanted)}px`;
+  allowScroll(wanted);
   scrollTo(scrollX, wanted);
   drawTip();
 }
@@ -119,6 +129,15 @@ function keyed(nodes) {
   }));
 }
 
+/** The new order, in which a card or row that is held keeps its rank.
+ * @param {Map<string, Node>} before @param {Map<string, Node>} after */
+function ordered(before, after) {
+  const [entries, rank] = [[...after], [...before.values()].findIndex((old) => old === held)];
+  const now = rank < 0 ? -1 : entries.findIndex(([key]) => before.get(key) === held);
+  if (now >= 0) entries.splice(rank, 0, ...entries.splice(now, 1));
+  return entries;
+}
+
 /** Gives an element these children. Those that it has already are changed in place, so that a refresh takes
  * nothing from under the pointer, the focus or a selection.
  * @param {Element} area @param {(Node | string)[]} children */
@@ -127,7 +146,7 @@ export function show(area, children) {
   const after = keyed(children.map((child) => (typeof child === "string" ? new Text(child) : child)));
   for (const [key, old] of before) if (!after.has(key)) area.removeChild(old);
   let next = area.firstChild;
-  for (const [key, fresh] of after) {
+  for (const [key, fresh] of ordered(before, after)) {
     const own = before.get(key) ?? fresh;
     if (own !== fresh) update(own, fresh);
     if (own === next) next = next.nextSibling;

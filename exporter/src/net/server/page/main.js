@@ -2,7 +2,7 @@
 
 import { query } from "./api.js";
 import { drawLatencies, drawTimeline } from "./charts.js";
-import { byId, drawTip, empty, field, html, keepingPlace, notify, show } from "./dom.js";
+import { allowScroll, byId, drawTip, empty, field, html, keepingPlace, notify, show } from "./dom.js";
 import { carriedTo } from "./filters.js";
 import { drawFlame, drawNoFlame } from "./flame.js";
 import { clock, duration, span } from "./format.js";
@@ -139,6 +139,8 @@ function whyEmpty({ type }, { empty: why }, { probes, events }) {
 function draw() {
   const view = currentView();
   const own = data?.key === dataKey(view) ? data : null;
+  // A view that is shorter, if only while it loads, must not pull the page down.
+  allowScroll(scrollY);
   drawControls(view, own?.flame ?? null);
   if (state) {
     drawState(state.status, state.incidents);

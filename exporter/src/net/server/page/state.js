@@ -74,9 +74,11 @@ function calm({ history, drops }) {
 /** @param {Status} status @param {Incident[]} incidents */
 export function drawState(status, incidents) {
   const { node, kernel, version, recording, now } = status;
-  document.title = `${node} · pilotlight`;
+  const found = problems(status);
+  const needsAttention = found.some(({ isBad }) => isBad) || incidents.some(({ ongoing }) => ongoing);
+  document.title = `${needsAttention ? "⚠ " : ""}${node} · pilotlight`;
   show(byId("node"), [`${node} · Linux ${kernel} · ${recording ? `recorded in ${recording}` : `v${version}`}`]);
-  const items = problems(status).map(({ subject, text, isBad }) => html("li", {}, html("b", { class: isBad ? "bad" : "" }, `${subject}: `), text));
+  const items = found.map(({ subject, text, isBad }) => html("li", {}, html("b", { class: isBad ? "bad" : "" }, `${subject}: `), text));
   show(byId("problems"), items);
   byId("problems").parentElement?.toggleAttribute("hidden", !items.length);
   show(byId("omissions"), [omissions(status)]);
