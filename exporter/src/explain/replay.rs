@@ -297,3 +297,12 @@ fn a_rate_limit_whose_queue_is_far_from_its_limit_is_not_called_full() {
     let scene = named(&scenes, "rate_limit");
     assert_eq!(scene.first_of(&report_of(windows).findings).unwrap().cause, Finding::UNKNOWN);
 }
+
+#[test]
+fn a_qdisc_that_was_never_read_is_not_called_full() {
+    let (mut windows, scenes) = recorded("host");
+    observations(&mut windows).flat_map(|own| &mut own.losses).for_each(|loss| loss.limit = None);
+    let findings = report_of(windows).findings;
+    let finding = named(&scenes, "rate_limit").first_of(&findings).unwrap();
+    assert!(finding.cause == Finding::UNKNOWN && finding.why.contains("could not be read"), "{finding:#?}");
+}

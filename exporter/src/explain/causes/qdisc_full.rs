@@ -30,7 +30,13 @@ fn was_nearly_full(qdisc: &Qdisc) -> bool {
 
 /// Why a qdisc may have dropped packets without being full, and the fix for that.
 pub fn doubt(inquest: &Inquest) -> Option<(&'static str, &'static str)> {
-    let qdisc = qdisc(inquest)?;
+    let Some(qdisc) = qdisc(inquest) else {
+        let is_open = inquest.case.key.kind == Kind::Qdisc && inquest.case.reason() != "QDISC_OVERLIMIT";
+        return is_open.then_some((
+            "Its qdisc could not be read in time, so it may have been full, or set to drop packets.",
+            "If the interface still exists, look at it with tc -s qdisc.",
+        ));
+    };
     let has_room = qdisc.limit_packets.is_none_or(|limit| qdisc.queued_packets < limit / 2);
     if ["blackhole", "noop"].contains(&&*qdisc.kind) || (qdisc.random_loss > 0.0 && has_room) {
         Some((
