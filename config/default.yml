@@ -22,6 +22,8 @@ cpu:
   frequency: 19              # samples a second on each CPU
   stack_bytes: 64KiB         # the most of a user stack that is copied
   source_lines: true         # files, lines and inlined functions, where DWARF exists
+  runtimes: [python, jvm, node, ruby, php]
+  dispatch_frames: false     # the native frames with which those interpret code
   debug_dirs: []
   debuginfod: []
 

@@ -30,6 +30,7 @@ pub mod process_log;
 pub mod raw_sample;
 pub mod readers;
 pub mod realtime;
+pub mod recipe;
 pub mod resolver;
 mod ring;
 pub mod sampler;

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::VecDeque};
 
-use crate::arch::PAGE_BYTES;
+use crate::{arch::PAGE_BYTES, recipe::Words};
 
 /// In whose time a stack was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +48,7 @@ pub struct RawSample<'a> {
 }
 
 /// A task's registers in user mode, and a copy of the used part of its stack.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct UserStack<'a> {
     /// Its `struct pt_regs`.
     pub registers: Cow<'a, [u64]>,
@@ -66,6 +66,35 @@ pub struct UserStack<'a> {
     /// The frame-pointer chain beyond the copy, up to the first link of zero. A link is a frame's
     /// address and the two words that lie there.
     pub chain: Cow<'a, [[u64; 3]]>,
+    /// Pieces from just below the top of a stack that is not whole, each with its address.
+    pub root: Cow<'a, [(u64, Vec<u64>)]>,
+    pub task: Task,
+    pub runtime: RuntimeFrames<'a>,
+}
+
+/// Where things lie in a task's address space.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Task {
+    /// Stands for its executable, in whichever container that runs.
+    pub executable: u64,
+    /// Each exec gives another, and forks keep it.
+    pub stack_start: u64,
+    /// The first address of the executable's code.
+    pub code_start: u64,
+    pub thread_pointer: u64,
+}
+
+/// What a [`crate::recipe::Recipe`] copied.
+#[derive(Clone, Debug, Default)]
+pub struct RuntimeFrames<'a> {
+    /// The recipe's id; 0 if the task had none.
+    pub recipe: u64,
+    /// What its start gave, and then each frame, the innermost first.
+    pub words: Cow<'a, [Words]>,
+    /// Whether there were more frames.
+    pub is_cut: bool,
+    /// The thread was asleep, out of the program's reach, and the recipe has yet to be followed.
+    pub is_pending: bool,
 }
 
 impl RawSample<'_> {
@@ -78,20 +107,26 @@ impl RawSample<'_> {
 
     /// The memory that it takes.
     pub fn bytes(&self) -> usize {
-        let user =
-            |user: &UserStack| size_of_val(&*user.registers) + user.pages.len() + size_of_val(&*user.chain);
+        let user = |user: &UserStack| {
+            let root: usize = user.root.iter().map(|(_, words)| size_of_val(&**words)).sum();
+            let attached = root + size_of_val(&*user.runtime.words);
+            size_of_val(&*user.registers) + user.pages.len() + size_of_val(&*user.chain) + attached
+        };
         size_of::<Self>() + size_of_val(&*self.kernel) + self.user.as_ref().map_or(0, user)
     }
 }
 
 impl UserStack<'_> {
     fn to_owned(&self) -> UserStack<'static> {
-        let Self { start, end, is_whole, in_exec, missing_pages, .. } = *self;
+        let Self { start, end, is_whole, in_exec, missing_pages, task, .. } = *self;
         let used = end.saturating_sub(start & !(PAGE_BYTES as u64 - 1)).min(self.pages.len() as u64);
         UserStack {
             registers: self.registers.to_vec().into(),
             pages: self.pages[..used as usize].to_vec().into(),
             chain: self.chain.iter().copied().take_while(|[frame, ..]| *frame != 0).collect(),
+            root: self.root.to_vec().into(),
+            runtime: RuntimeFrames { words: self.runtime.words.to_vec().into(), ..self.runtime },
+            task,
             start,
             end,
             is_whole,
@@ -104,6 +139,7 @@ impl UserStack<'_> {
     pub fn set_pages(&mut self, pages: Vec<u8>) {
         let end = (self.start & !(PAGE_BYTES as u64 - 1)) + pages.len() as u64;
         self.is_whole &= end >= self.end;
+        self.runtime.is_pending = !pages.is_empty();
         (self.end, self.pages) = (end, pages.into());
     }
 
@@ -116,30 +152,34 @@ impl UserStack<'_> {
                 .then(|| bytemuck::pod_read_unaligned(word));
         }
         let mut links = self.chain.iter().take_while(|[frame, ..]| *frame != 0);
-        links.find_map(|&[frame, first, second]| match address.wrapping_sub(frame) {
+        let linked = links.find_map(|&[frame, first, second]| match address.wrapping_sub(frame) {
             0 => Some(first),
             8 => Some(second),
             _ => None,
-        })
+        });
+        let in_root = |(start, words): &(u64, Vec<u64>)| words.get(address.checked_sub(*start)? as usize / 8).copied();
+        linked.or_else(|| self.root.iter().find_map(in_root))
     }
 }
 
 /// Samples in the order in which they were written.
 pub trait SampleQueue {
     /// The oldest sample, if there is one and it is complete.
-    fn peek(&self) -> Option<RawSample<'_>>;
+    fn peek(&mut self) -> Option<RawSample<'_>>;
 
     /// Gives up the oldest sample.
     fn advance(&mut self);
 }
 
 impl SampleQueue for VecDeque<RawSample<'static>> {
-    fn peek(&self) -> Option<RawSample<'_>> {
+    fn peek(&mut self) -> Option<RawSample<'_>> {
         let sample = self.front()?;
         let user = sample.user.as_ref().map(|user| UserStack {
             registers: Cow::Borrowed(&user.registers),
             pages: Cow::Borrowed(&user.pages),
             chain: Cow::Borrowed(&user.chain),
+            root: Cow::Borrowed(&user.root),
+            runtime: RuntimeFrames { words: Cow::Borrowed(&user.runtime.words), ..user.runtime },
             ..*user
         });
         Some(RawSample { kernel: Cow::Borrowed(&sample.kernel), user, ..*sample })

@@ -49,6 +49,7 @@ impl Shared {
             target_kinds: 0,
             stack_bytes: 0,
             careful_user_reads: kernel::user_reads_can_lock_up().into(),
+            follows_runtimes: 0,
         };
         let shared = Self {
             instance: Instance::load_alone(skel::SharedSkelBuilder::default(), |_| Ok(()))?,
@@ -97,6 +98,11 @@ impl Shared {
     /// Sets the most of a user stack to copy: whole pages, up to 256 KiB.
     pub fn set_stack_bytes(&self, bytes: u32) -> Result<()> {
         self.change_settings(|settings| settings.stack_bytes = bytes)
+    }
+
+    /// Sets whether recipes are followed, and whether code that is new wakes the reader.
+    pub fn follow_runtimes(&self, follows: bool) -> Result<()> {
+        self.change_settings(|settings| settings.follows_runtimes = follows.into())
     }
 
     /// Sends the stacks of slow calls, drops and events to `ring`. Once this returns, no program

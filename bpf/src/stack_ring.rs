@@ -1,6 +1,9 @@
 //! The ring that programs send stacks to.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, BorrowedFd},
+};
 
 use anyhow::Result;
 use libbpf_rs::{MapHandle, MapType};
@@ -8,10 +11,14 @@ use libbpf_rs::{MapHandle, MapType};
 use crate::{
     bells::Bells,
     instance::create_map,
-    raw_sample::{Context, Origin, RawSample, SampleQueue, UserStack},
+    raw_sample::{Context, Origin, RawSample, RuntimeFrames, SampleQueue, Task, UserStack},
+    recipe::Words,
     ring::Reader,
-    shared::skel::types::{frame_chain, stack_flag, stack_record},
+    shared::skel::types::{attachment, frame_chain, stack_flag, stack_record},
 };
+
+/// Each CPU writes one stack at a time, or two if it is interrupted. More are of stacks that found no room.
+const MAX_AWAITED: usize = 64;
 
 /// One ring, with its reading end.
 pub struct StackRing {
@@ -19,26 +26,68 @@ pub struct StackRing {
     reader: Reader,
     /// Those that are rung for its stacks. Nobody else empties them.
     pub(crate) bells: Bells,
+    awaited: VecDeque<Attached>,
+}
+
+/// The attachments of a stack that has yet to be read.
+#[derive(Default)]
+struct Attached {
+    token: u64,
+    root: Vec<(u64, Vec<u64>)>,
+    frames: Vec<Words>,
 }
 
 impl StackRing {
     /// A ring that no program writes to yet. `size` is a power of two.
     pub fn new(size: usize) -> Result<Self> {
         let map = create_map(MapType::RingBuf, "shared_stacks", 0, 0, size as u32)?;
-        Ok(Self { reader: Reader::of(&map)?, map, bells: Bells::default() })
+        Ok(Self { reader: Reader::of(&map)?, map, bells: Bells::default(), awaited: VecDeque::new() })
+    }
+
+    /// Reads on to the next stack.
+    fn take_attachments(&mut self) {
+        while let Some(record) = self.reader.peek().filter(|record| record.len() == size_of::<attachment>()) {
+            // SAFETY: records are 8-byte aligned, and any bytes are a valid `attachment`.
+            let attachment { token, used_words, address, words } = unsafe { &*record.as_ptr().cast() };
+            let words = words.get(..*used_words as usize).unwrap_or_default();
+            let index = self.awaited.iter().rposition(|own| own.token == *token).unwrap_or_else(|| {
+                self.awaited.drain(..self.awaited.len().saturating_sub(MAX_AWAITED));
+                self.awaited.push_back(Attached { token: *token, ..Attached::default() });
+                self.awaited.len() - 1
+            });
+            match address {
+                0 => self.awaited[index].frames.extend(words.as_chunks().0),
+                _ => self.awaited[index].root.push((*address, words.to_vec())),
+            }
+            self.reader.advance();
+        }
     }
 }
 
+fn split(record: &[u8]) -> Option<(&stack_record, &[u8])> {
+    let (fixed, user) = record.split_at_checked(size_of::<stack_record>())?;
+    // SAFETY: records are 8-byte aligned, and any bytes are a valid `stack_record`.
+    Some((unsafe { &*fixed.as_ptr().cast() }, user))
+}
+
 impl SampleQueue for StackRing {
-    fn peek(&self) -> Option<RawSample<'_>> {
-        let (fixed, user) = self.reader.peek()?.split_at_checked(size_of::<stack_record>())?;
-        // SAFETY: records are 8-byte aligned, and any bytes are a valid `stack_record`.
-        let fixed = unsafe { &*fixed.as_ptr().cast::<stack_record>() };
+    fn peek(&mut self) -> Option<RawSample<'_>> {
+        self.take_attachments();
+        // An attachment may have been completed since.
+        let (fixed, user) = split(self.reader.peek().filter(|own| own.len() != size_of::<attachment>())?)?;
         let (chain, pages) = user.split_at_checked(size_of::<frame_chain>()).unwrap_or_default();
-        Some(sample_of(fixed, bytemuck::try_cast_slice(chain).unwrap_or_default(), pages))
+        let mut sample = sample_of(fixed, bytemuck::try_cast_slice(chain).unwrap_or_default(), pages);
+        let attached = self.awaited.iter().rfind(|own| own.token == fixed.token);
+        if let (Some(user), Some(attached)) = (&mut sample.user, attached) {
+            (user.root, user.runtime.words) = (attached.root[..].into(), attached.frames[..].into());
+        }
+        Some(sample)
     }
 
     fn advance(&mut self) {
+        if let Some((record, _)) = self.reader.peek().and_then(split) {
+            self.awaited.retain(|own| own.token != record.token);
+        }
         self.reader.advance();
         self.bells.make_room(self.reader.peek().is_none());
     }
@@ -92,6 +141,18 @@ pub(crate) fn sample_of<'a>(
             pages: pages.into(),
             missing_pages: record.missing_pages,
             chain: chain.into(),
+            root: Default::default(),
+            task: Task {
+                executable: record.program.executable,
+                stack_start: record.program.stack_start,
+                code_start: record.code_start,
+                thread_pointer: record.thread_pointer,
+            },
+            runtime: RuntimeFrames {
+                recipe: record.recipe,
+                is_cut: has(stack_flag::STACK_FRAMES_CUT),
+                ..RuntimeFrames::default()
+            },
         }),
     }
 }

@@ -113,6 +113,8 @@ fn owned(stack: UserStack<'_>) -> User {
         registers: stack.registers.to_vec().into(),
         pages: pages.into(),
         chain: chain.into(),
+        root: Default::default(),
+        runtime: Default::default(),
         ..stack
     })
 }

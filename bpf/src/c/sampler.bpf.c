@@ -44,7 +44,7 @@ int sample(struct bpf_perf_event_data *ctx)
 		 * interrupted kernel code may hold. Interrupted user code holds no lock.
 		 */
 		if (in_user || !settings->careful_user_reads)
-			find_user_span(&span);
+			prepare_user_stack(&span);
 		else if (bpf_get_current_task_btf()->mm)
 			span.flags = STACK_HAS_USER;
 	}

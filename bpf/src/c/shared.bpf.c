@@ -5,7 +5,10 @@
 /* These put the record types in the skeleton, from which user space takes their layout. */
 struct stack_record stack_record_type;
 struct frame_chain frame_chain_type;
+struct attachment attachment_type;
 enum stack_flag stack_flag_type;
+enum recipe_action recipe_action_type;
+enum recipe_base recipe_base_type;
 enum target_kind target_kind_type;
 
 /* Children that did not fit among the targets. */

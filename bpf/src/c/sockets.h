@@ -34,13 +34,6 @@ struct mptcp_sock {
 struct socket {
 	struct sock *sk;
 } KERNEL_TYPE;
-struct inode {
-	unsigned long i_ino;
-} KERNEL_TYPE;
-struct file {
-	struct inode *f_inode;
-	void *private_data;
-} KERNEL_TYPE;
 struct fdtable {
 	unsigned int max_fds;
 	struct file **fd;

@@ -1,12 +1,14 @@
 /* Sends the running task's kernel stack and a copy of its user stack to be unwound in user space. */
 #pragma once
 
-#include "task.h"
+#include "recipe.h"
 
 #define MAX_KERNEL_FRAMES 96
 #define MAX_STACK_PAGES 64
 #define CHAIN_FRAMES 128
 #define CHAIN_SKIPPED_FRAMES 512
+/* Of a stack that is longer than the cap, this much below its top is copied too. */
+#define ROOT_BYTES (32 << 10)
 /* A stack's top is no further from the stack pointer than this. */
 #define MAX_STACK_SPAN (64ULL << 20)
 
@@ -18,6 +20,10 @@ enum stack_flag {
 	STACK_IN_EXEC = 4,
 	/* A timer took it, so the innermost kernel address is no return address. */
 	STACK_INTERRUPTED = 8,
+	/* The runtime has more frames than were attached. */
+	STACK_FRAMES_CUT = 16,
+	/* User space is to look at once, while the names of its code can still be read. */
+	STACK_HAS_NEWS = 32,
 };
 
 /* Why a stack is taken. */
@@ -53,6 +59,12 @@ struct stack_record {
 	u64 stack_end;
 	/* A bit for each page that could not be read. */
 	u64 missing_pages;
+	/* What its attachments bear, and the `id` of the recipe that was followed; 0 for none. */
+	u64 token;
+	u64 recipe;
+	struct recipe_key program;
+	u64 code_start;
+	u64 thread_pointer;
 	u64 registers[sizeof(struct pt_regs) / sizeof(u64)];
 	u64 kernel[MAX_KERNEL_FRAMES];
 };
@@ -69,50 +81,11 @@ struct frame_chain {
 struct user_span {
 	u64 start;
 	u64 end;
-	u64 frame_pointer;
+	u64 top;
 	u64 flags;
+	u64 token;
+	u64 recipe;
 };
-
-struct stack_ring {
-	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, PAGE_BYTES);
-};
-
-/*
- * Holds one ring, which a reload can replace by one of another size. The sampler has copies of its
- * own of this map and the next, so that other stacks never crowd out samples.
- */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__array(values, struct stack_ring);
-} shared_ring SEC(".maps");
-
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, u64);
-} shared_ring_lost SEC(".maps");
-
-static __always_inline void *get_ring(void)
-{
-	u32 zero = 0;
-
-	return bpf_map_lookup_elem(&shared_ring, &zero);
-}
-
-/* Whether more than one part in `parts` of the ring is in use. */
-static __always_inline bool ring_is_fuller_than(void *ring, u64 parts)
-{
-	return bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) * parts > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE);
-}
-
-static __always_inline bool may_be_user_pointer(u64 address)
-{
-	return address >= 16 * PAGE_BYTES && !(address >> USER_ADDRESS_BITS) && !(address & 7);
-}
 
 /* The chain leads past the cap, and from Go's system stack back to the goroutine's. */
 __noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied_start, u64 copied_end)
@@ -172,7 +145,7 @@ static __always_inline void find_span_of(struct task_struct *task, const struct 
 
 	span->start = sp - RED_ZONE_BYTES;
 	span->end = (span->start & ~(PAGE_BYTES - 1)) + settings->stack_bytes;
-	span->frame_pointer = regs_frame_pointer(user);
+	span->top = top;
 	span->flags = STACK_HAS_USER;
 	if (top <= span->end) {
 		span->end = top;
@@ -180,8 +153,29 @@ static __always_inline void find_span_of(struct task_struct *task, const struct 
 	}
 }
 
-/* The same for the running task. */
-__noinline int find_user_span(struct user_span *span)
+/* A frame that is larger than the cap would otherwise hide its callers. */
+__noinline int attach_root(u64 token, u64 copied_end, u64 top)
+{
+	u64 from = (top - ROOT_BYTES) & ~(ATTACHMENT_BYTES - 1);
+
+	for (u32 i = 0; i <= ROOT_BYTES / ATTACHMENT_BYTES && from < top; i++, from += ATTACHMENT_BYTES) {
+		u64 bytes = top - from < ATTACHMENT_BYTES ? top - from : ATTACHMENT_BYTES;
+		struct attachment *attachment = from >= copied_end ? reserve_attachment(token, from) : NULL;
+
+		if (!attachment)
+			continue;
+		barrier_var(bytes);
+		bytes = ((bytes - 1) & (ATTACHMENT_BYTES - 1)) + 1;
+		u64 failed = bpf_probe_read_user(attachment->words, bytes, (void *)from);
+
+		attachment->used_words = (bytes / sizeof(u64)) & ((failed >> 63) - 1);
+		bpf_ringbuf_submit(attachment, BPF_RB_NO_WAKEUP);
+	}
+	return 0;
+}
+
+/* The same for the running task, whose attachments are sent here. */
+__noinline int prepare_user_stack(struct user_span *span)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct settings *settings = get_settings();
@@ -195,6 +189,17 @@ __noinline int find_user_span(struct user_span *span)
 	    may_be_user_pointer(regs_goroutine(user)))
 		bpf_probe_read_user(bounds, sizeof(bounds), (void *)regs_goroutine(user));
 	find_span_of(task, settings, bounds, span);
+	if (!(span->flags & STACK_HAS_USER))
+		return 0;
+	struct frame_walk walk = { .token = bpf_ktime_get_ns() << 12 | (bpf_get_smp_processor_id() & 0xfff) };
+
+	if (span->top > span->end && span->top != ~0ULL)
+		attach_root(walk.token, span->end, span->top);
+	if (settings->follows_runtimes)
+		attach_runtime_frames(&walk);
+	span->token = walk.token;
+	span->recipe = walk.recipe;
+	span->flags |= (walk.next ? STACK_FRAMES_CUT : 0) | (walk.has_news ? STACK_HAS_NEWS : 0);
 	return 0;
 }
 
@@ -210,6 +215,9 @@ static __always_inline void describe_task(struct stack_record *record, struct ta
 	bpf_core_read(record->process_comm, COMM_BYTES, &task->group_leader->comm);
 	bpf_probe_read_kernel(record->registers, sizeof(record->registers),
 			      (void *)bpf_task_pt_regs(task));
+	record->program = recipe_key_of(task);
+	record->code_start = task->mm->start_code;
+	record->thread_pointer = thread_pointer(task);
 	if (BPF_CORE_READ_BITFIELD_PROBED(task, in_execve))
 		record->flags |= STACK_IN_EXEC;
 }
@@ -240,6 +248,8 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 	record->flags = span->flags;
 	record->stack_start = span->start;
 	record->stack_end = span->end;
+	record->token = span->token;
+	record->recipe = span->recipe;
 	record->missing_pages = 0;
 	record->kernel_frames = 0;
 	describe_current(record);
@@ -271,10 +281,13 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 		written->missing_pages |= (failed >> 63) << page;
 	}
 	if (pages)
-		walk_frame_chain(chain, span->frame_pointer, written->stack_start, written->stack_end);
+		walk_frame_chain(chain, regs_frame_pointer((struct pt_regs *)record->registers),
+				 written->stack_start, written->stack_end);
 
-	/* User space drains on a timer, and is woken only when the ring begins to fill. */
-	bpf_ringbuf_submit(record, ring_is_fuller_than(ring, 3) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	/* User space drains on a timer, and is woken only by news or when the ring begins to fill. */
+	bool wakes = (written->flags & STACK_HAS_NEWS) | ring_is_fuller_than(ring, 3);
+
+	bpf_ringbuf_submit(record, wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 	return true;
 }
 
@@ -332,6 +345,6 @@ static __always_inline bool send_stack(void *ctx, const struct stack_cause *caus
 	if (cause->context == CONTEXT_TASK && with_kernel && (!settings || settings->careful_user_reads))
 		span.flags = bpf_get_current_task_btf()->mm ? STACK_HAS_USER : 0;
 	else if (cause->context == CONTEXT_TASK)
-		find_user_span(&span);
+		prepare_user_stack(&span);
 	return send_span(ctx, cause, &span, with_kernel);
 }

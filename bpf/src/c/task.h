@@ -37,8 +37,18 @@ struct css_set {
 	struct cgroup_subsys_state *subsys[1];
 	struct cgroup *dfl_cgrp;
 } KERNEL_TYPE;
+struct inode {
+	unsigned long i_ino;
+	s64 i_size;
+} KERNEL_TYPE;
+struct file {
+	struct inode *f_inode;
+	void *private_data;
+} KERNEL_TYPE;
 struct mm_struct {
+	unsigned long start_code;
 	unsigned long start_stack;
+	struct file *exe_file;
 } KERNEL_TYPE;
 struct task_struct {
 	unsigned int flags;
@@ -81,6 +91,8 @@ struct settings {
 	u32 stack_bytes;
 	/* Copy a user stack only when no kernel code was running. */
 	u32 careful_user_reads;
+	/* Whether any runtime's frames are wanted. */
+	u64 follows_runtimes;
 };
 
 struct target_key {

@@ -6,6 +6,7 @@ use object::{
     pod::{Pod, from_bytes, slice_from_all_bytes},
     read::elf::NoteIterator,
 };
+use pilotlight_bpf::process_log::Region;
 
 use super::{
     room::AMPLE,
@@ -165,6 +166,14 @@ impl Layout {
         let mut code = self.segments.iter().filter(|segment| segment.executable);
         let segment = code.find(|segment| offset.wrapping_sub(segment.offset) < segment.size)?;
         segment.address.checked_add(offset - segment.offset)
+    }
+
+    /// What is added to the file's addresses in a process that has this part of its code mapped.
+    pub fn bias_of(&self, region: &Region) -> Option<u64> {
+        let end = region.offset.checked_add(region.end - region.start)?;
+        let is_mapped = |own: &&Segment| own.offset < end && own.offset.saturating_add(own.size) > region.offset;
+        let segment = self.segments.iter().filter(|own| own.executable).find(is_mapped)?;
+        Some(region.start.wrapping_sub(region.offset).wrapping_add(segment.offset).wrapping_sub(segment.address))
     }
 
     /// About the memory that this takes.

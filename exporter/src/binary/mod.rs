@@ -7,6 +7,7 @@
 mod debuglink;
 pub mod dwarf;
 mod elf;
+mod exports;
 pub mod go;
 mod metered;
 mod name;

@@ -27,7 +27,7 @@ use crate::{
     },
     export::{columns, columns::Column, flamegraph, folded, pprof, report},
     model::{
-        Frame, Module, ModuleKind, Profile, ProfileBuilder, ProfileKind, Sample, Stack, Window,
+        Frame, Language, Module, ModuleKind, Profile, ProfileBuilder, ProfileKind, Sample, Stack, Window,
         text::did_you_mean,
     },
 };
@@ -81,6 +81,13 @@ struct Args {
     /// Keep only the stacks that pass through this file, and in a report only its functions
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
+    /// The runtimes whose functions are named: python, jvm, node, ruby, php, or none [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', hide_possible_values = true,
+        value_parser = PossibleValuesParser::new(Language::ALL.map(Language::name).into_iter().chain(["none"])))]
+    languages: Vec<String>,
+    /// Keep the native frames with which those runtimes interpret code and pass calls on
+    #[arg(long)]
+    dispatch_frames: bool,
     /// A folder to search for debug files
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
@@ -203,6 +210,8 @@ impl Args {
         Run::start(&self.run, |config| {
             config.cpu.debug_dirs.clone_from(&self.debug_dir);
             config.cpu.debuginfod = if self.debuginfod { servers } else { Vec::new() };
+            config.cpu.runtimes.retain(|own| self.languages.is_empty() || self.languages.iter().any(|name| name == own.name()));
+            config.cpu.dispatch_frames = self.dispatch_frames;
             adjust(config);
         })
     }

@@ -9,6 +9,7 @@ use super::{
     Invalid,
     value::{Count, Size, within},
 };
+use crate::model::Language;
 
 /// CPU stacks, and how all stacks are named.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -22,6 +23,10 @@ pub struct Cpu {
     pub stack_bytes: Size,
     /// Whether frames get inlined functions, files and lines where DWARF exists.
     pub source_lines: bool,
+    /// The language runtimes whose functions are named.
+    pub runtimes: Vec<Language>,
+    /// Whether stacks keep the native frames with which those runtimes interpret code and pass calls on.
+    pub dispatch_frames: bool,
     /// Folders searched for debug files, after `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
     /// debuginfod servers to ask for missing debug files. None is asked by default.
@@ -35,6 +40,8 @@ impl Default for Cpu {
             frequency: Count(19),
             stack_bytes: Size(64 << 10),
             source_lines: true,
+            runtimes: Language::ALL.into(),
+            dispatch_frames: false,
             debug_dirs: Vec::new(),
             debuginfod: Vec::new(),
         }

@@ -30,6 +30,7 @@ static TIMEOUTS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static OWN_TIMEOUTS: Cell<u64> = const { Cell::new(0) };
+    static BRIEF: Cell<Option<Channel>> = const { Cell::new(None) };
 }
 
 /// The requests that ran into their deadline, or were refused since earlier ones had.
@@ -42,6 +43,14 @@ pub fn attempt<T>(work: impl FnOnce() -> T) -> (T, bool) {
     let before = OWN_TIMEOUTS.get();
     let result = work();
     (result, OWN_TIMEOUTS.get() != before)
+}
+
+/// Makes a request that leaves nothing open, on a channel that the thread keeps for those.
+pub(super) fn ask_briefly(request: &Request, name: &Path) -> io::Result<Packet> {
+    let mut channel = BRIEF.take().map_or_else(Channel::connect, Ok)?;
+    let answer = channel.ask(request, None, name);
+    BRIEF.set(Some(channel).filter(Channel::is_worth_keeping));
+    answer
 }
 
 pub(super) enum Channel {

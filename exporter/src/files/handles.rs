@@ -1,7 +1,6 @@
 //! Roots, and the files in them.
 
 use std::{
-    cell::Cell,
     fmt, fs,
     io::{self, ErrorKind, Read},
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -12,13 +11,9 @@ use parking_lot::Mutex;
 use rustix::fs::FileType;
 
 use super::{
-    channel::Channel,
+    channel::{Channel, ask_briefly},
     wire::{About, PIECE_BYTES, Request},
 };
-
-thread_local! {
-    static LOOK_UPS: Cell<Option<Channel>> = const { Cell::new(None) };
-}
 
 /// A root directory, such as a container's. Paths and symbolic links never lead out of it.
 /// It holds nothing open.
@@ -86,11 +81,7 @@ impl Located {
     }
 
     fn ask(root: Option<&Path>, path: &Path) -> io::Result<Self> {
-        let mut channel = LOOK_UPS.take().map_or_else(Channel::connect, Ok)?;
-        let answer =
-            channel.ask(&Request::Locate { root: root.map(Into::into), path: path.into() }, None, path);
-        LOOK_UPS.set(Some(channel).filter(Channel::is_worth_keeping));
-        let answer = answer?;
+        let answer = ask_briefly(&Request::Locate { root: root.map(Into::into), path: path.into() }, path)?;
         let descriptor = answer.descriptor.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))?;
         Ok(Self { descriptor, about: serde_json::from_slice(&answer.bytes)? })
     }

@@ -9,6 +9,7 @@ mod channel;
 mod folder;
 mod folder_session;
 mod handles;
+mod memory;
 mod reader;
 mod resolve;
 mod session;
@@ -19,6 +20,7 @@ pub use self::{
     channel::{attempt, timeouts},
     folder::Folder,
     handles::{Located, Opened, Root},
+    memory::{MEMORY_BYTES, MEMORY_RANGES, read_memory},
     reader::{SUBCOMMAND, isolate, reader_cpu_time, serve},
     wire::About,
 };

@@ -18,7 +18,7 @@ use rustix::{
 
 use super::{
     folder_session::FolderSession,
-    resolve,
+    memory, resolve,
     stalls::{Group, Place, Stalls},
     wire::{About, PIECE_BYTES, Packet, Request},
 };
@@ -63,6 +63,10 @@ impl Session {
                 self.open(place, format!("/proc/self/fd/{}", located.as_raw_fd()).as_ref())
             }
             Request::OpenOfProcess { path } => self.open(place_of(path.as_ref()), path.as_ref()),
+            Request::Memory { pid, tid, ranges } => {
+                let bytes = self.attend(Place::new(None, pid), || memory::answer(*pid, *tid, ranges))?;
+                Ok(Packet { bytes, descriptor: None })
+            }
             Request::InFolder { request, path } => self.folder.answer(request, path.as_ref(), descriptor),
             // The kernel knows this without asking the file system.
             Request::IsWanted => {

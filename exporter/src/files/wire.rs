@@ -39,6 +39,12 @@ pub(super) enum Request {
         length: usize,
     },
     About,
+    /// Needs no open file.
+    Memory {
+        pid: u32,
+        tid: u32,
+        ranges: Vec<(u64, usize)>,
+    },
     Lease,
     IsWanted,
     /// About a folder of pilotlight's own, which is never given up for being slow.

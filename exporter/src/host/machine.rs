@@ -12,7 +12,7 @@ use nix::time::ClockId;
 use procfs::{FromRead, process::StatM};
 
 use crate::{
-    files::{Opened, Root, reader_cpu_time},
+    files::{Opened, Root, read_memory, reader_cpu_time},
     model::{Clock, SECOND},
 };
 
@@ -97,6 +97,16 @@ impl Host {
     pub fn maps(&self, task: u32) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
         let file = Opened::of_process(self.proc(format_args!("{task}/maps")))?;
         Ok(BufReader::with_capacity(32 << 10, file).split(b'\n'))
+    }
+
+    /// The path of a process's executable, as its `maps` spell it.
+    pub fn program_of(&self, pid: u32) -> Option<Vec<u8>> {
+        Some(fs::read_link(self.proc(format_args!("{pid}/exe"))).ok()?.into_os_string().into_encoded_bytes())
+    }
+
+    /// Each of these ranges of a process's memory that can be read whole. Only this machine's processes have any.
+    pub fn read_memory(&self, pid: u32, tid: u32, ranges: &[(u64, usize)]) -> io::Result<Vec<Option<Vec<u8>>>> {
+        if self.root.parent().is_some() { Err(io::ErrorKind::NotFound.into()) } else { read_memory(pid, tid, ranges) }
     }
 
     /// The inode numbers of the files that a process has mapped; those of neighbouring mappings once.

@@ -56,6 +56,8 @@ pub struct Process {
     pub serial: u64,
     /// 0 if unknown.
     pub parent: u32,
+    /// Changes whenever a file is mapped.
+    pub files_mapped: u32,
     /// Sorted. `None` until /proc is read, for a process that was not followed from its start.
     spans: Option<Arc<Vec<Span>>>,
     forget_at: u64,
@@ -68,6 +70,11 @@ impl Process {
         let spans = self.spans.as_ref()?;
         let span = spans.get(spans.partition_point(|span| span.end <= address))?;
         (span.start <= address).then_some(&span.mapping)
+    }
+
+    /// All executable mappings. One that a later one has cut in two comes twice.
+    pub fn mappings(&self) -> impl Iterator<Item = &Arc<Mapping>> {
+        self.spans.iter().flat_map(|spans| &**spans).map(|span| &span.mapping)
     }
 }
 
@@ -122,8 +129,9 @@ impl Processes {
                     }
                 }
                 Some((_, Change::Map { pid, region })) => {
-                    if let Some(spans) = self.known.get_mut(&pid).and_then(|process| process.spans.as_mut()) {
+                    if let Some(Process { spans: Some(spans), files_mapped, .. }) = self.known.get_mut(&pid) {
                         self.grown += MAPPING_BYTES + region.path.len();
+                        *files_mapped = files_mapped.wrapping_add((region.inode != 0).into());
                         insert(Arc::make_mut(spans), region);
                     }
                 }
@@ -149,15 +157,18 @@ impl Processes {
             });
             self.grown +=
                 spans.iter().flat_map(|spans| &**spans).map(|span| span.mapping.bytes()).sum::<usize>();
-            self.known
-                .entry(pid)
-                .or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time))
-                .spans = spans;
+            let process = self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
+            (process.spans, process.files_mapped) = (spans, process.files_mapped.wrapping_add(1));
         }
         let process =
             self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
         process.forget_at = time + if process.has_exited { KEPT_AFTER_EXIT } else { KEPT_UNSAMPLED };
         process
+    }
+
+    /// The serial number of the process that has this PID, unless it is forgotten.
+    pub fn serial_of(&self, pid: u32) -> Option<u64> {
+        Some(self.known.get(&pid)?.serial)
     }
 
     /// Whether a sweep cannot wait until it is due.
@@ -222,7 +233,7 @@ impl Processes {
 impl Process {
     fn new(next_serial: &mut u64, parent: u32, spans: Option<Arc<Vec<Span>>>, time: u64) -> Self {
         *next_serial += 1;
-        Self { serial: *next_serial, parent, spans, forget_at: time + KEPT_UNSAMPLED, has_exited: false }
+        Self { serial: *next_serial, parent, files_mapped: 0, spans, forget_at: time + KEPT_UNSAMPLED, has_exited: false }
     }
 
     fn retry_unreadable(&mut self) {

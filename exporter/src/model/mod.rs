@@ -8,6 +8,7 @@ pub mod glob;
 mod health;
 mod histogram;
 mod labels;
+mod language;
 pub mod lines;
 #[cfg(test)]
 mod manual_clock;
@@ -31,6 +32,7 @@ pub use frames::Frames;
 pub use health::{Health, Verdict};
 pub use histogram::{Exemplar, Histogram};
 pub use labels::Labels;
+pub use language::Language;
 #[cfg(test)]
 pub use manual_clock::ManualClock;
 pub use metric::{Family, MetricKind, Metrics, Start, Value};

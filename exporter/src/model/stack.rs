@@ -5,6 +5,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::Language;
+
 /// What a frame's code belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Module {
@@ -22,6 +24,8 @@ pub enum ModuleKind {
     Kernel,
     Native,
     Jit,
+    /// The application's own functions, in an interpreter or a JIT.
+    Runtime(Language),
     /// No code, but a remark such as `[truncated]`.
     Marker,
 }
@@ -76,6 +80,11 @@ impl Frame {
     /// Whether this is code of the kernel, a module or a BPF program.
     pub fn is_kernel(&self) -> bool {
         self.module.kind == ModuleKind::Kernel
+    }
+
+    /// The runtime that runs these functions, if one does.
+    pub fn language(&self) -> Option<Language> {
+        if let ModuleKind::Runtime(language) = self.module.kind { Some(language) } else { None }
     }
 }
 

@@ -35,6 +35,8 @@ pub enum Address {
     File { binary: Arc<Binary>, address: u64, into_function: u32 },
     Unreadable { module: Arc<Module>, offset: u64 },
     Jit(u64),
+    /// Functions that their runtime has named, and the address of their generated code if they have any.
+    Source(Arc<Frame>, Option<u64>),
     Unmapped,
 }
 
@@ -165,7 +167,14 @@ impl Symbolizer {
             Address::File { binary, address, into_function } => {
                 self.file_frame(binary, *address, *into_function)
             }
-            Address::Jit(address) => self.jit_frame(process, pid, *address),
+            Address::Jit(address) => {
+                let frame = self.perf_map_frame(process, pid, *address);
+                frame.unwrap_or_else(|| self.frames.unnamed(&self.jit_module, 0, "[jit]"))
+            }
+            Address::Source(frame, generated) => {
+                let listed = generated.and_then(|address| self.perf_map_frame(process, pid, address));
+                listed.and_then(|listed| self.renamed(frame, &listed)).unwrap_or_else(|| frame.clone())
+            }
             Address::Unreadable { module, offset } => {
                 self.frames.unnamed(module, *offset, &placeholder(module, *offset))
             }
@@ -336,7 +345,14 @@ impl Symbolizer {
         self.used = (self.used + after).saturating_sub(before);
     }
 
-    fn jit_frame(&mut self, process: u64, pid: u32, address: u64) -> Arc<Frame> {
+    /// Whoever has asked a runtime for a perf map gets its names. One for another function is out of date.
+    fn renamed(&self, frame: &Frame, listed: &Frame) -> Option<Arc<Frame>> {
+        let (mut lines, name) = (frame.lines.to_vec(), &listed.lines[0].function);
+        lines.last_mut().filter(|outermost| name.contains(&*outermost.function))?.function = name.clone();
+        Some(self.frames.named(&frame.module, 0, lines))
+    }
+
+    fn perf_map_frame(&mut self, process: u64, pid: u32, address: u64) -> Option<Arc<Frame>> {
         if !self.open_jits.contains(&process) {
             if self.open_jits.len() >= MAX_OPEN_PERF_MAPS {
                 self.close_perf_maps();
@@ -348,13 +364,12 @@ impl Symbolizer {
             self.follow_perf_map(process, pid);
         }
         let jit = self.jit(process, pid);
-        let frame = jit.map.find(address).and_then(|entry| {
+        jit.map.find(address).and_then(|entry| {
             jit.frames.get(&entry).cloned().or_else(|| {
                 let frame = frames.named(&module, 0, vec![Line::of(jit.map.name(entry)?)]);
                 Some(remember(&mut jit.frames, entry, frame))
             })
-        });
-        frame.unwrap_or_else(|| frames.unnamed(&module, 0, "[jit]"))
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pilotlight_bpf::raw_sample::Origin;
 
+use super::{Folding, Found, Offer};
 use crate::symbols::{Address, KernelCode};
 
 /// The stacks of one pass over the rings.
@@ -18,6 +19,13 @@ pub struct Batch {
     pub lost_records: u64,
     /// Mappings whose file could not be read.
     pub unreadable_files: u64,
+    /// Frames of runtimes whose functions could not be named.
+    pub unnamed_functions: u64,
+    /// The runtimes that were seen for the first time, and the recipes that the kernel lacks.
+    pub runtimes: Vec<Found>,
+    pub recipes: Vec<Offer>,
+    /// What the names of all runtimes' functions take, of the memory for symbols.
+    pub runtime_bytes: usize,
 }
 
 /// One stack of a batch.
@@ -29,6 +37,7 @@ pub struct Unwound {
     pub frames: Range<usize>,
     /// `None` if it reaches its thread's root.
     pub truncation: Option<Truncation>,
+    pub folding: Option<Folding>,
 }
 
 /// Why a stack does not reach its thread's root. docs/stacks.md says what to do about each.

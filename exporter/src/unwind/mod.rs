@@ -1,17 +1,26 @@
 //! Raw samples into addresses. Only small reads of files are needed, so this keeps up with the rings.
 
 mod batch;
+mod memory;
 mod native;
+mod runtimes;
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use pilotlight_bpf::{process_log::Change, raw_sample::RawSample};
 
-pub use self::batch::{Batch, Truncation, Unwound};
-use self::native::NativeUnwinder;
+pub use self::{
+    batch::{Batch, Truncation, Unwound},
+    runtimes::{Folding, Found, Offer, survey},
+};
+use self::{
+    native::{NativeUnwinder, Subject},
+    runtimes::Runtimes,
+};
 use crate::{
-    config::plan::Shares,
+    config::{cpu::Cpu, plan::Shares},
     host::{Host, files::Owner, processes::Processes},
+    model::Frames,
     symbols::{Address, KernelCode, cache::guarded},
 };
 
@@ -19,14 +28,20 @@ use crate::{
 pub struct Unwinder {
     processes: Processes,
     native: NativeUnwinder,
+    runtimes: Runtimes,
     shares: Shares,
 }
 
 impl Unwinder {
-    /// An unwinder that knows no process yet.
-    pub fn new(host: &Host, shares: Shares) -> Self {
+    /// An unwinder that knows no process yet, and no runtime before it is configured.
+    pub fn new(host: &Host, frames: Arc<Frames>, shares: Shares) -> Self {
         let (processes, native) = (Processes::new(host.clone()), NativeUnwinder::new(host.clone(), &shares));
-        Self { processes, native, shares }
+        Self { processes, native, runtimes: Runtimes::new(host.clone(), frames), shares }
+    }
+
+    /// Says whether the runtimes are others than before, so that the kernel's recipes are out of date.
+    pub fn configure(&mut self, cpu: &Cpu) -> bool {
+        self.runtimes.configure(&cpu.runtimes, cpu.dispatch_frames)
     }
 
     /// Unwinds all `samples` up to `until`, which are in order of time. `changes` must have been read after
@@ -50,11 +65,13 @@ impl Unwinder {
         self.processes.expect(changes);
         for sample in samples {
             self.unwind(&sample, &mut batch);
-            if self.native.is_crowded() || self.processes.is_crowded(self.shares.mappings) {
+            if self.native.is_crowded() || self.runtimes.bytes() > self.shares.symbols / 2 || self.processes.is_crowded(self.shares.mappings) {
                 self.upkeep(sample.origin.time, self.shares);
             }
         }
         self.processes.advance_to(until);
+        self.runtimes.end_batch();
+        batch.runtime_bytes = self.runtimes.bytes();
         batch.unreadable_files = mem::take(&mut self.native.unreadable_files);
         batch
     }
@@ -73,6 +90,7 @@ impl Unwinder {
     pub fn upkeep(&mut self, now: u64, shares: Shares) {
         self.shares = shares;
         self.processes.sweep(now, shares.mappings);
+        self.runtimes.upkeep(now, &self.processes, shares.symbols / 8 * 3);
         self.native.upkeep(now, &shares);
     }
 
@@ -84,21 +102,23 @@ impl Unwinder {
         });
         batch.frames.extend(kernel);
         let (mut truncation, mut serial) = (sample.kernel_is_cut.then_some(Truncation::KernelDepth), 0);
+        let mut folding = None;
         if let Some(stack) = sample.user.as_ref().filter(|_| truncation.is_none()) {
             self.processes.advance_to(origin.time);
             let process = self.processes.sampled(origin.pid, origin.tid, origin.time);
             let owner =
                 Owner { tid: origin.tid, pid: origin.pid, parent: process.parent, cgroup: origin.cgroup };
             let user = batch.frames.len();
-            let walk = || self.native.walk(stack, process, owner, origin.time, &mut batch.frames);
-            (truncation, serial) =
-                (guarded(walk).unwrap_or(Err(Truncation::BadUnwindData)).err(), process.serial);
+            let subject = Subject { stack, process, owner, now: origin.time };
+            let walked = guarded(|| self.runtimes.walk(&mut self.native, &subject, batch));
+            let (folds, result) = walked.unwrap_or((None, Err(Truncation::BadUnwindData)));
+            (folding, truncation, serial) = (folds, result.err(), process.serial);
             // The caller of execve has been unmapped, and the new program has yet to start.
             if truncation.is_some() && stack.in_exec {
                 batch.frames.truncate(user);
                 truncation = None;
             }
         }
-        batch.stacks.push(Unwound { origin, process: serial, frames: first..batch.frames.len(), truncation });
+        batch.stacks.push(Unwound { origin, process: serial, frames: first..batch.frames.len(), truncation, folding });
     }
 }

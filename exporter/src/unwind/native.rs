@@ -4,9 +4,11 @@ use std::{cell::Cell, sync::Arc};
 
 use pilotlight_bpf::raw_sample::UserStack;
 
-use super::Truncation;
+use rustc_hash::FxHashMap;
+
+use super::{Truncation, memory::ProcessMemory};
 use crate::{
-    arch::{IP, SP},
+    arch::{self, FP, IP, SP},
     binary::{
         Elf, Pages,
         unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
@@ -15,8 +17,9 @@ use crate::{
     host::{
         Host,
         files::{Binary, Files, MappedFile, Owner},
-        processes::Process,
+        processes::{Mapping, Process},
     },
+    model::Frame,
     symbols::{Address, cache::Cache},
 };
 
@@ -25,6 +28,94 @@ const MAX_FRAMES: usize = 1000;
 /// Start-up code that never returns and has no unwind data, as musl's, leaves no more than this
 /// between its frame and the top of the stack.
 const ROOT_FRAME_BYTES: u64 = 128;
+
+/// A generated frame this close to the end of the copy is taken to have been cut by it.
+const LARGE_FRAME_BYTES: u64 = 2048;
+const MAX_GENERATED_RULES: usize = 4096;
+
+/// A stack, and whose it is.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub stack: &'a UserStack<'a>,
+    pub process: &'a Process,
+    pub owner: Owner,
+    pub now: u64,
+}
+
+/// A frame that has no unwind data.
+pub struct Place {
+    pub registers: Registers,
+    /// Whether it was interrupted, and so may be at any instruction; else it is in a call.
+    pub is_innermost: bool,
+    pub code: CodeIn,
+}
+
+/// Where a frame's code lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CodeIn {
+    File,
+    PrivateMemory,
+    SharedMemory,
+}
+
+impl CodeIn {
+    pub fn of(mapping: &Mapping) -> Self {
+        match (mapping.file.get(), mapping.region.inode) {
+            (Some(MappedFile::File { .. }), _) => Self::File,
+            (_, 0) => Self::PrivateMemory,
+            (Some(MappedFile::Anonymous), _) => Self::SharedMemory,
+            _ => Self::File,
+        }
+    }
+}
+
+impl Place {
+    /// Where it goes on.
+    pub fn ip(&self) -> u64 {
+        self.registers.get(IP).unwrap_or(0)
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.registers.get(SP).unwrap_or(0)
+    }
+
+    /// 0 if it is lost.
+    pub fn fp(&self) -> u64 {
+        self.registers.get(FP).unwrap_or(0)
+    }
+}
+
+/// What a runtime makes of such a frame.
+pub struct Stepped {
+    /// The application's functions that run in it.
+    pub functions: Option<Arc<Frame>>,
+    pub role: Role,
+    /// `None` if the frame is the runtime's, and yet its caller cannot be found.
+    pub caller: Option<Registers>,
+}
+
+/// What a frame's machine code is to the application's functions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It does work of its own.
+    Shown,
+    /// It interprets them, or passes calls on.
+    Dispatch,
+    /// It is those functions, compiled.
+    Replaced,
+    /// Likewise, but the runtime keeps their frames to itself.
+    Compiled,
+}
+
+/// One frame of a walk.
+pub struct Walked {
+    pub frame: Address,
+    /// In the process.
+    pub address: u64,
+    pub sp: u64,
+    pub functions: Option<Arc<Frame>>,
+    pub role: Role,
+}
 
 /// A stack's copy, and the last address that was wanted of it in vain.
 struct Reader<'a> {
@@ -48,6 +139,8 @@ pub(super) struct NativeUnwinder {
     tables: Cache<(Arc<Binary>, UnwindTable)>,
     /// They have what the tables leave of the share.
     pages: Pages,
+    /// What generated code was decoded to since the last upkeep, by process and address.
+    generated: FxHashMap<(u64, u64), Option<Rule>>,
     pub unreadable_files: u64,
     /// The most for the tables together, and for making one.
     share: usize,
@@ -61,7 +154,7 @@ impl NativeUnwinder {
         let (share, room) = limits(shares);
         let (files, tables, pages) = (Files::new(host), Cache::default(), Pages::default());
         pages.limit(share);
-        Self { files, tables, pages, unreadable_files: 0, share, room, grown: 0 }
+        Self { files, tables, pages, generated: FxHashMap::default(), unreadable_files: 0, share, room, grown: 0 }
     }
 
     /// Closes files, and keeps the rules within their share.
@@ -70,6 +163,7 @@ impl NativeUnwinder {
         let taken =
             self.tables.trim(now, self.share, |(binary, table)| binary.layout.bytes() + table.bytes());
         self.pages.limit(self.share.saturating_sub(taken));
+        self.generated = FxHashMap::default();
         self.files.close();
         self.files.sweep();
     }
@@ -79,30 +173,41 @@ impl NativeUnwinder {
         self.grown > self.share
     }
 
-    /// Adds the frames that can be found, and says why if the root is not among them.
+    /// Visits the frames that can be found, and says why if the root is not among them. `runtime` is asked first
+    /// about each that has no unwind data.
     pub fn walk(
         &mut self,
-        stack: &UserStack<'_>,
-        process: &Process,
-        owner: Owner,
-        now: u64,
-        frames: &mut Vec<Address>,
+        subject: &Subject<'_>,
+        memory: &ProcessMemory<'_>,
+        mut runtime: impl FnMut(&Place) -> Option<Stepped>,
+        mut visit: impl FnMut(Walked),
     ) -> Result<(), Truncation> {
+        let Subject { stack, process, owner, now } = *subject;
         let (mut registers, mut is_return_address) = (Registers::from_pt_regs(&stack.registers), false);
         for _ in 0..MAX_FRAMES {
             let resumes_at = registers.get(IP).ok_or(Truncation::BadUnwindData)?;
-            let address = resumes_at.wrapping_sub(is_return_address.into());
+            let (address, sp) = (resumes_at.wrapping_sub(is_return_address.into()), registers.get(SP).unwrap_or(0));
             let (frame, site) = self.locate(process, owner, address, is_return_address, now);
-            let rule = site.as_ref().map(|site| &*site.rule);
+            let (rule, is_generated) = (site.as_ref().map(|site| &*site.rule), matches!(frame, Address::Jit(_)));
+            let has_no_data = is_generated || matches!(rule, Some(Rule::Guess(_) | Rule::FramePointer));
+            let code = || process.mapping(address).map_or(CodeIn::File, |mapping| CodeIn::of(mapping));
+            let place = || Place { registers, is_innermost: !is_return_address, code: code() };
+            if let Some(Stepped { functions, role, caller }) = has_no_data.then(|| runtime(&place())).flatten() {
+                visit(Walked { frame, address, sp, functions, role });
+                let is_cut = !stack.is_whole && stack.end.saturating_sub(sp) < LARGE_FRAME_BYTES;
+                registers = caller.ok_or(if is_cut { Truncation::StackBytes } else { Truncation::GeneratedCode })?;
+                is_return_address = true;
+                continue;
+            }
             let (reader, is_code) =
                 (Reader { stack, missed: Cell::new(None) }, |at| process.mapping(at).is_some());
-            let unknown = match frame {
-                Address::Jit(_) if !is_return_address => &Rule::Generated,
-                _ => &Rule::FramePointer,
-            };
-            let step = rule.unwrap_or(unknown).step(&mut registers, &reader, is_code);
+            let unknown = if is_generated && !is_return_address { &Rule::Generated } else { &Rule::FramePointer };
+            let mut step = rule.unwrap_or(unknown).step(&mut registers, &reader, is_code);
+            if is_generated && matches!(step, Step::Failed) && let Some(rule) = self.decode(memory, resumes_at) {
+                step = rule.step(&mut registers, &reader, is_code);
+            }
             let failure = matches!(step, Step::Failed).then(|| reason(&frame, rule, &reader));
-            frames.push(frame);
+            visit(Walked { frame, address, sp, functions: None, role: Role::Shown });
             if let Some(failure) = failure {
                 let left = registers.get(SP).filter(|_| stack.is_whole).map(|sp| stack.end.wrapping_sub(sp));
                 let is_root = rule.is_some() && left.is_some_and(|left| left <= ROOT_FRAME_BYTES);
@@ -115,6 +220,37 @@ impl NativeUnwinder {
         Err(Truncation::UserDepth)
     }
 
+    /// The binary that a mapping holds.
+    pub fn binary(&mut self, mapping: &Mapping, owner: Owner) -> Option<Arc<Binary>> {
+        let MappedFile::File { binary, route } = self.file(mapping, owner) else { return None };
+        binary.seen_in(owner, route);
+        Some(binary.clone())
+    }
+
+    /// Opens a binary for small reads.
+    pub fn open_paged(&self, binary: &Arc<Binary>) -> Option<Elf> {
+        let source = self.pages.source(binary.serial, binary.size, Some(binary.open()?.source));
+        Some(Elf::new(source, binary.layout.clone()))
+    }
+
+    fn file<'a>(&mut self, mapping: &'a Mapping, owner: Owner) -> &'a MappedFile {
+        mapping.file.get_or_init(|| {
+            let file = self.files.identify(&mapping.region, owner);
+            self.unreadable_files += u64::from(matches!(file, MappedFile::Unreadable(_)));
+            file
+        })
+    }
+
+    /// The rule for generated code that keeps no frame pointer, from its way to a return.
+    fn decode(&mut self, memory: &ProcessMemory<'_>, resumes_at: u64) -> Option<&Rule> {
+        if self.generated.len() >= MAX_GENERATED_RULES {
+            self.generated.clear();
+        }
+        let read = |at: u64, length| memory.read(at, length as usize).or_else(|| memory.read(at, 4096 - at as usize % 4096));
+        let decode = || arch::frame_from_code(resumes_at, read).map(Rule::Guess);
+        self.generated.entry((memory.serial, resumes_at)).or_insert_with(decode).as_ref()
+    }
+
     fn locate(
         &mut self,
         process: &Process,
@@ -125,12 +261,7 @@ impl NativeUnwinder {
     ) -> (Address, Option<Site>) {
         let Some(mapping) = process.mapping(address) else { return (Address::Unmapped, None) };
         let offset = (address - mapping.region.start).wrapping_add(mapping.region.offset);
-        let file = mapping.file.get_or_init(|| {
-            let file = self.files.identify(&mapping.region, owner);
-            self.unreadable_files += u64::from(matches!(file, MappedFile::Unreadable(_)));
-            file
-        });
-        let (binary, route) = match file {
+        let (binary, route) = match self.file(mapping, owner) {
             MappedFile::Anonymous => return (Address::Jit(address), None),
             MappedFile::Unreadable(module) => {
                 return (Address::Unreadable { module: module.clone(), offset }, None);

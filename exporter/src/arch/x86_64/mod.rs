@@ -4,6 +4,7 @@ mod decode;
 mod elf;
 mod epilogue;
 mod frames;
+pub mod jit;
 mod registers;
 mod syscalls;
 mod usdt;
@@ -19,7 +20,7 @@ pub use self::{
     frames::{
         FRAME_POINTER_FRAME, LOADER_ENTRY_BYTES, caller_address, go_frame, is_outermost, unfinished_frames,
     },
-    registers::{IN_PT_REGS, IP, REGISTER_COUNT, SP},
+    registers::{FP, IN_PT_REGS, IP, REGISTER_COUNT, SP},
     syscalls::{syscall_event, syscall_name, syscall_number},
     usdt::{usdt_arguments, usdt_operand},
 };

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use self::sampling::{Layout, Prepared, Sampling};
 use super::{Collector, Context, Settings, Status, stacks::shortcomings};
-use crate::model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict};
+use crate::{model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict}, unwind::survey};
 
 /// CPU time, by stack.
 pub const PROFILE: ProfileKind = ProfileKind {
@@ -111,6 +111,7 @@ impl Collector for Cpu {
             "error": failure.map(|error| format!("{error:#}")),
         });
         out.insert("cpu".into(), status);
+        out.insert("runtimes".into(), json!(self.context.stacks.runtimes()));
     }
 
     fn check(context: &Arc<Context>, settings: &Arc<Settings>) -> Vec<Health> {
@@ -127,9 +128,14 @@ impl Collector for Cpu {
             }
         });
         let limits = shortcomings(&context.host, &context.bpf).into_iter();
+        let runtimes = survey(&context.host).into_iter().filter(|found| cpu.runtimes.contains(&found.runtime));
         sampling
             .into_iter()
             .chain(limits.map(|detail| Health::new(Verdict::Limited, "stacks", detail)))
+            .chain(runtimes.map(|found| {
+                let verdict = if found.supported { Verdict::Works } else { Verdict::Limited };
+                Health::new(verdict, "runtime", found.to_string())
+            }))
             .collect()
     }
 }

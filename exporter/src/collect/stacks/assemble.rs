@@ -71,7 +71,7 @@ impl Assembler {
             recorder,
             knows_context,
         };
-        assembler.follow_options();
+        assembler.follow_options(0);
         if assembler.options.settings.config.cpu.enabled {
             assembler.symbolizer.load_kernel();
         }
@@ -79,7 +79,7 @@ impl Assembler {
     }
 
     pub fn take(&mut self, batch: &Batch) {
-        self.follow_options();
+        self.follow_options(batch.runtime_bytes);
         self.symbolizer.begin(batch.until, &batch.kernel_code);
         for stack in &batch.stacks {
             let Some(source) = self.state.sources.get(stack.origin.source) else {
@@ -87,8 +87,9 @@ impl Assembler {
                 continue;
             };
             let addresses = batch.frames[stack.frames.clone()].iter();
-            let frames =
+            let mut frames =
                 addresses.map(|at| self.symbolizer.frame(at, stack.process, stack.origin.pid)).collect();
+            stack.folding.iter().for_each(|folding| folding.apply(&mut frames));
             self.add(&source, stack, frames);
         }
         let Failures { damaged_files, large_files, perf_map_names } = self.symbolizer.take_failures();
@@ -97,13 +98,13 @@ impl Assembler {
         self.state.counts.lose(Loss::PerfMapTooLarge, perf_map_names);
         if batch.until >= self.upkeep_at {
             self.upkeep_at = batch.until + UPKEEP;
-            self.recorder.set_symbol_bytes(self.symbolizer.upkeep());
+            self.recorder.set_symbol_bytes(self.symbolizer.upkeep() + batch.runtime_bytes);
             self.state.sources.sweep(batch.until, self.clock.now());
         }
         self.recorder.stacks_complete(batch.until);
     }
 
-    fn follow_options(&mut self) {
+    fn follow_options(&mut self, runtime_bytes: usize) {
         self.options = self.state.options.lock().clone();
         let Options { settings, shares, .. } = &self.options;
         let cpu = &settings.config.cpu;
@@ -112,7 +113,7 @@ impl Assembler {
             debug_dirs: cpu.debug_dirs.clone(),
             servers: cpu.debuginfod.clone(),
         };
-        self.symbolizer.configure(sources, shares.symbols);
+        self.symbolizer.configure(sources, shares.symbols.saturating_sub(runtime_bytes));
         self.labeller.configure(&settings.node, settings.one_shot);
     }
 

@@ -17,9 +17,10 @@ pub(super) enum Loss {
     FileUnreadable,
     FileTooLarge,
     PerfMapTooLarge,
+    FunctionUnnamed,
 }
 
-const LOSSES: [(Loss, &str, &str); 7] = [
+const LOSSES: [(Loss, &str, &str); 8] = [
     (Loss::SampleQueueFull, "cpu", "queue_full"),
     (Loss::StackQueueFull, "stacks", "queue_full"),
     (Loss::StackSourceGone, "stacks", "source_gone"),
@@ -27,6 +28,7 @@ const LOSSES: [(Loss, &str, &str); 7] = [
     (Loss::FileUnreadable, "symbols", "unreadable"),
     (Loss::FileTooLarge, "symbols", "memory_limit"),
     (Loss::PerfMapTooLarge, "symbols", "perf_map_limit"),
+    (Loss::FunctionUnnamed, "symbols", "runtime_frame"),
 ];
 
 #[derive(Default)]

@@ -21,6 +21,8 @@ use crate::{
 
 /// The rings are emptied this often, or sooner when one begins to fill.
 const INTERVAL_MS: u16 = 333;
+/// A one-shot command's target may soon be gone, with the names of its generated code.
+const ONE_SHOT_INTERVAL_MS: u16 = 25;
 /// While the queue is full, stacks stay in the rings, where the kernel counts those that find no room.
 const BEHIND_INTERVAL_MS: u16 = 5;
 /// How often to look for CPUs that have come online, unless the sampler finds one first.
@@ -87,7 +89,8 @@ impl Drain {
         loop {
             vitals::progress();
             realtime.account();
-            self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { INTERVAL_MS });
+            let interval = if self.state.options.lock().settings.one_shot { ONE_SHOT_INTERVAL_MS } else { INTERVAL_MS };
+            self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { interval });
             // A ring that is given up before the pass begins has been written to for the last time.
             let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();
             self.take_requests();

@@ -28,7 +28,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
-use pilotlight_bpf::{Shared, raw_sample::RawSample, stack_ring::StackRing, wakeups::Wakeups};
+use pilotlight_bpf::{Shared, raw_sample::RawSample, recipe::Recipes, stack_ring::StackRing, wakeups::Wakeups};
 
 pub use self::marked::Marked;
 use self::{
@@ -49,6 +49,7 @@ use crate::{
     model::{Metrics, ProfileKind, WindowPart, vitals},
     record::{Contributor, Recorder},
     symbols::Fetch,
+    unwind::{Found, Unwinder},
 };
 
 /// What the threads and their owner share.
@@ -63,6 +64,8 @@ struct State {
     process_log_failure: Mutex<Option<String>>,
     /// The processes whose mappings are to be read before any stack of theirs.
     to_learn: Mutex<BTreeSet<u32>>,
+    /// The runtimes that stacks were taken of. The unwinder bounds their number.
+    runtimes: Mutex<Vec<Found>>,
 }
 
 #[derive(Clone)]
@@ -124,6 +127,7 @@ impl State {
             queued_bytes: AtomicUsize::new(0),
             process_log_failure: Mutex::default(),
             to_learn: Mutex::default(),
+            runtimes: Mutex::default(),
         })
     }
 }
@@ -144,8 +148,11 @@ impl Stacks {
         let drain = Drain::new(parts.host.clone(), state.clone(), mailbox.clone());
         let ((passes, drained), (batches, received)) =
             (mpsc::channel(), mpsc::sync_channel(unwinding::MAX_BATCHES));
-        let (host, shared) = (parts.host.clone(), state.clone());
-        vitals::spawn("unwind", move || unwinding::run(&host, &shared, &drained, &batches))?;
+        let (host, frames, shared, recipes) = (parts.host.clone(), parts.recorder.frames.clone(), state.clone(), Recipes::of(bpf)?);
+        vitals::spawn("unwind", move || {
+            let unwinder = Unwinder::new(&host, frames, shared.options.lock().shares);
+            unwinding::run(unwinder, recipes, &shared, &drained, &batches);
+        })?;
         let (shared, knows_context) = (state.clone(), bpf.knows_context());
         let assemble = move || {
             let mut assembler = Assembler::new(shared.clone(), parts, knows_context);
@@ -186,6 +193,9 @@ impl Stacks {
         let stack_bytes = settings.config.cpu.stack_bytes.0 as u32;
         if let Err(error) = ring.map_or(Ok(()), switch).and_then(|()| self.bpf.set_stack_bytes(stack_bytes)) {
             tracing::error!("cannot apply cpu.stack_bytes: {error:#}");
+        }
+        if let Err(error) = self.bpf.follow_runtimes(!settings.config.cpu.runtimes.is_empty()) {
+            tracing::error!("cannot apply cpu.runtimes: {error:#}");
         }
         let mut options = self.state.options.lock();
         (options.is_filtered, options.settings) = (!settings.config.targets.is_empty(), settings);
@@ -247,6 +257,11 @@ impl Stacks {
     /// CPU samples so far: those that reached their root, and those cut short.
     pub fn samples(&self) -> (u64, u64) {
         self.state.counts.samples()
+    }
+
+    /// The runtimes that stacks were taken of.
+    pub fn runtimes(&self) -> Vec<Found> {
+        self.state.runtimes.lock().clone()
     }
 
     /// Adds the counts of losses and of truncated stacks.

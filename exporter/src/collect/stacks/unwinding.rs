@@ -9,14 +9,13 @@ use std::{
     },
 };
 
-use pilotlight_bpf::realtime::Realtime;
+use pilotlight_bpf::{realtime::Realtime, recipe::Recipes};
 
 use super::{State, Trigger, counts::Loss, drain::Pass};
 use crate::{
-    host::Host,
     model::{SECOND, vitals},
     symbols::KernelCode,
-    unwind::{Batch, Unwinder, Unwound},
+    unwind::{Batch, Offer, Unwinder, Unwound},
 };
 
 /// With a pass on top of this, no file stays open for two seconds.
@@ -27,9 +26,9 @@ const PROCESSES_OF_A_PASS: usize = 128;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 
 /// Works until the last pass.
-pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batches: &SyncSender<Batch>) {
+pub(super) fn run(mut unwinder: Unwinder, mut recipes: Recipes, state: &Arc<State>, passes: &Receiver<Pass>, batches: &SyncSender<Batch>) {
     let shares = || state.options.lock().shares;
-    let (mut unwinder, mut kernel_code, mut upkeep_at) = (Unwinder::new(host, shares()), Vec::new(), 0);
+    let (mut kernel_code, mut upkeep_at) = (Vec::new(), 0);
     let mut realtime = Realtime::take();
     while let Ok(first) = passes.recv() {
         vitals::progress();
@@ -39,12 +38,18 @@ pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batc
         if pass.follows_gap {
             unwinder.invalidate_mappings();
         }
+        let settings = state.options.lock().settings.clone();
+        if unwinder.configure(&settings.config.cpu) {
+            state.runtimes.lock().clear();
+            recipes.clear().unwrap_or_else(|error| tracing::warn!("cannot apply cpu.runtimes: {error:#}"));
+        }
         let samples = pass.samples.into_iter().inspect(|sample| {
             state.raw_bytes.fetch_sub(sample.bytes(), Relaxed);
             realtime.account();
         });
         let mut batch = unwinder.take(pass.until, pass.changes, samples);
         state.raw_bytes.fetch_sub(pass.other_bytes, Relaxed);
+        report_runtimes(state, &mut recipes, &mut batch);
         for pid in iter::from_fn(|| state.to_learn.lock().pop_last()).take(PROCESSES_OF_A_PASS) {
             unwinder.learn_mappings(pid, pass.until);
             realtime.account();
@@ -63,6 +68,16 @@ pub(super) fn run(host: &Host, state: &Arc<State>, passes: &Receiver<Pass>, batc
             unwinder.upkeep(pass.until, shares());
         }
     }
+}
+
+fn report_runtimes(state: &State, recipes: &mut Recipes, batch: &mut Batch) {
+    for Offer { task, is_for_all, recipe } in batch.recipes.drain(..) {
+        // It is offered again with the next sample.
+        recipes.put(&task, is_for_all, &recipe).unwrap_or_else(|error| tracing::debug!("cannot store a recipe: {error:#}"));
+    }
+    batch.runtimes.iter().filter(|found| !found.supported).for_each(|found| tracing::warn!("{found}"));
+    state.runtimes.lock().append(&mut batch.runtimes);
+    state.counts.lose(Loss::FunctionUnnamed, batch.unnamed_functions);
 }
 
 fn join(mut earlier: Pass, later: Pass) -> Pass {

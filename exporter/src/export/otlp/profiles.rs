@@ -129,6 +129,7 @@ impl<'a> Dictionary<'a> {
             let frame_type = match frame.module.kind {
                 ModuleKind::Kernel => Some("kernel"),
                 ModuleKind::Native => Some("native"),
+                ModuleKind::Runtime(language) => Some(language.frame_type()),
                 ModuleKind::Jit | ModuleKind::Marker => None,
             };
             let location = otlp::Location {

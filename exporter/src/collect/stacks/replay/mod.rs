@@ -99,7 +99,7 @@ impl Replay {
         samples.iter_mut().for_each(|sample| sample.origin.source = source.id());
         let shares = state.options.lock().shares;
         let (unwinder, assembler) =
-            (Unwinder::new(&host, shares), Assembler::new(state.clone(), parts, true));
+            (Unwinder::new(&host, recorder.frames.clone(), shares), Assembler::new(state.clone(), parts, true));
         Self { root, clock, samples, changes, source: Some(source), state, unwinder, assembler, recorder }
     }
 

@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use pilotlight_bpf::{
     process_log::{Change, Region},
-    raw_sample::{Context, Origin, RawSample, UserStack},
+    raw_sample::{Context, Origin, RawSample, RuntimeFrames, Task, UserStack},
 };
 use serde::{Deserialize, Serialize};
 
@@ -115,4 +115,10 @@ struct UserFields<'a> {
     pages: Cow<'a, [u8]>,
     missing_pages: u64,
     chain: Cow<'a, [[u64; 3]]>,
+    #[serde(skip)]
+    root: Cow<'a, [(u64, Vec<u64>)]>,
+    #[serde(skip)]
+    task: Task,
+    #[serde(skip)]
+    runtime: RuntimeFrames<'a>,
 }

@@ -1,0 +1,237 @@
+/*
+ * Copies a few words for each frame of a language runtime. Nothing here knows any runtime: user space
+ * gives each executable a recipe, a short list of loads that is run once for every frame. recipe.rs
+ * writes recipes, and has the twin of `run_steps`.
+ */
+#pragma once
+
+#include "ring.h"
+
+#define RECIPE_STEPS 16
+#define MAX_RECIPES 256
+#define KEPT_WORDS 8
+#define MAX_FRAME_ATTACHMENTS 32
+#define MIXER 0x9e3779b97f4a7c15ULL
+#define SEEN_CODE_BITS 16
+#define SEEN_PROGRAM_BITS 10
+/* A runtime has set itself up after this many samples, at any rate. */
+#define SAMPLES_OF_A_START 256
+/* News wakes user space this often in the long run, and in bursts of up to two seconds' worth. */
+#define NEWS_INTERVAL_NS 10000000ULL
+#define NEWS_BURST_NS 2000000000ULL
+
+enum recipe_word { WORD_FRAME, WORD_IDENTITY, WORD_LIMIT = 14, WORD_NEXT };
+enum recipe_action { RECIPE_END, RECIPE_LOAD, RECIPE_ADD, RECIPE_AND };
+enum recipe_base { BASE_ZERO, BASE_THREAD_POINTER, BASE_CODE_START, BASE_FRAME_POINTER, BASE_GOROUTINE };
+
+struct recipe_step {
+	s16 operand;
+	u8 action;
+	u8 to;
+	u8 from;
+	/* The bytes of a load, or the factor of an addition. */
+	u8 size;
+	/* The step is left out if this word is zero. */
+	u16 when;
+};
+
+struct recipe_steps {
+	struct recipe_step all[RECIPE_STEPS];
+};
+
+struct recipe {
+	u64 id;
+	/* Added up, they are the `frame` from which `start` finds the innermost one. */
+	u64 base;
+	u64 offset;
+	struct recipe_steps start;
+	struct recipe_steps each;
+};
+
+struct recipe_key {
+	u64 executable;
+	/* 0 for a recipe that serves all processes of the executable. */
+	u64 stack_start;
+};
+
+struct step_words {
+	u64 all[2 * KEPT_WORDS];
+};
+
+struct frame_walk {
+	u64 token;
+	u64 recipe;
+	/* The frame that is to be copied next; 0 at the end. */
+	u64 next;
+	u64 limit;
+	u32 has_started;
+	u32 has_news;
+};
+
+/* What user space has been woken for. An entry that another replaces costs one more wake-up. */
+struct seen {
+	u64 next_wakeup;
+	/* A tag, and in the low half the samples so far. */
+	u32 programs[1 << SEEN_PROGRAM_BITS];
+	u16 code[1 << SEEN_CODE_BITS];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_RECIPES);
+	__type(key, struct recipe_key);
+	__type(value, struct recipe);
+} shared_recipes SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__uint(value_size, sizeof(struct seen));
+} shared_seen SEC(".maps");
+
+static __always_inline struct seen *get_seen(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&shared_seen, &zero);
+}
+
+/* Each container has a device number of its own for the files of an image, so that is left out. */
+static __always_inline struct recipe_key recipe_key_of(struct task_struct *task)
+{
+	struct inode *inode = task->mm->exe_file->f_inode;
+
+	return (struct recipe_key){ (u64)inode->i_size << 32 ^ (u32)inode->i_ino, task->mm->start_stack };
+}
+
+__noinline int run_step(struct step_words *words, const struct recipe_step *step)
+{
+	if (!words || !step)
+		return 0;
+	u64 from = words->all[step->from & 15], *to = &words->all[step->to & 15], value = 0;
+	u64 size = ((step->size - 1) & 7) + 1, address = from + step->operand;
+
+	if (!words->all[step->when & 15])
+		return 0;
+	if (step->action == RECIPE_ADD) {
+		*to += from * step->size + step->operand;
+	} else if (step->action == RECIPE_AND) {
+		*to = from & step->operand;
+	} else {
+		/* A read that faults is slow. A value that lacks a pointer's tag gives a crooked address. */
+		if (may_be_user_pointer(address & ~7ULL) && !(address & (size - 1)))
+			bpf_probe_read_user(&value, size, (void *)address);
+		*to = *to * MIXER + value;
+	}
+	return 0;
+}
+
+/* Fills in the words of the next frame, and moves on. */
+__noinline int run_steps(struct step_words *words, const struct recipe *recipe, struct frame_walk *walk)
+{
+	struct seen *seen = get_seen();
+
+	if (!words || !recipe || !walk || !seen)
+		return 0;
+	const struct recipe_steps *steps = walk->has_started ? &recipe->each : &recipe->start;
+
+	*words = (struct step_words){ { walk->next } };
+	for (int i = 0; i < RECIPE_STEPS && steps->all[i].action != RECIPE_END; i++)
+		run_step(words, &steps->all[i]);
+	if (!walk->has_started)
+		walk->limit = words->all[WORD_LIMIT] - 1;
+	walk->has_started = true;
+	walk->next = words->all[WORD_NEXT];
+	if (walk->next > walk->limit || !may_be_user_pointer(walk->next))
+		walk->next = 0;
+
+	u64 hash = (words->all[WORD_IDENTITY] + (bpf_get_current_pid_tgid() >> 32) * MIXER) * MIXER;
+	u16 *tag = &seen->code[hash >> (64 - SEEN_CODE_BITS)];
+
+	if (*tag != (u16)(hash >> 32)) {
+		*tag = hash >> 32;
+		walk->has_news = true;
+	}
+	return 0;
+}
+
+/* Returns whether there is more to attach, and room for it. */
+__noinline int attach_some_frames(const struct recipe *recipe, struct frame_walk *walk)
+{
+	struct attachment *attachment = walk ? reserve_attachment(walk->token, 0) : NULL;
+
+	if (!attachment)
+		return false;
+	for (u32 used = 0; used < ATTACHMENT_WORDS && walk->next; used += KEPT_WORDS) {
+		run_steps((struct step_words *)&attachment->words[used], recipe, walk);
+		attachment->used_words += KEPT_WORDS;
+	}
+	bpf_ringbuf_submit(attachment, BPF_RB_NO_WAKEUP);
+	return walk->next != 0;
+}
+
+/* Whether this is the first, second, fourth and so on of an executable's first samples. */
+static __always_inline bool program_is_new(struct seen *seen, u64 executable)
+{
+	u64 hash = executable * MIXER;
+	u32 *entry = &seen->programs[hash >> (64 - SEEN_PROGRAM_BITS)], tag = hash >> 16 & 0xffff0000;
+	u32 samples = (*entry & 0xffff0000) == tag ? (*entry & 0xffff) + 1 : 1;
+
+	if (samples > SAMPLES_OF_A_START)
+		return false;
+	*entry = tag | samples;
+	return !(samples & (samples - 1));
+}
+
+static __always_inline bool may_wake_for_news(struct seen *seen)
+{
+	u64 now = bpf_ktime_get_ns() + NEWS_BURST_NS, due = seen->next_wakeup;
+
+	if (due > now)
+		return false;
+	seen->next_wakeup = (due > now - NEWS_BURST_NS ? due : now - NEWS_BURST_NS) + NEWS_INTERVAL_NS;
+	return true;
+}
+
+static __noinline u64 base_address(u64 base)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
+
+	switch (base) {
+	case BASE_THREAD_POINTER:
+		return thread_pointer(task);
+	case BASE_CODE_START:
+		return task->mm->start_code;
+	case BASE_FRAME_POINTER:
+		return regs_frame_pointer(user);
+	case BASE_GOROUTINE:
+		return regs_goroutine(user);
+	}
+	return 0;
+}
+
+/* Follows the running task's recipe, if it has one. */
+__noinline int attach_runtime_frames(struct frame_walk *walk)
+{
+	struct recipe_key key = recipe_key_of(bpf_get_current_task_btf());
+	struct recipe *recipe = bpf_map_lookup_elem(&shared_recipes, &key);
+	struct seen *seen = get_seen();
+
+	if (!walk || !seen)
+		return 0;
+	key.stack_start = 0;
+	recipe = recipe ?: bpf_map_lookup_elem(&shared_recipes, &key);
+	if (recipe) {
+		walk->recipe = recipe->id;
+		walk->next = base_address(recipe->base) + recipe->offset;
+		for (int i = 0; i < MAX_FRAME_ATTACHMENTS && attach_some_frames(recipe, walk); i++)
+			;
+	} else {
+		walk->has_news = program_is_new(seen, key.executable);
+	}
+	if (walk->has_news)
+		walk->has_news = may_wake_for_news(seen);
+	return 0;
+}

@@ -1,0 +1,105 @@
+"""Usage: books.py SCENE SECONDS. The scenes are those of tests/tests/host_runtimes."""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+
+
+class Books:
+    def tally(self, count):
+        total = 0
+        for entry in range(count):  # in tally
+            total += entry * entry  # in tally
+        return total
+
+    def audit(self, count):
+        total = 0
+        for entry in range(count):
+            total += entry * entry
+        return total
+
+    def post(self):
+        self.tally(30000)  # calls tally
+        self.audit(10000)
+
+    def rest(self):
+        time.sleep(0.02 if SCENE == "naps" else SECONDS)
+
+
+def is_open():
+    return time.process_time() < END
+
+
+def serve():
+    while is_open():
+        Books().post()  # calls post
+
+
+def rank(_entry):
+    return Books().tally(20000)
+
+
+def callback():
+    while is_open():
+        sorted(range(8), key=rank)
+
+
+def pages():
+    while is_open():
+        yield Books().tally(20000)
+
+
+async def fetch():
+    await asyncio.sleep(0)
+    for _ in pages():
+        pass
+
+
+def threads():
+    workers = [threading.Thread(target=serve) for _ in range(3)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+
+
+def forks():
+    for _ in range(2):
+        if os.fork() == 0:
+            serve()
+            os._exit(0)
+    os.wait()
+    os.wait()
+
+
+def even(job):
+    job()
+
+
+def odd(job):
+    job()
+
+
+def churn():
+    number = 0
+    while is_open():
+        number += 1
+        name, scope = ["job_of_even", "job_of_odd_"][number % 2], {}
+        exec(f"def {name}():\n for _ in range(3000000): pass", scope)
+        [even, odd][number % 2](scope.pop(name))
+
+
+def waits():
+    for _ in range(int(SECONDS / 0.02) if SCENE == "naps" else 1):
+        Books().rest()
+
+
+SCENE, SECONDS = sys.argv[1], float(sys.argv[2])
+print("ready", flush=True)
+sys.stdin.readline()
+END = time.process_time() + SECONDS
+{"chain": serve, "coroutines": lambda: asyncio.run(fetch()), "naps": waits, "sleep": waits}.get(SCENE, globals().get(SCENE))()
+print("done", flush=True)
+sys.stdin.readline()
