@@ -143,6 +143,12 @@ impl UserStack<'_> {
         (self.end, self.pages) = (end, pages.into());
     }
 
+    /// The stack pointer and the address of the goroutine for which Go's runtime is growing a stack.
+    pub fn waiting_goroutine(&self) -> Option<(u64, u64)> {
+        const GOROUTINE_LINK: u64 = 8;
+        self.chain.first().filter(|link| link[0] == GOROUTINE_LINK).map(|&[_, sp, address]| (sp, address))
+    }
+
     /// The word at `address`, if it was copied or lies on the frame-pointer chain.
     pub fn word(&self, address: u64) -> Option<u64> {
         if address >= self.start && address.saturating_add(8) <= self.end {
@@ -157,7 +163,8 @@ impl UserStack<'_> {
             8 => Some(second),
             _ => None,
         });
-        let in_root = |(start, words): &(u64, Vec<u64>)| words.get(address.checked_sub(*start)? as usize / 8).copied();
+        let in_root =
+            |(start, words): &(u64, Vec<u64>)| words.get(address.checked_sub(*start)? as usize / 8).copied();
         linked.or_else(|| self.root.iter().find_map(in_root))
     }
 }

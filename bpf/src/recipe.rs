@@ -11,7 +11,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use crate::{
     Shared,
-    arch::{FRAME_POINTER_REGISTER, GOROUTINE_REGISTER, PAGE_BYTES, USER_ADDRESS_BITS},
+    arch::{FRAME_POINTER_REGISTER, PAGE_BYTES, USER_ADDRESS_BITS},
     raw_sample::{RuntimeFrames, Task, UserStack},
     shared::skel::types::{recipe, recipe_action, recipe_base, recipe_step, recipe_steps},
 };
@@ -58,7 +58,6 @@ pub enum Base {
     ThreadPointer,
     CodeStart,
     FramePointer,
-    Goroutine,
 }
 
 /// How to copy a runtime's frames. Each list has up to 16 steps.
@@ -126,7 +125,8 @@ pub fn run(steps: &[Step], kept: Words, read: impl Fn(u64, usize) -> Option<u64>
             Action::And => from & operand,
             Action::Load { bytes } => {
                 let is_sound = |at: &u64| may_be_pointer(at & !7) && at.is_multiple_of(bytes.into());
-                let value = Some(from.wrapping_add(operand)).filter(is_sound).and_then(|at| read(at, bytes.into()));
+                let value =
+                    Some(from.wrapping_add(operand)).filter(is_sound).and_then(|at| read(at, bytes.into()));
                 to.wrapping_mul(MIXER).wrapping_add(value.unwrap_or(0))
             }
         };
@@ -151,7 +151,6 @@ impl Recipe {
             Base::ThreadPointer => stack.task.thread_pointer,
             Base::CodeStart => stack.task.code_start,
             Base::FramePointer => stack.registers[FRAME_POINTER_REGISTER],
-            Base::Goroutine => stack.registers[GOROUTINE_REGISTER],
         };
         let (mut next, mut limit, mut frames) = (base.wrapping_add(self.offset), None, Vec::<Words>::new());
         while next != 0 && frames.len() < MAX_FRAMES {
@@ -175,7 +174,6 @@ impl Recipe {
             Base::ThreadPointer => recipe_base::BASE_THREAD_POINTER,
             Base::CodeStart => recipe_base::BASE_CODE_START,
             Base::FramePointer => recipe_base::BASE_FRAME_POINTER,
-            Base::Goroutine => recipe_base::BASE_GOROUTINE,
         };
         let (start, each) = (steps(&self.start), steps(&self.each));
         recipe { id: self.id(), base: base.0.into(), offset: self.offset, start, each }

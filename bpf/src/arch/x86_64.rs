@@ -21,9 +21,8 @@ pub const GO_ARGUMENT_REGISTERS: [u32; 9] = [10, 5, 11, 14, 13, 9, 8, 7, 6];
 /// The register of a function's first result, in Go too.
 pub const RESULT_REGISTER: u32 = 10;
 
-/// The frame pointer, and the register in which Go keeps the running goroutine.
+/// The frame pointer.
 pub const FRAME_POINTER_REGISTER: usize = 4;
-pub const GOROUTINE_REGISTER: usize = 1;
 /// With five-level paging too, the kernel maps nothing higher unless a program asks it to.
 pub const USER_ADDRESS_BITS: u32 = 47;
 

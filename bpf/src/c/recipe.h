@@ -22,7 +22,7 @@
 
 enum recipe_word { WORD_FRAME, WORD_IDENTITY, WORD_LIMIT = 14, WORD_NEXT };
 enum recipe_action { RECIPE_END, RECIPE_LOAD, RECIPE_ADD, RECIPE_AND };
-enum recipe_base { BASE_ZERO, BASE_THREAD_POINTER, BASE_CODE_START, BASE_FRAME_POINTER, BASE_GOROUTINE };
+enum recipe_base { BASE_ZERO, BASE_THREAD_POINTER, BASE_CODE_START, BASE_FRAME_POINTER };
 
 struct recipe_step {
 	s16 operand;
@@ -206,8 +206,6 @@ static __noinline u64 base_address(u64 base)
 		return task->mm->start_code;
 	case BASE_FRAME_POINTER:
 		return regs_frame_pointer(user);
-	case BASE_GOROUTINE:
-		return regs_goroutine(user);
 	}
 	return 0;
 }

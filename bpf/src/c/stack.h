@@ -1,11 +1,13 @@
 /* Sends the running task's kernel stack and a copy of its user stack to be unwound in user space. */
 #pragma once
 
+#include "goroutine.h"
 #include "recipe.h"
 
 #define MAX_KERNEL_FRAMES 96
 #define MAX_STACK_PAGES 64
 #define CHAIN_FRAMES 128
+#define GOROUTINE_LINK 8
 #define CHAIN_SKIPPED_FRAMES 512
 /* Of a stack that is longer than the cap, this much below its top is copied too. */
 #define ROOT_BYTES (32 << 10)
@@ -69,7 +71,10 @@ struct stack_record {
 	u64 kernel[MAX_KERNEL_FRAMES];
 };
 
-/* The frame-pointer chain beyond the copied pages. It ends at the first `frame` that is 0. */
+/*
+ * The frame-pointer chain beyond the copied pages. It ends at the first `frame` that is 0. A first link
+ * whose `frame` is GOROUTINE_LINK has the stack pointer and the address of a goroutine that waits.
+ */
 struct frame_chain {
 	struct chain_link {
 		u64 frame;
@@ -87,30 +92,49 @@ struct user_span {
 	u64 recipe;
 };
 
-/* The chain leads past the cap, and from Go's system stack back to the goroutine's. */
-__noinline int walk_frame_chain(struct frame_chain *chain, u64 frame, u64 copied_start, u64 copied_end)
+__noinline int add_links(struct frame_chain *chain, u64 frame, bool after_goroutine)
 {
 	u64 saved[2];
 
 	if (!chain)
 		return 0;
-	for (int i = 0; i < CHAIN_SKIPPED_FRAMES; i++) {
-		if (frame < copied_start || frame + sizeof(saved) > copied_end)
-			break;
-		bpf_probe_read_user(&frame, sizeof(frame), (void *)frame);
-	}
-	for (int i = 0; i < CHAIN_FRAMES; i++) {
+	for (u32 i = after_goroutine ? 2 : 0; i < CHAIN_FRAMES; i++) {
 		chain->links[i].frame = 0;
 		/* Without frame pointers the register holds anything; a read that faults is slow. */
 		if (!may_be_user_pointer(frame) || bpf_probe_read_user(saved, sizeof(saved), (void *)frame))
 			return 0;
-		chain->links[i].frame = frame;
-		chain->links[i].caller_frame = saved[0];
-		chain->links[i].return_address = saved[1];
+		chain->links[i] = (struct chain_link){ frame, saved[0], saved[1] };
 		frame = saved[0];
 	}
 	chain->links[CHAIN_FRAMES].frame = 0;
 	return 0;
+}
+
+/* The chain leads past the cap, and from Go's system stack back to the goroutine's. */
+__noinline int walk_frame_chain(struct frame_chain *chain, const struct stack_record *record)
+{
+	struct goroutine waiting = {};
+
+	if (!chain || !record)
+		return 0;
+	const struct pt_regs *user = (void *)record->registers;
+	u64 frame = regs_frame_pointer(user), start = record->stack_start, end = record->stack_end;
+
+	for (int i = 0; i < CHAIN_SKIPPED_FRAMES; i++) {
+		if (frame < start || frame + 2 * sizeof(u64) > end)
+			break;
+		bpf_probe_read_user(&frame, sizeof(frame), (void *)frame);
+	}
+	/* Go ends the chain where it leaves a goroutine to grow its stack. */
+	if (!frame && read_waiting_goroutine(&waiting, regs_goroutine(user), regs_stack_pointer(user))) {
+		chain->links[0] = (struct chain_link){ GOROUTINE_LINK, waiting.sp, waiting.pc };
+		frame = waiting.frame_pointer ?: waiting.former_frame_pointer;
+		/* The function has no frame yet, so its return address is on top. */
+		chain->links[1] = (struct chain_link){ waiting.sp - sizeof(u64), frame };
+		bpf_probe_read_user(&chain->links[1].return_address, sizeof(u64), (void *)waiting.sp);
+		return add_links(chain, frame, true);
+	}
+	return add_links(chain, frame, false);
 }
 
 /* The end of the stack that `sp` is on, or ~0 if that cannot be told. `bounds` may be a goroutine's. */
@@ -281,8 +305,7 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 		written->missing_pages |= (failed >> 63) << page;
 	}
 	if (pages)
-		walk_frame_chain(chain, regs_frame_pointer((struct pt_regs *)record->registers),
-				 written->stack_start, written->stack_end);
+		walk_frame_chain(chain, record);
 
 	/* User space drains on a timer, and is woken only by news or when the ring begins to fill. */
 	bool wakes = (written->flags & STACK_HAS_NEWS) | ring_is_fuller_than(ring, 3);

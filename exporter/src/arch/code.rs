@@ -151,6 +151,18 @@ impl Code {
         last.map_or(0, |last| last.end() - address)
     }
 
+    /// The ranges that a jump back closes, the shortest first. `bytes` may end in something that is no code.
+    pub fn loops(address: u64, bytes: &[u8]) -> Vec<Range<u64>> {
+        let mut instructions = Vec::new();
+        let _ = decode(address, bytes, &mut instructions);
+        let closed = |jump: &Instruction| {
+            Some(jump.flow.target().filter(|to| (address..=jump.address).contains(to))?..jump.end())
+        };
+        let mut loops: Vec<_> = instructions.iter().filter_map(closed).collect();
+        loops.sort_unstable_by_key(|range| range.end - range.start);
+        loops
+    }
+
     /// The address at which the function is called.
     pub fn entry(&self) -> u64 {
         self.parts[0].start

@@ -6,6 +6,8 @@ pub enum Value {
     Lost,
     /// A register plus an offset.
     Register(u8, i64),
+    /// The word at a register plus an offset, plus another offset.
+    Loaded(u8, i64, i64),
     /// The frame address plus an offset.
     Frame(i64),
     /// The word at the frame address plus an offset.

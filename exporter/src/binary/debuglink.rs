@@ -1,5 +1,7 @@
 //! `.gnu_debuglink`, by which a stripped file names its debug file.
 
+use std::path::PathBuf;
+
 use super::{
     Elf,
     source::{number, until_nul},
@@ -16,6 +18,15 @@ impl Elf {
         let name = until_nul(&link);
         let checksum = number::<4>(&link, (name.len() + 1).next_multiple_of(4))? as u32;
         Some((str::from_utf8(name).ok().filter(|name| !name.contains('/'))?.to_owned(), checksum))
+    }
+
+    /// The path and the build ID of the file into which `dwz` has moved the DWARF that this one shares with others.
+    pub fn supplement_link(&self) -> Option<(PathBuf, String)> {
+        let section = self.section(".gnu_debugaltlink").filter(|link| link.size < MAX_LINK_BYTES)?;
+        let link = self.section_data(section).ok()?;
+        let path = until_nul(&link);
+        let build_id = link.get(path.len() + 1..)?.iter().map(|byte| format!("{byte:02x}")).collect();
+        Some((str::from_utf8(path).ok()?.into(), build_id))
     }
 
     /// The CRC-32 of the file; `None` if it cannot be read.

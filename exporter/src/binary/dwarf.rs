@@ -59,17 +59,21 @@ pub struct LineTables {
 
 impl LineTables {
     /// Loads the DWARF of a linked file, without locations and macros.
-    pub fn read(elf: &Elf) -> Result<Self> {
-        let bytes = line_table_bytes(elf).saturating_add(LEAST_BYTES);
+    pub fn read(elf: &Elf, supplement: Option<&Elf>) -> Result<Self> {
+        let bytes = line_table_bytes(elf)
+            .saturating_add(supplement.map_or(0, line_table_bytes))
+            .saturating_add(LEAST_BYTES);
         elf.require_room(bytes as u64, "line tables")?;
         let mut left = Allowance { bytes: elf.room, reads: bytes * READS_PER_BYTE };
+        let load = |file: &Elf, id: SectionId| {
+            let section = file.section(id.name()).filter(|_| LINE_SECTIONS.contains(&id));
+            let data = section.map(|section| file.within(elf.room).section_data(section)).transpose()?;
+            anyhow::Ok(Metered(Reader::new(data.unwrap_or_default().into(), LittleEndian)))
+        };
         let context = left.spend(|| {
-            let dwarf = gimli::Dwarf::load(|id| {
-                let section = elf.section(id.name()).filter(|_| LINE_SECTIONS.contains(&id));
-                let data = section.map(|section| elf.section_data(section)).transpose()?;
-                anyhow::Ok(Metered(Reader::new(data.unwrap_or_default().into(), LittleEndian)))
-            });
-            anyhow::Ok(addr2line::Context::from_dwarf(dwarf?)?)
+            let mut dwarf = gimli::Dwarf::load(|id| load(elf, id))?;
+            supplement.map(|supplement| dwarf.load_sup(|id| load(supplement, id))).transpose()?;
+            anyhow::Ok(addr2line::Context::from_dwarf(dwarf)?)
         })??;
         let taken = elf.room - left.bytes;
         left.bytes = bytes.saturating_sub(taken);

@@ -1,4 +1,8 @@
-use std::{ops::Deref, path::Path, sync::Arc};
+use std::{
+    ops::{Deref, Range},
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use object::{
@@ -6,7 +10,6 @@ use object::{
     pod::{Pod, from_bytes, slice_from_all_bytes},
     read::elf::NoteIterator,
 };
-use pilotlight_bpf::process_log::Region;
 
 use super::{
     room::AMPLE,
@@ -168,12 +171,16 @@ impl Layout {
         segment.address.checked_add(offset - segment.offset)
     }
 
-    /// What is added to the file's addresses in a process that has this part of its code mapped.
-    pub fn bias_of(&self, region: &Region) -> Option<u64> {
-        let end = region.offset.checked_add(region.end - region.start)?;
-        let is_mapped = |own: &&Segment| own.offset < end && own.offset.saturating_add(own.size) > region.offset;
-        let segment = self.segments.iter().filter(|own| own.executable).find(is_mapped)?;
-        Some(region.start.wrapping_sub(region.offset).wrapping_add(segment.offset).wrapping_sub(segment.address))
+    /// The segments that lie in a mapping of the file from `offset` on, each with what the process adds to its addresses.
+    /// The page at a border between two may be either's.
+    pub fn biases(&self, mapped: Range<u64>, offset: u64) -> impl Iterator<Item = (&Segment, u64)> {
+        let (start, end) =
+            (mapped.start.wrapping_sub(offset), offset.saturating_add(mapped.end - mapped.start));
+        let inside = self
+            .segments
+            .iter()
+            .filter(move |own| own.offset < end && own.offset.saturating_add(own.size) > offset);
+        inside.map(move |own| (own, start.wrapping_add(own.offset).wrapping_sub(own.address)))
     }
 
     /// About the memory that this takes.

@@ -14,7 +14,8 @@ impl Elf {
     pub fn export(&self, name: &str) -> Option<Range<u64>> {
         let (table, symbols) = (self.section(".gnu.hash")?, self.section(".dynsym")?);
         let names = self.sections.get(symbols.link as usize)?;
-        let entry = |index: u64| number::<4>(&self.source.read(table.offset.checked_add(4 * index)?, 4).ok()?, 0);
+        let entry =
+            |index: u64| number::<4>(&self.source.read(table.offset.checked_add(4 * index)?, 4).ok()?, 0);
         let (buckets, first_symbol, filter_words) = (entry(0)?, entry(1)?, entry(2)?);
         let (hash, buckets_at) = (u64::from(elf::gnu_hash(name.as_bytes())), 4 + 2 * filter_words);
         let start = entry(buckets_at + hash.checked_rem(buckets)?)?;
@@ -24,7 +25,8 @@ impl Elf {
                 let size = size_of::<elf::Sym64<LE>>() as u64;
                 let bytes = self.source.read(symbols.offset.checked_add(index * size)?, size).ok()?;
                 let symbol: &elf::Sym64<LE> = from_bytes(&bytes).ok()?.0;
-                let own = self.source.read_name(names.offset.checked_add(symbol.st_name.get(LE).into())?).ok()?;
+                let own =
+                    self.source.read_name(names.offset.checked_add(symbol.st_name.get(LE).into())?).ok()?;
                 if own == name.as_bytes() && symbol.st_shndx.get(LE) != elf::SHN_UNDEF {
                     let address = symbol.st_value.get(LE);
                     return Some(address..address.checked_add(symbol.st_size.get(LE))?);
@@ -73,7 +75,10 @@ mod tests {
         };
         let path = output("cc", &["-print-file-name=libc.so.6"]);
         let (elf, listing) = (Elf::open(path.trim().as_ref()).unwrap(), output("nm", &["-D", path.trim()]));
-        let symbols: Vec<_> = listing.lines().filter_map(|line| line[19..].split_once('@').map(|(name, _)| (name, &line[..16]))).collect();
+        let symbols: Vec<_> = listing
+            .lines()
+            .filter_map(|line| line[19..].split_once('@').map(|(name, _)| (name, &line[..16])))
+            .collect();
         assert!(symbols.len() > 1000);
         // A name may have several versions.
         for (name, _) in &symbols {

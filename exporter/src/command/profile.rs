@@ -210,7 +210,9 @@ impl Args {
         Run::start(&self.run, |config| {
             config.cpu.debug_dirs.clone_from(&self.debug_dir);
             config.cpu.debuginfod = if self.debuginfod { servers } else { Vec::new() };
-            config.cpu.runtimes.retain(|own| self.languages.is_empty() || self.languages.iter().any(|name| name == own.name()));
+            config.cpu.runtimes.retain(|own| {
+                self.languages.is_empty() || self.languages.iter().any(|name| name == own.name())
+            });
             config.cpu.dispatch_frames = self.dispatch_frames;
             adjust(config);
         })

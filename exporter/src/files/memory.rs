@@ -69,7 +69,11 @@ mod tests {
     #[test]
     fn a_range_that_cannot_be_read_costs_only_itself() {
         let (first, second, pid) = (*b"first", *b"second", std::process::id());
-        let ranges = [(8, 3), (first.as_ptr() as u64, 5), (u64::MAX - 2, 8), (16, 1), (second.as_ptr() as u64, 6)];
-        assert_eq!(read_memory(pid, pid, &ranges).unwrap(), [None, Some(first.into()), None, None, Some(second.into())]);
+        let ranges =
+            [(8, 3), (first.as_ptr() as u64, 5), (u64::MAX - 2, 8), (16, 1), (second.as_ptr() as u64, 6)];
+        assert_eq!(
+            read_memory(pid, pid, &ranges).unwrap(),
+            [None, Some(first.into()), None, None, Some(second.into())]
+        );
     }
 }

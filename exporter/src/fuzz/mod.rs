@@ -51,7 +51,7 @@ fn elf(data: &[u8]) {
     let mut addresses = vec![elf.entry];
     let _ = elf.functions(&mut |function| addresses.push(function.address.wrapping_add(function.size / 2)));
     let (index, go) = (SymbolIndex::read(&elf).ok().flatten(), GoTable::read(&elf).ok().flatten());
-    let (mut lines, mut unwind) = (LineTables::read(&elf).ok(), UnwindTable::default());
+    let (mut lines, mut unwind) = (LineTables::read(&elf, Some(&elf)).ok(), UnwindTable::default());
     for &address in addresses.iter().take(24) {
         let _ = index.as_ref().map(|index| index.name(&elf.source, address));
         let _ = go.as_ref().map(|go| go.function(&elf.source, address));

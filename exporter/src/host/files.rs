@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use pilotlight_bpf::process_log::Region;
 use rustc_hash::FxHashMap;
 
-use super::{Host, processes::parse_executable};
+use super::{Host, copied_code::is_memory, processes::parse_executable};
 use crate::{
     binary::{Elf, FileId, Layout, Source},
     files::{Located, Root, attempt},
@@ -44,6 +44,8 @@ pub enum MappedFile {
     File {
         binary: Arc<Binary>,
         route: Arc<Route>,
+        /// In the file, of the mapping's start.
+        offset: u64,
     },
     /// A file that cannot be opened or is no ELF file.
     Unreadable(Arc<Module>),
@@ -182,13 +184,8 @@ impl Files {
             self.find(region, owner)
         };
         match found {
-            Some((binary, route)) => MappedFile::File { binary, route },
-            None if ["/memfd:", "/dev/zero", "/SYSV"]
-                .iter()
-                .any(|shared| region.path.starts_with(shared.as_bytes())) =>
-            {
-                MappedFile::Anonymous
-            }
+            Some((binary, route)) => MappedFile::File { binary, route, offset: region.offset },
+            None if is_memory(region) => MappedFile::Anonymous,
             None => MappedFile::Unreadable(module(path, String::new())),
         }
     }

@@ -105,8 +105,17 @@ impl Host {
     }
 
     /// Each of these ranges of a process's memory that can be read whole. Only this machine's processes have any.
-    pub fn read_memory(&self, pid: u32, tid: u32, ranges: &[(u64, usize)]) -> io::Result<Vec<Option<Vec<u8>>>> {
-        if self.root.parent().is_some() { Err(io::ErrorKind::NotFound.into()) } else { read_memory(pid, tid, ranges) }
+    pub fn read_memory(
+        &self,
+        pid: u32,
+        tid: u32,
+        ranges: &[(u64, usize)],
+    ) -> io::Result<Vec<Option<Vec<u8>>>> {
+        if self.root.parent().is_some() {
+            Err(io::ErrorKind::NotFound.into())
+        } else {
+            read_memory(pid, tid, ranges)
+        }
     }
 
     /// The inode numbers of the files that a process has mapped; those of neighbouring mappings once.

@@ -3,6 +3,7 @@
 //! Only [`Host`] knows where `/proc` and `/sys` are and what time it is, so a test can put a folder of
 //! fixtures and a clock of its own in their place.
 
+pub mod copied_code;
 pub mod files;
 mod machine;
 pub mod modules;

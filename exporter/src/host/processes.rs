@@ -2,6 +2,7 @@
 //! records, so that a process that has ended or run another program is still unwound rightly.
 
 use std::{
+    cmp::Reverse,
     collections::VecDeque,
     sync::{Arc, OnceLock},
 };
@@ -9,7 +10,11 @@ use std::{
 use pilotlight_bpf::process_log::{Change, Region};
 use rustc_hash::FxHashMap;
 
-use super::{Host, files::MappedFile};
+use super::{
+    Host,
+    copied_code::{is_memory, with_neighbours},
+    files::MappedFile,
+};
 use crate::model::SECOND;
 
 /// Other threads may run on for a moment after the main one has ended.
@@ -27,6 +32,8 @@ const USUAL_HEADER_BYTES: usize = 16 << 10;
 #[derive(Debug)]
 pub struct Mapping {
     pub region: Region,
+    /// For plain memory, the mapping of a file whose code it may be a copy of.
+    pub beside: Option<Box<Region>>,
     pub file: OnceLock<MappedFile>,
 }
 
@@ -132,7 +139,7 @@ impl Processes {
                     if let Some(Process { spans: Some(spans), files_mapped, .. }) = self.known.get_mut(&pid) {
                         self.grown += MAPPING_BYTES + region.path.len();
                         *files_mapped = files_mapped.wrapping_add((region.inode != 0).into());
-                        insert(Arc::make_mut(spans), region);
+                        insert(Arc::make_mut(spans), region, None);
                     }
                 }
                 Some((_, Change::Lost(_))) => self.invalidate_mappings(),
@@ -157,7 +164,8 @@ impl Processes {
             });
             self.grown +=
                 spans.iter().flat_map(|spans| &**spans).map(|span| span.mapping.bytes()).sum::<usize>();
-            let process = self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
+            let process =
+                self.known.entry(pid).or_insert_with(|| Process::new(&mut self.next_serial, 0, None, time));
             (process.spans, process.files_mapped) = (spans, process.files_mapped.wrapping_add(1));
         }
         let process =
@@ -223,25 +231,37 @@ impl Processes {
             return None;
         }
         let mut spans = Vec::new();
-        for line in self.host.maps(tid).or_else(|_| self.host.maps(pid)).ok()? {
-            parse_executable(&line.ok()?).into_iter().for_each(|region| insert(&mut spans, region));
+        let (lines, mut is_whole) = (self.host.maps(tid).or_else(|_| self.host.maps(pid)).ok()?, true);
+        let lines = lines.map_while(|line| line.inspect_err(|_| is_whole = false).ok());
+        for (region, beside) in with_neighbours(lines.filter_map(|line| parse_mapping(&line))) {
+            insert(&mut spans, region, beside);
         }
-        (!spans.is_empty()).then(|| Arc::new(spans))
+        (is_whole && !spans.is_empty()).then(|| Arc::new(spans))
     }
 }
 
 impl Process {
     fn new(next_serial: &mut u64, parent: u32, spans: Option<Arc<Vec<Span>>>, time: u64) -> Self {
         *next_serial += 1;
-        Self { serial: *next_serial, parent, files_mapped: 0, spans, forget_at: time + KEPT_UNSAMPLED, has_exited: false }
+        Self {
+            serial: *next_serial,
+            parent,
+            files_mapped: 0,
+            spans,
+            forget_at: time + KEPT_UNSAMPLED,
+            has_exited: false,
+        }
     }
 
     fn retry_unreadable(&mut self) {
         let is_unreadable = |span: &Span| matches!(span.mapping.file.get(), Some(MappedFile::Unreadable(_)));
         for spans in self.spans.iter_mut().filter(|spans| spans.iter().any(is_unreadable)) {
             for span in Arc::make_mut(spans).iter_mut().filter(|span| is_unreadable(span)) {
-                span.mapping =
-                    Arc::new(Mapping { region: span.mapping.region.clone(), file: OnceLock::new() });
+                span.mapping = Arc::new(Mapping {
+                    region: span.mapping.region.clone(),
+                    beside: None,
+                    file: OnceLock::new(),
+                });
             }
         }
     }
@@ -255,7 +275,7 @@ impl Process {
 }
 
 /// The kernel reports no unmapping, so a new mapping replaces whatever it overlaps.
-fn insert(spans: &mut Vec<Span>, region: Region) {
+fn insert(spans: &mut Vec<Span>, region: Region, beside: Option<Region>) {
     let (start, end) = (region.start, region.end);
     let overlap =
         spans.partition_point(|span| span.end <= start)..spans.partition_point(|span| span.start < end);
@@ -269,16 +289,23 @@ fn insert(spans: &mut Vec<Span>, region: Region) {
         overlapped.first().filter(|span| span.start < start).map(|span| Span { end: start, ..span.clone() });
     let after =
         overlapped.last().filter(|span| span.end > end).map(|span| Span { start: end, ..span.clone() });
-    let new = Span { start, end, mapping: Arc::new(Mapping { region, file: OnceLock::new() }) };
+    let of_file = |span: &Span| {
+        let Mapping { region, beside, .. } = &*span.mapping;
+        if region.inode != 0 && !is_memory(region) { Some(region.clone().into()) } else { beside.clone() }
+    };
+    let beside =
+        beside.map(Box::new).or_else(|| overlapped.iter().filter(|_| is_memory(&region)).find_map(of_file));
+    let new = Span { start, end, mapping: Arc::new(Mapping { region, beside, file: OnceLock::new() }) };
     spans.splice(overlap, before.into_iter().chain([new]).chain(after));
     if spans.len() > MAX_MAPPINGS {
-        join_anonymous(spans);
+        thin_out(spans);
     }
 }
 
-/// Keeps a process within its bound by joining neighbouring JIT regions, and the gaps between them.
-fn join_anonymous(spans: &mut Vec<Span>) {
-    let is_jit = |span: &Span| span.mapping.region.inode == 0 && &*span.mapping.region.path != b"[vdso]";
+/// Keeps a process within its bound by joining neighbouring JIT regions, and the gaps between them. If that is
+/// not enough, the shortest mappings go.
+fn thin_out(spans: &mut Vec<Span>) {
+    let is_jit = |span: &Span| is_memory(&span.mapping.region) && span.mapping.beside.is_none();
     spans.dedup_by(|next, kept| {
         let joins = is_jit(next) && is_jit(kept);
         if joins {
@@ -286,21 +313,34 @@ fn join_anonymous(spans: &mut Vec<Span>) {
         }
         joins
     });
-    spans.truncate(MAX_MAPPINGS);
+    let kept = MAX_MAPPINGS / 8 * 7;
+    if spans.len() > kept {
+        spans.sort_by_key(|span| Reverse(span.end - span.start));
+        spans.truncate(kept);
+        spans.sort_by_key(|span| span.start);
+    }
 }
 
-/// A line of `/proc/PID/maps`: `start-end rwxp offset major:minor inode path`. `procfs` refuses the
-/// whole file if one path is not UTF-8.
+/// A line of `/proc/PID/maps`, if it is of code.
 pub fn parse_executable(line: &[u8]) -> Option<Region> {
+    parse_mapping(line).and_then(|(region, is_executable)| is_executable.then_some(region))
+}
+
+/// Any such line, and whether it is of code: `start-end rwxp offset major:minor inode path`. `procfs` refuses the
+/// whole file if one path is not UTF-8.
+fn parse_mapping(line: &[u8]) -> Option<(Region, bool)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (start, end) = field()?.split_once('-')?;
-    field().filter(|permissions| permissions.contains('x'))?;
+    let is_executable = field()?.contains('x');
     let (offset, (major, minor), inode) = (hex(field()?)?, field()?.split_once(':')?, field()?.parse().ok()?);
     let (device, path) =
         ((hex(major)? as u32, hex(minor)? as u32), fields.next().unwrap_or_default().trim_ascii_start());
-    Some(Region { start: hex(start)?, end: hex(end)?, offset, device, inode, path: path.into() })
+    Some((
+        Region { start: hex(start)?, end: hex(end)?, offset, device, inode, path: path.into() },
+        is_executable,
+    ))
 }
 
 #[cfg(test)]

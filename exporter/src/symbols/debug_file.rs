@@ -23,10 +23,7 @@ pub struct DebugFile {
 /// `roots`; then in `extra_dirs` and among earlier downloads. A file of another build is passed over.
 pub fn find(elf: &Elf, path: &Path, roots: &[Root], extra_dirs: &[PathBuf]) -> Option<DebugFile> {
     let link = elf.debuglink();
-    let by_id = |dir: &Path| {
-        let (first, rest) = elf.build_id.split_at_checked(2)?;
-        Some(dir.join(format!(".build-id/{first}/{rest}.debug")))
-    };
+    let by_id = |dir: &Path| path_by_id(dir, &elf.build_id);
     let linked = |dir: &Path| link.as_ref().map(|(name, _)| dir.join(name));
     let folder = path.parent().unwrap_or(path);
     let mirrored = Path::new(SYSTEM_DEBUG_DIR).join(folder.strip_prefix("/").unwrap_or(folder));
@@ -52,4 +49,22 @@ pub fn find(elf: &Elf, path: &Path, roots: &[Root], extra_dirs: &[PathBuf]) -> O
         let useful = candidate.section(".symtab").is_some() || has_dwarf(&candidate);
         (same_build && useful).then(|| DebugFile { elf: candidate, root: root.clone(), path })
     })
+}
+
+/// Looks for the `dwz` supplement of a file with DWARF that lies at `path`: by the path that it gives, and by build ID.
+pub fn supplement(elf: &Elf, path: &Path, roots: &[Root], extra_dirs: &[PathBuf]) -> Option<Elf> {
+    let (link, build_id) = elf.supplement_link()?;
+    let usual =
+        [path.parent().map(|folder| folder.join(&link)), path_by_id(SYSTEM_DEBUG_DIR.as_ref(), &build_id)];
+    let (own, by_name) = (Root::own(), |dir: &Path| Some(dir.join(link.file_name()?)));
+    let in_roots = roots.iter().flat_map(|root| usual.iter().map(move |path| (root, path.clone())));
+    let extra = extra_dirs.iter().flat_map(|dir| [path_by_id(dir, &build_id), by_name(dir)]);
+    in_roots.chain(extra.map(|path| (&own, path))).find_map(|(root, path)| {
+        Elf::from_file(root.open(&path?).ok()?).ok().filter(|candidate| candidate.build_id == build_id)
+    })
+}
+
+fn path_by_id(dir: &Path, build_id: &str) -> Option<PathBuf> {
+    let (first, rest) = build_id.split_at_checked(2)?;
+    Some(dir.join(format!(".build-id/{first}/{rest}.debug")))
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::debug_file::{self, DebugFile};
 use crate::{
     binary::{
-        Elf, FileId, NoRoom, Source, demangle,
+        Elf, FileId, NoRoom, Pages, Source, demangle,
         dwarf::{LineTables, has_dwarf},
         go::GoTable,
         symbols::SymbolIndex,
@@ -35,6 +35,8 @@ pub(super) struct Symbols {
     read: FxHashMap<(u64, u32), Option<Arc<str>>>,
     read_bytes: usize,
     go: Option<GoTable>,
+    /// Where the table's inlined calls lie, if lines are wanted.
+    go_inlined_calls: Option<u64>,
     lines: Option<LineTables>,
     /// Whether a debug file could add names.
     pub is_stripped: bool,
@@ -67,12 +69,19 @@ impl Symbols {
         if !has_symtab && let Some(mini) = symbols.or_note(symbols.beside(elf, elf.room).mini_debug_info()) {
             symbols.index(&mini, Names::Memory(mini.source.clone()));
         }
-        let dwarf =
-            separate.as_ref().map(|file| &file.elf).into_iter().chain([elf]).find(|elf| has_dwarf(elf));
-        match dwarf.map(|dwarf| LineTables::read(&symbols.beside(dwarf, line_room))) {
+        let mut with_paths =
+            separate.as_ref().map(|file| (&file.elf, &file.path)).into_iter().chain([(elf, &path)]);
+        let read = |(dwarf, path): (&Elf, &PathBuf)| {
+            let roots: Vec<_> = separate.iter().map(|file| file.root.clone()).chain(roots).collect();
+            let supplement = debug_file::supplement(dwarf, path, &roots, debug_dirs);
+            LineTables::read(&symbols.beside(dwarf, line_room), supplement.as_ref())
+        };
+        match with_paths.find(|(elf, _)| has_dwarf(elf)).map(read) {
             Some(Err(error)) => symbols.is_damaged |= !error.is::<NoRoom>(),
             lines => symbols.lines = lines.and_then(Result::ok),
         }
+        symbols.go_inlined_calls =
+            symbols.go.as_ref().filter(|_| line_room > 0).and_then(|go| go.find_inlined_calls(elf));
         symbols.is_stripped = !has_symtab && separate.is_none() && symbols.go.is_none();
         symbols
     }
@@ -101,11 +110,24 @@ impl Symbols {
 
     /// The functions at `address`, the innermost first; none if it has no name. An error means that
     /// a file is out of reach for now. The line tables may grow by `spare` bytes.
-    pub fn lines(&mut self, binary: &Arc<Binary>, address: u64, spare: usize) -> Result<Vec<Line>> {
-        let symbol = self.symbol(binary, address)?;
+    pub fn lines(
+        &mut self,
+        binary: &Arc<Binary>,
+        pages: &Pages,
+        address: u64,
+        spare: usize,
+    ) -> Result<Vec<Line>> {
+        let symbol = self.symbol(binary, pages, address)?;
         let found = self.lines.as_mut().map_or(Ok(Vec::new()), |tables| tables.lines(address, spare));
         self.lines.take_if(|_| found.as_ref().is_err_and(|error| error.is::<NoRoom>()));
         let mut lines = found.unwrap_or_default();
+        if let (Some(go), Some(calls), true) = (&self.go, self.go_inlined_calls, lines.is_empty()) {
+            let read = |elf: &Elf| {
+                go.function(&elf.source, address)?
+                    .map_or(Ok(Vec::new()), |own| go.lines(elf, &own, calls, address))
+            };
+            lines = paged(binary, pages, read).unwrap_or_default();
+        }
         // The symbol table qualifies names that DWARF leaves bare, such as C++'s static functions.
         match (lines.last_mut(), symbol) {
             (Some(outermost), Some(symbol)) => outermost.function = symbol,
@@ -116,7 +138,7 @@ impl Symbols {
         Ok(lines)
     }
 
-    fn symbol(&mut self, binary: &Arc<Binary>, address: u64) -> Result<Option<Arc<str>>> {
+    fn symbol(&mut self, binary: &Arc<Binary>, pages: &Pages, address: u64) -> Result<Option<Arc<str>>> {
         let own = || binary.open().map(|elf| elf.source).context("the file is gone");
         if let Some(go) = &self.go
             && let Some(extent) = go.extent(address)
@@ -124,9 +146,10 @@ impl Symbols {
             if let Some(name) = self.read.get(&extent) {
                 return Ok(name.clone());
             }
-            let source = own()?;
-            let name =
-                go.function(&source, address)?.map(|function| go.name(&source, &function)).transpose()?;
+            let read = |Elf { source, .. }: &Elf| {
+                go.function(source, address)?.map(|own| go.name(source, &own)).transpose()
+            };
+            let name = paged(binary, pages, read)?;
             return Ok(self.keep_name(extent, name.map(|name| printable(&name).into())));
         }
         let mut tables = self.tables.iter_mut();
@@ -179,5 +202,17 @@ impl Symbols {
         let rest =
             self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, LineTables::bytes);
         self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + self.read_bytes + rest
+    }
+}
+
+/// Makes small reads of a binary, and opens it only if their pages are not kept.
+fn paged<T>(binary: &Arc<Binary>, pages: &Pages, read: impl Fn(&Elf) -> Result<T>) -> Result<T> {
+    let through = |file| Elf::new(pages.source(binary.serial, binary.size, file), binary.layout.clone());
+    let closed = through(None);
+    let result = read(&closed);
+    if closed.source.has_missed() {
+        read(&through(Some(binary.open().context("the file is gone")?.source)))
+    } else {
+        result
     }
 }

@@ -13,7 +13,7 @@ use super::{
     kernel_frames::{KernelCode, KernelFrames},
 };
 use crate::{
-    binary::Elf,
+    binary::{Elf, Pages},
     files::attempt,
     host::{Host, files::Binary},
     model::{Frame, Frames, Line, Module, ModuleKind, SECOND},
@@ -32,8 +32,15 @@ const MAX_OPEN_PERF_MAPS: usize = 32;
 /// An address within the instruction that is running: for a caller, the call.
 pub enum Address {
     Kernel(u64),
-    File { binary: Arc<Binary>, address: u64, into_function: u32 },
-    Unreadable { module: Arc<Module>, offset: u64 },
+    File {
+        binary: Arc<Binary>,
+        address: u64,
+        into_function: u32,
+    },
+    Unreadable {
+        module: Arc<Module>,
+        offset: u64,
+    },
     Jit(u64),
     /// Functions that their runtime has named, and the address of their generated code if they have any.
     Source(Arc<Frame>, Option<u64>),
@@ -110,6 +117,8 @@ pub struct Symbolizer {
     /// The time of the batch at hand.
     now: u64,
     files: Cache<Named>,
+    /// Of Go's tables. They take a thirty-second of the share.
+    pages: Pages,
     jits: Cache<Jit>,
     jit_module: Arc<Module>,
     /// The processes whose perf maps may be open.
@@ -132,6 +141,7 @@ impl Symbolizer {
             used: 0,
             now: 0,
             files: Cache::default(),
+            pages: Pages::default(),
             jits: Cache::default(),
             jit_module: Module::without_file("[jit]", ModuleKind::Jit),
             open_jits: Vec::new(),
@@ -141,7 +151,8 @@ impl Symbolizer {
 
     /// Sets the memory of the caches, and where names come from. Other sources name every file anew.
     pub fn configure(&mut self, sources: Sources, share: usize) {
-        self.share = share;
+        self.pages.limit(share / 32);
+        self.share = share - share / 32;
         if sources != self.sources {
             let servers = Some(sources.servers.clone()).filter(|servers| !servers.is_empty());
             self.downloads = servers.map(|servers| Downloads::start(servers, self.fetch));
@@ -288,11 +299,11 @@ impl Symbolizer {
         {
             self.load(binary, &elf);
         }
-        let spare = self.line_room();
+        let (spare, pages) = (self.line_room(), self.pages.clone());
         let named = self.named(binary);
         let before = named.bytes();
         let lines = named.symbols.as_mut().and_then(|symbols| {
-            guarded(|| symbols.lines(binary, address, spare).ok()).unwrap_or(Some(Vec::new()))
+            guarded(|| symbols.lines(binary, &pages, address, spare).ok()).unwrap_or(Some(Vec::new()))
         });
         let after = named.bytes();
         self.used = (self.used + after).saturating_sub(before);

@@ -65,7 +65,10 @@ impl Unwinder {
         self.processes.expect(changes);
         for sample in samples {
             self.unwind(&sample, &mut batch);
-            if self.native.is_crowded() || self.runtimes.bytes() > self.shares.symbols / 2 || self.processes.is_crowded(self.shares.mappings) {
+            if self.native.is_crowded()
+                || self.runtimes.bytes() > self.shares.symbols / 2
+                || self.processes.is_crowded(self.shares.mappings)
+            {
                 self.upkeep(sample.origin.time, self.shares);
             }
         }
@@ -119,6 +122,12 @@ impl Unwinder {
                 truncation = None;
             }
         }
-        batch.stacks.push(Unwound { origin, process: serial, frames: first..batch.frames.len(), truncation, folding });
+        batch.stacks.push(Unwound {
+            origin,
+            process: serial,
+            frames: first..batch.frames.len(),
+            truncation,
+            folding,
+        });
     }
 }

@@ -16,6 +16,7 @@ use crate::{
     config::plan::Shares,
     host::{
         Host,
+        copied_code::copied_from,
         files::{Binary, Files, MappedFile, Owner},
         processes::{Mapping, Process},
     },
@@ -131,6 +132,10 @@ impl Memory for Reader<'_> {
         }
         word
     }
+
+    fn waiting_goroutine(&self) -> Option<(u64, u64)> {
+        self.stack.waiting_goroutine()
+    }
 }
 
 pub(super) struct NativeUnwinder {
@@ -154,7 +159,16 @@ impl NativeUnwinder {
         let (share, room) = limits(shares);
         let (files, tables, pages) = (Files::new(host), Cache::default(), Pages::default());
         pages.limit(share);
-        Self { files, tables, pages, generated: FxHashMap::default(), unreadable_files: 0, share, room, grown: 0 }
+        Self {
+            files,
+            tables,
+            pages,
+            generated: FxHashMap::default(),
+            unreadable_files: 0,
+            share,
+            room,
+            grown: 0,
+        }
     }
 
     /// Closes files, and keeps the rules within their share.
@@ -182,28 +196,49 @@ impl NativeUnwinder {
         mut runtime: impl FnMut(&Place) -> Option<Stepped>,
         mut visit: impl FnMut(Walked),
     ) -> Result<(), Truncation> {
-        let Subject { stack, process, owner, now } = *subject;
+        let Subject { stack, process, .. } = *subject;
         let (mut registers, mut is_return_address) = (Registers::from_pt_regs(&stack.registers), false);
+        // Whether unwind data has led to the frame at hand, so that its address is no guess.
+        let mut is_sure = false;
         for _ in 0..MAX_FRAMES {
             let resumes_at = registers.get(IP).ok_or(Truncation::BadUnwindData)?;
-            let (address, sp) = (resumes_at.wrapping_sub(is_return_address.into()), registers.get(SP).unwrap_or(0));
-            let (frame, site) = self.locate(process, owner, address, is_return_address, now);
-            let (rule, is_generated) = (site.as_ref().map(|site| &*site.rule), matches!(frame, Address::Jit(_)));
+            // Many libraries start a fiber's stack so.
+            if resumes_at == 0 && is_sure {
+                return Ok(());
+            }
+            let (address, sp) =
+                (resumes_at.wrapping_sub(is_return_address.into()), registers.get(SP).unwrap_or(0));
+            let (frame, site) = self.locate(subject, memory, address, is_return_address);
+            let (rule, is_generated) =
+                (site.as_ref().map(|site| &*site.rule), matches!(frame, Address::Jit(_)));
             let has_no_data = is_generated || matches!(rule, Some(Rule::Guess(_) | Rule::FramePointer));
             let code = || process.mapping(address).map_or(CodeIn::File, |mapping| CodeIn::of(mapping));
             let place = || Place { registers, is_innermost: !is_return_address, code: code() };
-            if let Some(Stepped { functions, role, caller }) = has_no_data.then(|| runtime(&place())).flatten() {
+            if let Some(Stepped { functions, role, caller }) =
+                has_no_data.then(|| runtime(&place())).flatten()
+            {
+                let role = if caller.is_none() && functions.is_none() { Role::Shown } else { role };
                 visit(Walked { frame, address, sp, functions, role });
                 let is_cut = !stack.is_whole && stack.end.saturating_sub(sp) < LARGE_FRAME_BYTES;
-                registers = caller.ok_or(if is_cut { Truncation::StackBytes } else { Truncation::GeneratedCode })?;
-                is_return_address = true;
+                registers =
+                    caller.ok_or(if is_cut { Truncation::StackBytes } else { Truncation::GeneratedCode })?;
+                (is_return_address, is_sure) = (true, false);
                 continue;
+            }
+            if is_sure && rule == Some(&Rule::Planted) {
+                let (frame, _) = self.locate(subject, memory, resumes_at, false);
+                visit(Walked { frame, address, sp, functions: None, role: Role::Shown });
+                return Ok(());
             }
             let (reader, is_code) =
                 (Reader { stack, missed: Cell::new(None) }, |at| process.mapping(at).is_some());
-            let unknown = if is_generated && !is_return_address { &Rule::Generated } else { &Rule::FramePointer };
+            let unknown =
+                if is_generated && !is_return_address { &Rule::Generated } else { &Rule::FramePointer };
             let mut step = rule.unwrap_or(unknown).step(&mut registers, &reader, is_code);
-            if is_generated && matches!(step, Step::Failed) && let Some(rule) = self.decode(memory, resumes_at) {
+            if is_generated
+                && matches!(step, Step::Failed)
+                && let Some(rule) = self.decode(memory, resumes_at)
+            {
                 step = rule.step(&mut registers, &reader, is_code);
             }
             let failure = matches!(step, Step::Failed).then(|| reason(&frame, rule, &reader));
@@ -216,15 +251,20 @@ impl NativeUnwinder {
                 return Ok(());
             }
             is_return_address = matches!(step, Step::Called);
+            is_sure = is_return_address && matches!(rule, Some(Rule::Exact { .. }));
         }
         Err(Truncation::UserDepth)
     }
 
-    /// The binary that a mapping holds.
-    pub fn binary(&mut self, mapping: &Mapping, owner: Owner) -> Option<Arc<Binary>> {
-        let MappedFile::File { binary, route } = self.file(mapping, owner) else { return None };
-        binary.seen_in(owner, route);
-        Some(binary.clone())
+    /// The binary that a mapping holds, and what the process adds to its addresses.
+    pub fn binary(&mut self, mapping: &Mapping, memory: &ProcessMemory<'_>) -> Option<(Arc<Binary>, u64)> {
+        let MappedFile::File { binary, route, offset } = self.file(mapping, memory) else { return None };
+        binary.seen_in(memory.owner, route);
+        let (_, bias) = binary
+            .layout
+            .biases(mapping.region.start..mapping.region.end, *offset)
+            .find(|(own, _)| own.executable)?;
+        Some((binary.clone(), bias))
     }
 
     /// Opens a binary for small reads.
@@ -233,9 +273,13 @@ impl NativeUnwinder {
         Some(Elf::new(source, binary.layout.clone()))
     }
 
-    fn file<'a>(&mut self, mapping: &'a Mapping, owner: Owner) -> &'a MappedFile {
+    fn file<'a>(&mut self, mapping: &'a Mapping, memory: &ProcessMemory<'_>) -> &'a MappedFile {
         mapping.file.get_or_init(|| {
-            let file = self.files.identify(&mapping.region, owner);
+            let copied = mapping.beside.as_ref().and_then(|beside| {
+                let file = self.files.identify(beside, memory.owner);
+                copied_from(file, beside, &mapping.region, |address, length| memory.read(address, length))
+            });
+            let file = copied.unwrap_or_else(|| self.files.identify(&mapping.region, memory.owner));
             self.unreadable_files += u64::from(matches!(file, MappedFile::Unreadable(_)));
             file
         })
@@ -246,27 +290,34 @@ impl NativeUnwinder {
         if self.generated.len() >= MAX_GENERATED_RULES {
             self.generated.clear();
         }
-        let read = |at: u64, length| memory.read(at, length as usize).or_else(|| memory.read(at, 4096 - at as usize % 4096));
+        let read = |at: u64, length| {
+            memory.read(at, length as usize).or_else(|| memory.read(at, 4096 - at as usize % 4096))
+        };
         let decode = || arch::frame_from_code(resumes_at, read).map(Rule::Guess);
         self.generated.entry((memory.serial, resumes_at)).or_insert_with(decode).as_ref()
     }
 
     fn locate(
         &mut self,
-        process: &Process,
-        owner: Owner,
+        &Subject { process, owner, now, .. }: &Subject<'_>,
+        memory: &ProcessMemory<'_>,
         address: u64,
         is_return_address: bool,
-        now: u64,
     ) -> (Address, Option<Site>) {
         let Some(mapping) = process.mapping(address) else { return (Address::Unmapped, None) };
-        let offset = (address - mapping.region.start).wrapping_add(mapping.region.offset);
-        let (binary, route) = match self.file(mapping, owner) {
+        let offset_from = |start: u64| (address - mapping.region.start).wrapping_add(start);
+        let (binary, route, offset) = match self.file(mapping, memory) {
             MappedFile::Anonymous => return (Address::Jit(address), None),
             MappedFile::Unreadable(module) => {
-                return (Address::Unreadable { module: module.clone(), offset }, None);
+                return (
+                    Address::Unreadable {
+                        module: module.clone(),
+                        offset: offset_from(mapping.region.offset),
+                    },
+                    None,
+                );
             }
-            MappedFile::File { binary, route } => (binary, route),
+            MappedFile::File { binary, route, offset } => (binary, route, offset_from(*offset)),
         };
         let Some(address) = binary.layout.address_of(offset) else {
             return (Address::Unreadable { module: binary.module.clone(), offset }, None);

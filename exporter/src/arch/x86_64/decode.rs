@@ -10,6 +10,8 @@ pub const INSTRUCTION_ALIGNMENT: u8 = 1;
 /// What a uprobe puts in the place of an instruction's start.
 pub const BREAKPOINT: &[u8] = &[0xcc];
 pub const MAX_INSTRUCTION_BYTES: usize = 15;
+/// The longest call.
+pub const CALL_BYTES: u64 = 8;
 /// Go's stack check lies within this many instructions of a function's start.
 const GO_PROLOGUE_INSTRUCTIONS: usize = 7;
 
@@ -17,6 +19,20 @@ const GO_PROLOGUE_INSTRUCTIONS: usize = 7;
 /// an instruction is never probed.
 pub fn may_be_entered_at(holder: &Instruction, target: u64) -> bool {
     target == holder.address || (target == holder.address + 1 && !holder.probeable)
+}
+
+/// Whether neither a call nor a signal can have left a return address, given the code from [`CALL_BYTES`] before it.
+pub fn is_planted_return(code: &[u8]) -> bool {
+    let Some((before, after)) = code.split_at_checked(CALL_BYTES as usize) else { return false };
+    let is_call = |bytes: &[u8]| {
+        let decoded = Decoder::new(64, bytes, DecoderOptions::NONE).decode();
+        decoded.mnemonic() == Mnemonic::Call && decoded.len() == bytes.len()
+    };
+    let ends_signal = Decoder::new(64, after, DecoderOptions::NONE)
+        .iter()
+        .take(3)
+        .any(|own| own.mnemonic() == Mnemonic::Syscall);
+    !ends_signal && !(0..before.len()).any(|start| is_call(&before[start..]))
 }
 
 /// The address just past the stack check with which a Go function starts, if it has one.

@@ -11,6 +11,8 @@ const READ_BYTES: u64 = 512;
 
 /// A register's value at the start, plus an offset.
 type Address = (u8, i64);
+/// Stands for a register that holds the stack pointer which the path has loaded from memory.
+const LOADED: u8 = u8::MAX;
 
 #[derive(Clone, Copy)]
 enum FramePointer {
@@ -26,12 +28,20 @@ struct Path {
     fp: FramePointer,
     /// Where the path itself pushed the frame pointer, and what it held then.
     pushed_fp: Option<(Address, FramePointer)>,
+    /// Where it has loaded the stack pointer from, as code does that has aligned its stack.
+    loaded_from: Option<Address>,
 }
 
 /// The frame of the code that goes on at `address`, if some path from there returns. `read` gives up to
 /// so many bytes of code at an address.
 pub fn frame_from_code(address: u64, read: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<FrameLayout> {
-    let start = Path { at: address, sp: (SP, 0), fp: FramePointer::Points((FP, 0)), pushed_fp: None };
+    let start = Path {
+        at: address,
+        sp: (SP, 0),
+        fp: FramePointer::Points((FP, 0)),
+        pushed_fp: None,
+        loaded_from: None,
+    };
     let (mut paths, mut seen) = (vec![start], rustc_hash::FxHashSet::default());
     let mut code = (0, Vec::new());
     while let Some(mut path) = paths.pop() {
@@ -106,6 +116,10 @@ impl Path {
             (Mnemonic::Pop, Some(Register::RBP)) => self.pop_frame_pointer(),
             (Mnemonic::Add, Some(Register::RSP)) => self.sp.1 += constant()?,
             (Mnemonic::Sub, Some(Register::RSP)) => self.sp.1 -= constant()?,
+            (Mnemonic::Pop, Some(Register::RSP)) => self.load_stack_pointer(self.sp)?,
+            (Mnemonic::Mov, Some(Register::RSP)) if instruction.op1_kind() == OpKind::Memory => {
+                self.load_stack_pointer(self.memory_operand(instruction)?)?;
+            }
             (_, Some(Register::RSP)) => self.sp = self.source(instruction)?,
             (_, Some(Register::RBP)) => {
                 self.fp = self.source(instruction).map_or(FramePointer::Lost, FramePointer::Points)
@@ -116,6 +130,11 @@ impl Path {
             _ => {}
         }
         Some(())
+    }
+
+    fn load_stack_pointer(&mut self, from: Address) -> Option<()> {
+        self.sp = (LOADED, 0);
+        self.loaded_from.replace(from).is_none().then_some(())
     }
 
     fn pop_frame_pointer(&mut self) {
@@ -140,12 +159,16 @@ impl Path {
             Mnemonic::Mov if instruction.op1_kind() == OpKind::Register => {
                 self.address_in(instruction.op1_register())
             }
-            Mnemonic::Lea if instruction.memory_index() == Register::None => {
-                let (base, offset) = self.address_in(instruction.memory_base())?;
-                Some((base, offset + instruction.memory_displacement64() as i64))
-            }
+            Mnemonic::Lea => self.memory_operand(instruction),
             _ => None,
         }
+    }
+
+    fn memory_operand(&self, instruction: &Instruction) -> Option<Address> {
+        let (base, offset) = self
+            .address_in(instruction.memory_base())
+            .filter(|_| instruction.memory_index() == Register::None)?;
+        Some((base, offset + instruction.memory_displacement64() as i64))
     }
 
     fn into_frame(self) -> FrameLayout {
@@ -156,7 +179,10 @@ impl Path {
             _ => Value::Lost,
         };
         FrameLayout {
-            frame: Value::Register(frame.0, frame.1),
+            frame: match self.loaded_from.filter(|_| frame.0 == LOADED) {
+                Some((base, offset)) => Value::Loaded(base, offset, frame.1),
+                None => Value::Register(frame.0, frame.1),
+            },
             restores: [(IP, Value::AtFrame(-8)), (FP, fp)].into(),
         }
     }
@@ -175,6 +201,14 @@ mod tests {
         // add rsp, 24; pop rbx; pop rbp; ret
         let found = frame_of(&[0x48, 0x83, 0xc4, 0x18, 0x5b, 0x5d, 0xc3]).unwrap();
         assert_eq!(found.frame, Value::Register(SP, 48));
+        assert_eq!(*found.restores, [(IP, Value::AtFrame(-8)), (FP, Value::AtFrame(-16))]);
+    }
+
+    #[test]
+    fn code_that_has_aligned_its_stack_has_the_former_stack_pointer_in_memory() {
+        // mov rsp, rbp; pop rsp; pop rbp; ret
+        let found = frame_of(&[0x48, 0x89, 0xec, 0x5c, 0x5d, 0xc3]).unwrap();
+        assert_eq!(found.frame, Value::Loaded(FP, 0, 16));
         assert_eq!(*found.restores, [(IP, Value::AtFrame(-8)), (FP, Value::AtFrame(-16))]);
     }
 

@@ -11,7 +11,10 @@ mod usdt;
 
 pub(super) use self::decode::{decode, go_stack_check_end, may_be_entered_at};
 pub use self::{
-    decode::{BREAKPOINT, INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook, thunk},
+    decode::{
+        BREAKPOINT, CALL_BYTES, INSTRUCTION_ALIGNMENT, MAX_INSTRUCTION_BYTES, is_ftrace_hook,
+        is_planted_return, thunk,
+    },
     elf::{
         ELF_MACHINE, HUGE_PAGE_BYTES, LIBRARY_DIRECTORY, PLT_ENTRY_BYTES, RELATIVE_RELOCATION, pointer_slot,
         relocate, transfers,

@@ -116,15 +116,17 @@ impl UnwindTable {
             && let Some(function) = go.function(&elf.source, address)?
             && let Some((size, addresses)) = go.frame_size(&elf.source, &function, address)?
         {
-            let leaves_goroutine = || {
-                let name = go.name(&elf.source, &function).unwrap_or_default();
-                size == 0 || matches!(&*name, b"runtime.mcall" | b"runtime.morestack")
-            };
+            let exact = || Rule::Exact { layout: arch::go_frame(size), is_signal: false };
             let rule = match (function.is_root, function.switches_stack) {
                 (true, _) => Rule::Root,
-                (false, true) if leaves_goroutine() => Rule::Root,
-                (false, true) => Rule::FramePointer,
-                (false, false) => Rule::Exact { layout: arch::go_frame(size), is_signal: false },
+                (false, true) => match &*go.name(&elf.source, &function).unwrap_or_default() {
+                    b"runtime.morestack" => Rule::WaitingGoroutine,
+                    // It lays its frame on the goroutine's stack as if the call into C had called it.
+                    b"runtime.cgocallback" => exact(),
+                    name if size == 0 || name == b"runtime.mcall" => Rule::Root,
+                    _ => Rule::FramePointer,
+                },
+                (false, false) => exact(),
             };
             return Ok(Found { rule, function: function.address, addresses });
         }
@@ -140,6 +142,13 @@ impl UnwindTable {
             && from_code(elf.entry).is_none()
         {
             return Ok(Found::at(address, Rule::Root, elf.entry));
+        }
+        let around = resumes_at.checked_sub(arch::CALL_BYTES).filter(|_| resumes_at != address);
+        if around
+            .and_then(|start| elf.read_at(start, 32).ok())
+            .is_some_and(|code| arch::is_planted_return(&code))
+        {
+            return Ok(Found::at(address, Rule::Planted, address));
         }
         Ok(Found::at(address, from_code(resumes_at).map_or(Rule::FramePointer, Rule::Guess), address))
     }

@@ -8,6 +8,11 @@ const MAX_EXPRESSION_STEPS: u32 = 64;
 pub trait Memory {
     /// The word at `address`, if it was copied.
     fn word(&self, address: u64) -> Option<u64>;
+
+    /// The stack pointer and the address of the goroutine that the thread is working for.
+    fn waiting_goroutine(&self) -> Option<(u64, u64)> {
+        None
+    }
 }
 
 /// The registers in one frame; `None` where a value is lost.
@@ -31,6 +36,10 @@ impl Registers {
 pub enum Rule {
     /// The thread started here.
     Root,
+    /// No call returns here: the address was put on a new stack for a fiber to end in, or was guessed wrongly.
+    Planted,
+    /// Go's runtime has left a goroutine here, which is its caller if it still waits.
+    WaitingGoroutine,
     /// From the file's own unwind data.
     Exact { layout: FrameLayout, is_signal: bool },
     /// Read from the code that follows, so the result has to be checked.
@@ -63,6 +72,13 @@ impl Rule {
         let plausible = |caller: &Registers| caller.get(IP).is_some_and(&is_code);
         let caller = match self {
             Self::Root => return Step::Root,
+            Self::Planted => None,
+            Self::WaitingGoroutine => {
+                let Some((sp, address)) = memory.waiting_goroutine() else { return Step::Root };
+                let mut caller = *registers;
+                (caller.0[usize::from(SP)], caller.0[usize::from(IP)]) = (Some(sp), Some(address));
+                Some(caller)
+            }
             Self::Exact { layout, .. } => restore(layout, registers, memory),
             Self::Guess(layout) => restore(layout, registers, memory)
                 .filter(plausible)
@@ -110,6 +126,9 @@ fn evaluate(value: &Value, frame: Option<u64>, registers: &Registers, memory: &i
     match value {
         Value::Lost => None,
         Value::Register(register, offset) => Some(registers.get(*register)?.wrapping_add_signed(*offset)),
+        Value::Loaded(register, at, offset) => Some(
+            memory.word(registers.get(*register)?.wrapping_add_signed(*at))?.wrapping_add_signed(*offset),
+        ),
         Value::Frame(offset) => Some(frame?.wrapping_add_signed(*offset)),
         Value::AtFrame(offset) => memory.word(frame?.wrapping_add_signed(*offset)),
         Value::Computed(program) => compute(program, frame, registers, memory),

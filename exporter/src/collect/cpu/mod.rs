@@ -10,7 +10,10 @@ use serde_json::json;
 
 use self::sampling::{Layout, Prepared, Sampling};
 use super::{Collector, Context, Settings, Status, stacks::shortcomings};
-use crate::{model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict}, unwind::survey};
+use crate::{
+    model::{Health, Labels, Measure, Metrics, ProfileKind, Verdict},
+    unwind::survey,
+};
 
 /// CPU time, by stack.
 pub const PROFILE: ProfileKind = ProfileKind {
@@ -128,7 +131,8 @@ impl Collector for Cpu {
             }
         });
         let limits = shortcomings(&context.host, &context.bpf).into_iter();
-        let runtimes = survey(&context.host).into_iter().filter(|found| cpu.runtimes.contains(&found.runtime));
+        let runtimes =
+            survey(&context.host).into_iter().filter(|found| cpu.runtimes.contains(&found.runtime));
         sampling
             .into_iter()
             .chain(limits.map(|detail| Health::new(Verdict::Limited, "stacks", detail)))

@@ -89,7 +89,8 @@ impl Drain {
         loop {
             vitals::progress();
             realtime.account();
-            let interval = if self.state.options.lock().settings.one_shot { ONE_SHOT_INTERVAL_MS } else { INTERVAL_MS };
+            let interval =
+                if self.state.options.lock().settings.one_shot { ONE_SHOT_INTERVAL_MS } else { INTERVAL_MS };
             self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { interval });
             // A ring that is given up before the pass begins has been written to for the last time.
             let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();

@@ -28,7 +28,9 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
-use pilotlight_bpf::{Shared, raw_sample::RawSample, recipe::Recipes, stack_ring::StackRing, wakeups::Wakeups};
+use pilotlight_bpf::{
+    Shared, raw_sample::RawSample, recipe::Recipes, stack_ring::StackRing, wakeups::Wakeups,
+};
 
 pub use self::marked::Marked;
 use self::{
@@ -148,7 +150,8 @@ impl Stacks {
         let drain = Drain::new(parts.host.clone(), state.clone(), mailbox.clone());
         let ((passes, drained), (batches, received)) =
             (mpsc::channel(), mpsc::sync_channel(unwinding::MAX_BATCHES));
-        let (host, frames, shared, recipes) = (parts.host.clone(), parts.recorder.frames.clone(), state.clone(), Recipes::of(bpf)?);
+        let (host, frames, shared, recipes) =
+            (parts.host.clone(), parts.recorder.frames.clone(), state.clone(), Recipes::of(bpf)?);
         vitals::spawn("unwind", move || {
             let unwinder = Unwinder::new(&host, frames, shared.options.lock().shares);
             unwinding::run(unwinder, recipes, &shared, &drained, &batches);

@@ -26,7 +26,13 @@ const PROCESSES_OF_A_PASS: usize = 128;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
 
 /// Works until the last pass.
-pub(super) fn run(mut unwinder: Unwinder, mut recipes: Recipes, state: &Arc<State>, passes: &Receiver<Pass>, batches: &SyncSender<Batch>) {
+pub(super) fn run(
+    mut unwinder: Unwinder,
+    mut recipes: Recipes,
+    state: &Arc<State>,
+    passes: &Receiver<Pass>,
+    batches: &SyncSender<Batch>,
+) {
     let shares = || state.options.lock().shares;
     let (mut kernel_code, mut upkeep_at) = (Vec::new(), 0);
     let mut realtime = Realtime::take();
@@ -73,7 +79,9 @@ pub(super) fn run(mut unwinder: Unwinder, mut recipes: Recipes, state: &Arc<Stat
 fn report_runtimes(state: &State, recipes: &mut Recipes, batch: &mut Batch) {
     for Offer { task, is_for_all, recipe } in batch.recipes.drain(..) {
         // It is offered again with the next sample.
-        recipes.put(&task, is_for_all, &recipe).unwrap_or_else(|error| tracing::debug!("cannot store a recipe: {error:#}"));
+        recipes
+            .put(&task, is_for_all, &recipe)
+            .unwrap_or_else(|error| tracing::debug!("cannot store a recipe: {error:#}"));
     }
     batch.runtimes.iter().filter(|found| !found.supported).for_each(|found| tracing::warn!("{found}"));
     state.runtimes.lock().append(&mut batch.runtimes);

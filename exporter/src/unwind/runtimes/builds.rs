@@ -88,9 +88,12 @@ impl Build {
         if let Some(known) = self.symbols.borrow().get(name) {
             return known.clone();
         }
-        let section = |elf: &Elf| elf.section(name).and_then(|own| Some(own.address..own.address.checked_add(own.size)?));
+        let section = |elf: &Elf| {
+            elf.section(name).and_then(|own| Some(own.address..own.address.checked_add(own.size)?))
+        };
         let elf = self.binary.open()?;
-        let (found, is_stalled) = attempt(|| if name.starts_with('.') { section(&elf) } else { elf.export(name) });
+        let (found, is_stalled) =
+            attempt(|| if name.starts_with('.') { section(&elf) } else { elf.export(name) });
         self.symbols.borrow_mut().extend((!is_stalled).then(|| (name, found.clone())));
         found
     }

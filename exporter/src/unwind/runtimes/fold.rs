@@ -2,33 +2,36 @@
 
 use std::sync::Arc;
 
-use super::builds::Build;
+use super::{Kind, builds::Build};
 use crate::model::{Frame, Module};
 
 /// Which native frames only pass on the calls of one process's runtime.
 #[derive(Clone)]
 pub struct Folding {
     module: Arc<Module>,
-    is_dispatch: fn(&str) -> bool,
+    kind: &'static Kind,
 }
 
 impl Folding {
     pub(super) fn of(build: &Build) -> Self {
-        Self { module: build.binary.module.clone(), is_dispatch: build.kind.is_dispatch }
+        Self { module: build.binary.module.clone(), kind: build.kind }
     }
 
     /// Folds a stack that has functions of the application. Of the runtime's frames that have no name, those
     /// that the innermost such function has called stay: they are where its time goes.
     pub fn apply(&self, frames: &mut Vec<Arc<Frame>>) {
         let Some(innermost) = frames.iter().position(|frame| frame.language().is_some()) else { return };
-        let mut indexes = 0..;
+        let outermost = frames.iter().rposition(|frame| frame.language().is_some()).unwrap_or(innermost);
+        let mut index = 0;
         frames.retain(|frame| {
-            let is_caller = indexes.next() > Some(innermost);
             let passes_on = || match frame.lines.last().filter(|_| frame.named) {
-                Some(outermost) => (self.is_dispatch)(&outermost.function),
-                None => is_caller,
+                _ if self.kind.names_built_ins && (innermost..outermost).contains(&index) => true,
+                Some(line) => (self.kind.is_dispatch)(&line.function),
+                None => index > innermost,
             };
-            !(frame.module == self.module && passes_on())
+            let is_kept = !(frame.module == self.module && passes_on());
+            index += 1;
+            is_kept
         });
     }
 }

@@ -16,17 +16,23 @@ pub fn interleave(
     shows_dispatch: bool,
     frames: &mut Vec<Address>,
 ) {
-    let interprets = |own: &Walked| own.role == Role::Compiled || interpreter.iter().any(|part| part.contains(&own.address));
+    let interprets = |own: &Walked| {
+        own.role == Role::Compiled || interpreter.iter().any(|part| part.contains(&own.address))
+    };
     let hosts = hosts(&walked, &runs, interprets);
-    let mut runs = runs.into_iter().map(|run| run.frames.into_iter().map(|frame| Address::Source(frame, None)));
+    let mut runs =
+        runs.into_iter().map(|run| run.frames.into_iter().map(|frame| Address::Source(frame, None)));
     for (index, own) in walked.into_iter().enumerate() {
         let is_host = hosts.contains(&index);
         let is_dispatch = is_host || own.role == Role::Dispatch || (!hosts.is_empty() && interprets(&own));
         let is_shown = own.role != Role::Replaced && (shows_dispatch || !is_dispatch);
         let generated = if let Address::Jit(address) = own.frame { Some(address) } else { None };
-        let functions = own.functions.map(|frame| Address::Source(frame, generated.filter(|_| own.role == Role::Replaced)));
+        let functions = own
+            .functions
+            .map(|frame| Address::Source(frame, generated.filter(|_| own.role == Role::Replaced)));
         // A helper that has no frame of its own was called by the functions; an interpreter is running them.
-        let (helper, interpreter) = if is_dispatch { (None, Some(own.frame)) } else { (Some(own.frame), None) };
+        let (helper, interpreter) =
+            if is_dispatch { (None, Some(own.frame)) } else { (Some(own.frame), None) };
         frames.extend(helper.filter(|_| is_shown));
         frames.extend(functions);
         frames.extend(runs.by_ref().take(hosts.iter().filter(|&&host| host == index).count()).flatten());
@@ -40,7 +46,8 @@ pub fn interleave(
 fn hosts(walked: &[Walked], runs: &[Run], interprets: impl Fn(&Walked) -> bool) -> Vec<usize> {
     // Compiled code is entered by the interpreter, for the same run.
     let follows_compiled = |index: usize| index > 0 && walked[index - 1].role == Role::Compiled;
-    let calls: Vec<_> = (0..walked.len()).filter(|&index| interprets(&walked[index]) && !follows_compiled(index)).collect();
+    let calls: Vec<_> =
+        (0..walked.len()).filter(|&index| interprets(&walked[index]) && !follows_compiled(index)).collect();
     // A call that has just begun, or is about to end, has no frame.
     let is_early = calls.first() == Some(&0) && calls.len() == runs.len() + 1;
     let mut hosts = Vec::new();

@@ -23,11 +23,11 @@ use std::{ops::Range, sync::Arc};
 
 use pilotlight_bpf::{raw_sample::UserStack, recipe::Recipe};
 
+pub use self::tracker::{Offer, Runtimes};
 pub use self::{
     builds::{Found, survey},
     fold::Folding,
 };
-pub use self::tracker::{Offer, Runtimes};
 use self::{sample::Sample, target::Target};
 use super::native::{Place, Stepped};
 use crate::{
@@ -42,7 +42,7 @@ struct Kind {
     language: Language,
     /// Its name, as it stands before a version.
     title: &'static str,
-    /// Patterns for the names of the libraries that it may lie in. A process's executable is always looked at.
+    /// Patterns for the names of the files that it may lie in. A process's executable is always looked at.
     libraries: &'static str,
     /// A symbol that only this runtime exports.
     marker: &'static str,
@@ -54,6 +54,8 @@ struct Kind {
     attach: Attach,
     /// Whether a function of the runtime's own only passes calls on.
     is_dispatch: fn(&str) -> bool,
+    /// Whether its built-in functions have frames like the application's, so that their native frames say nothing more.
+    names_built_ins: bool,
 }
 
 type Attach = fn(usize, &dyn Target, &UserStack<'_>) -> Option<Box<dyn Runtime>>;

@@ -76,7 +76,8 @@ impl Sample<'_> {
     pub fn is_unchanged(&self, frame: &Words, steps: &[Step]) -> bool {
         let (mut words, identity) = (*frame, usize::from(IDENTITY));
         words[identity] = 0;
-        recipe::run(steps, words, |address, bytes| self.target.number(address, bytes))[identity] == frame[identity]
+        recipe::run(steps, words, |address, bytes| self.target.number(address, bytes))[identity]
+            == frame[identity]
     }
 
     /// A word of the stack's copy.
@@ -86,7 +87,8 @@ impl Sample<'_> {
 
     /// The registers after a return that leaves the stack pointer at `sp`, if that leads to code.
     pub fn returned(&self, place: &Place, sp: u64, pops_frame_pointer: bool) -> Option<Registers> {
-        let caller = Registers(jit::returned(place.registers.0, sp, pops_frame_pointer, |at| self.stack.word(at))?);
+        let caller =
+            Registers(jit::returned(place.registers.0, sp, pops_frame_pointer, |at| self.stack.word(at))?);
         (self.code_at)(caller.get(IP)?).filter(|_| sp > place.sp()).map(|_| caller)
     }
 }

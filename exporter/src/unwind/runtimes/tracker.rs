@@ -46,7 +46,7 @@ pub struct Runtimes {
     /// By the serial number of the binary, and of the process.
     builds: Cache<Option<Rc<Build>>>,
     processes: FxHashMap<u64, Tracked>,
-    pages: Pages,
+    pages: Rc<Pages>,
     found: BTreeSet<Found>,
     /// What all processes take.
     bytes: usize,
@@ -87,7 +87,8 @@ impl Runtimes {
     pub fn configure(&mut self, languages: &[Language], shows_dispatch: bool) -> bool {
         let is_other = self.languages != languages;
         if is_other {
-            *self = Self { languages: languages.to_vec(), ..Self::new(self.host.clone(), self.frames.clone()) };
+            *self =
+                Self { languages: languages.to_vec(), ..Self::new(self.host.clone(), self.frames.clone()) };
         }
         self.shows_dispatch = shows_dispatch;
         is_other
@@ -105,7 +106,8 @@ impl Runtimes {
     pub fn upkeep(&mut self, now: u64, running: &Processes, most_bytes: usize) {
         self.processes.retain(|&serial, own| running.serial_of(own.pid) == Some(serial));
         self.bytes = self.builds.trim(now, most_bytes / 8, |_| ENTRY_BYTES);
-        let mut by_age: Vec<_> = self.processes.iter().map(|(&serial, own)| (own.sampled_at, serial, own.bytes)).collect();
+        let mut by_age: Vec<_> =
+            self.processes.iter().map(|(&serial, own)| (own.sampled_at, serial, own.bytes)).collect();
         by_age.sort_unstable();
         for (_, serial, bytes) in by_age.into_iter().rev() {
             if self.bytes + bytes > most_bytes {
@@ -130,12 +132,15 @@ impl Runtimes {
             Tracked { pid: owner.pid, bytes: ENTRY_BYTES, ..Tracked::default() }
         });
         tracked.sampled_at = now;
-        if tracked.inside.is_none() && tracked.searched != Some(process.files_mapped) && !self.languages.is_empty() {
-            let (inside, is_stalled) = attempt(|| self.search(native, subject, batch));
+        let (host, pages, allowance) = (&self.host.clone(), &self.pages.clone(), &tracked.allowance);
+        let memory = ProcessMemory { host, owner, serial: process.serial, pages, allowance, now };
+        if tracked.inside.is_none()
+            && tracked.searched != Some(process.files_mapped)
+            && !self.languages.is_empty()
+        {
+            let (inside, is_stalled) = attempt(|| self.search(native, subject, &memory, batch));
             (tracked.inside, tracked.searched) = (inside, Some(process.files_mapped).filter(|_| !is_stalled));
         }
-        let (host, pages, allowance) = (&self.host, &self.pages, &tracked.allowance);
-        let memory = ProcessMemory { host, owner, serial: process.serial, pages, allowance, now };
         let mut result = None;
         if let Some(inside) = &mut tracked.inside {
             let build = inside.build.clone();
@@ -143,14 +148,36 @@ impl Runtimes {
             inside.attach(&target, stack, now);
             let copied = inside.copied(&target, stack, batch);
             if let Some(runtime) = &mut inside.runtime {
-                let (code_at, frames, module) = (|at| process.mapping(at).map(|own| CodeIn::of(own)), &*self.frames, &build.module);
+                let (code_at, frames, module) =
+                    (|at| process.mapping(at).map(|own| CodeIn::of(own)), &*self.frames, &build.module);
                 let outcome = Default::default();
-                let sample = Sample { target: &target, stack, copied: &copied.words, now, code_at: &code_at, frames, module, outcome };
-                let walk = walk_with(&mut **runtime, &sample, native, subject, &memory, self.shows_dispatch, &mut batch.frames);
+                let sample = Sample {
+                    target: &target,
+                    stack,
+                    copied: &copied.words,
+                    now,
+                    code_at: &code_at,
+                    frames,
+                    module,
+                    outcome,
+                };
+                let walk = walk_with(
+                    &mut **runtime,
+                    &sample,
+                    native,
+                    subject,
+                    &memory,
+                    self.shows_dispatch,
+                    &mut batch.frames,
+                );
                 batch.unnamed_functions += sample.outcome.unnamed.get();
                 tracked.bytes += sample.outcome.kept_bytes.get();
                 self.bytes += sample.outcome.kept_bytes.get();
-                let whole = if copied.is_cut && !runtime.interpreter().is_empty() { Err(Truncation::UserDepth) } else { Ok(()) };
+                let whole = if copied.is_cut && !runtime.interpreter().is_empty() {
+                    Err(Truncation::UserDepth)
+                } else {
+                    Ok(())
+                };
                 result = Some(((!self.shows_dispatch).then(|| Folding::of(&build)), walk.and(whole)));
             }
         }
@@ -162,23 +189,42 @@ impl Runtimes {
     }
 
     /// Looks at the process's executable, and at the libraries whose names are a runtime's.
-    fn search(&mut self, native: &mut NativeUnwinder, subject: &Subject<'_>, batch: &mut Batch) -> Option<Inside> {
-        let Subject { stack, process, owner, now } = *subject;
-        let is_likely = |mapping: &&Arc<Mapping>| mapping.region.inode != 0 && is_likely_library(&mapping.region);
-        for mapping in process.mapping(stack.task.code_start).into_iter().chain(process.mappings().filter(is_likely)) {
-            let Some(binary) = native.binary(mapping, owner) else { continue };
+    fn search(
+        &mut self,
+        native: &mut NativeUnwinder,
+        subject: &Subject<'_>,
+        memory: &ProcessMemory<'_>,
+        batch: &mut Batch,
+    ) -> Option<Inside> {
+        let Subject { stack, process, now, .. } = *subject;
+        let is_likely =
+            |mapping: &&Arc<Mapping>| mapping.region.inode != 0 && is_likely_library(&mapping.region);
+        for mapping in
+            process.mapping(stack.task.code_start).into_iter().chain(process.mappings().filter(is_likely))
+        {
+            let Some((binary, bias)) = native.binary(mapping, memory) else { continue };
             if !self.builds.contains(binary.serial) {
                 let Some(elf) = native.open_paged(&binary) else { continue };
                 let (build, false) = attempt(|| Build::of(&binary, &elf)) else { continue };
                 self.builds.entry(binary.serial, now, || build.map(Rc::new));
             }
             let build = self.builds.entry(binary.serial, now, || None).clone();
-            let Some(build) = build.filter(|build| self.languages.contains(&build.kind.language)) else { continue };
+            let Some(build) = build.filter(|build| self.languages.contains(&build.kind.language)) else {
+                continue;
+            };
             if self.found.len() < MAX_FOUND && self.found.insert(build.found.clone()) {
                 batch.runtimes.push(build.found.clone());
             }
-            if let (Some(bias), true) = (binary.layout.bias_of(&mapping.region), build.found.supported) {
-                return Some(Inside { build, bias, runtime: None, recipe: 0, tries: 0, tried: (0, 0), offered_at: None });
+            if build.found.supported {
+                return Some(Inside {
+                    build,
+                    bias,
+                    runtime: None,
+                    recipe: 0,
+                    tries: 0,
+                    tried: (0, 0),
+                    offered_at: None,
+                });
             }
         }
         None
@@ -197,11 +243,13 @@ fn walk_with(
 ) -> Result<(), Truncation> {
     let mut walk = || {
         let mut walked = Vec::new();
-        let result = native.walk(subject, memory, |place| runtime.step(sample, place), |own| walked.push(own));
+        let result =
+            native.walk(subject, memory, |place| runtime.step(sample, place), |own| walked.push(own));
         (walked, result)
     };
     let first = walk();
-    let (walked, result) = if proof::check(&sample.outcome.assumed.take(), sample.target) { first } else { walk() };
+    let (walked, result) =
+        if proof::check(&sample.outcome.assumed.take(), sample.target) { first } else { walk() };
     proof::check(&sample.outcome.assumed.take(), sample.target);
     let runs = runtime.runs(sample);
     interleave(walked, runs, runtime.interpreter(), shows_dispatch, frames);
@@ -211,27 +259,47 @@ fn walk_with(
 impl Inside {
     fn attach(&mut self, target: &dyn Target, stack: &UserStack<'_>, now: u64) {
         let (tried_at, times) = self.tried;
-        let is_due = if tried_at == now { times < TRIES_OF_A_BATCH } else { self.tries < EAGER_TRIES || now >= tried_at + SECOND };
+        let is_due = if tried_at == now {
+            times < TRIES_OF_A_BATCH
+        } else {
+            self.tries < EAGER_TRIES || now >= tried_at + SECOND
+        };
         if self.runtime.is_none() && is_due {
-            (self.tries, self.tried) = (self.tries.saturating_add(1), (now, if tried_at == now { times + 1 } else { 1 }));
-            self.runtime = self.build.version().and_then(|version| (self.build.kind.attach)(version, target, stack));
+            (self.tries, self.tried) =
+                (self.tries.saturating_add(1), (now, if tried_at == now { times + 1 } else { 1 }));
+            self.runtime =
+                self.build.version().and_then(|version| (self.build.kind.attach)(version, target, stack));
             self.recipe = self.runtime.as_ref().and_then(|runtime| runtime.recipe()).map_or(0, Recipe::id);
         }
     }
 
     /// What this process's recipe gives for the stack. If the kernel lacks that recipe, it is to get it.
-    fn copied<'a>(&mut self, target: &dyn Target, stack: &'a UserStack<'_>, batch: &mut Batch) -> RuntimeFrames<'a> {
-        let Some(recipe) = self.runtime.as_ref().and_then(|runtime| runtime.recipe()) else { return RuntimeFrames::default() };
+    fn copied<'a>(
+        &mut self,
+        target: &dyn Target,
+        stack: &'a UserStack<'_>,
+        batch: &mut Batch,
+    ) -> RuntimeFrames<'a> {
+        let Some(recipe) = self.runtime.as_ref().and_then(|runtime| runtime.recipe()) else {
+            return RuntimeFrames::default();
+        };
         let copied = &stack.runtime;
         if copied.recipe == self.recipe {
             return RuntimeFrames { words: copied.words[..].into(), ..*copied };
         }
         let is_asleep = copied.is_pending;
-        if (!is_asleep || self.offered_at.is_none()) && self.offered_at.replace(batch.until) != Some(batch.until) {
+        if (!is_asleep || self.offered_at.is_none())
+            && self.offered_at.replace(batch.until) != Some(batch.until)
+        {
             // Another recipe is that of other processes of the executable, which keep it.
-            batch.recipes.push(Offer { task: stack.task, is_for_all: copied.recipe == 0 && recipe.base != Base::Zero, recipe: recipe.clone() });
+            batch.recipes.push(Offer {
+                task: stack.task,
+                is_for_all: copied.recipe == 0 && recipe.base != Base::Zero,
+                recipe: recipe.clone(),
+            });
         }
-        let followed = is_asleep.then(|| recipe.follow(stack, |address, bytes| target.number(address, bytes)));
+        let followed =
+            is_asleep.then(|| recipe.follow(stack, |address, bytes| target.number(address, bytes)));
         followed.filter(|_| has_not_run(target, stack)).unwrap_or_default()
     }
 }
@@ -248,5 +316,10 @@ fn has_not_run(target: &dyn Target, stack: &UserStack<'_>) -> bool {
     let start = stack.start.next_multiple_of(8);
     let length = stack.end.saturating_sub(start).min(4096) as usize;
     let now = target.read_each(&[(start, length)]).pop().flatten();
-    now.is_some_and(|now| (start..).step_by(8).zip(now.chunks_exact(8)).all(|(at, word)| stack.word(at) == Some(super::target::number(word))))
+    now.is_some_and(|now| {
+        (start..)
+            .step_by(8)
+            .zip(now.chunks_exact(8))
+            .all(|(at, word)| stack.word(at) == Some(super::target::number(word)))
+    })
 }

@@ -98,8 +98,10 @@ impl Replay {
         samples.sort_by_key(|sample| sample.origin.time);
         samples.iter_mut().for_each(|sample| sample.origin.source = source.id());
         let shares = state.options.lock().shares;
-        let (unwinder, assembler) =
-            (Unwinder::new(&host, recorder.frames.clone(), shares), Assembler::new(state.clone(), parts, true));
+        let (unwinder, assembler) = (
+            Unwinder::new(&host, recorder.frames.clone(), shares),
+            Assembler::new(state.clone(), parts, true),
+        );
         Self { root, clock, samples, changes, source: Some(source), state, unwinder, assembler, recorder }
     }
 

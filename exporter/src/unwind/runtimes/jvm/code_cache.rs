@@ -9,6 +9,7 @@ use super::{
     methods::{Method, Methods, Numbers},
 };
 use crate::{
+    arch::Code,
     model::{Frame, Line, text::is_among},
     unwind::runtimes::{
         Sample, Target,
@@ -22,6 +23,7 @@ const MAX_HEAPS: u32 = 8;
 const MAX_HOPS: usize = 1024;
 const FREE_SEGMENT: u64 = 0xff;
 const MAX_SITES_BYTES: u64 = 1 << 20;
+const MAX_CODE_BYTES: u64 = 128 << 10;
 const MAX_INLINED: usize = 32;
 
 /// The blobs that were read.
@@ -64,12 +66,14 @@ pub enum Content {
 /// A compiled method.
 pub struct Compiled {
     method: Rc<Method>,
-    code: u64,
+    code: Range<u64>,
     /// A frame that is to be deoptimised returns to one of these, and has its true address this far into it.
     deoptimizers: [u64; 2],
     original_pc: i32,
     /// The offset of each call and safepoint, and that of its innermost scope; in order.
     sites: Box<[(u32, u32)]>,
+    /// By offset, the shortest first; once a sample has interrupted the code.
+    loops: Option<Box<[Range<u32>]>>,
     scopes: u64,
     metadata: u64,
     /// By scope.
@@ -85,16 +89,24 @@ impl CodeCache {
         self.heaps.iter().any(|heap| heap.code.contains(&address))
     }
 
-    pub fn blob(&mut self, sample: &Sample<'_>, layout: &Layout, methods: &mut Methods, address: u64) -> Option<&mut Blob> {
+    pub fn blob(
+        &mut self,
+        sample: &Sample<'_>,
+        layout: &Layout,
+        methods: &mut Methods,
+        address: u64,
+    ) -> Option<&mut Blob> {
         let known = self.blobs.range(..=address).next_back().filter(|(_, blob)| address < blob.end);
         let start = match known.filter(|(_, blob)| blob.proof.is_assumed(sample)) {
             Some((&start, _)) => start,
             None => {
                 let start = self.find(sample.target, layout, address)?;
-                let mut blob = Blob::read(sample, layout, methods, start).filter(|blob| address < blob.end)?;
+                let mut blob =
+                    Blob::read(sample, layout, methods, start).filter(|blob| address < blob.end)?;
                 let former = self.blobs.range(..blob.end).rev().take_while(|(_, former)| former.end > start);
                 for former in former.map(|(&former, _)| former).collect::<Vec<_>>() {
-                    let was_in_use = self.blobs.remove(&former).is_some_and(|own| own.proof.has_just_broken(sample));
+                    let was_in_use =
+                        self.blobs.remove(&former).is_some_and(|own| own.proof.has_just_broken(sample));
                     blob.unsure_at = blob.unsure_at.or(was_in_use.then_some(sample.now));
                 }
                 self.blobs.insert(start, blob);
@@ -131,18 +143,24 @@ fn read_heaps(target: &dyn Target, layout: &Layout) -> Option<Vec<Heap>> {
 impl Blob {
     fn read(sample: &Sample<'_>, layout: &Layout, methods: &mut Methods, start: u64) -> Option<Self> {
         let target = sample.target;
-        let (name, code) = (target.c_text(target.word(start, layout.blob_name)?)?, layout.code.of(target, start)?);
+        let (name, code) =
+            (target.c_text(target.word(start, layout.blob_name)?)?, layout.code.of(target, start)?);
         let content = match str::from_utf8(&name).ok()? {
             "Interpreter" => Content::Interpreter,
-            "nmethod" | "native nmethod" => Content::Compiled(Compiled::read(sample, layout, methods, start, code)?.into()),
-            name if name.ends_with("adapters") || is_among("vtable* InlineCacheBuffer", name) => Content::Adapter,
+            "nmethod" | "native nmethod" => {
+                Content::Compiled(Compiled::read(sample, layout, methods, start, code)?.into())
+            }
+            name if name.ends_with("adapters") || is_among("vtable* InlineCacheBuffer", name) => {
+                Content::Adapter
+            }
             _ => Content::Stub(sample.frame(vec![Line::of(sample.text(&name))])),
         };
         let mut facts = vec![(layout.blob_name.added_to(start), 8)];
         facts.extend(matches!(content, Content::Compiled(_)).then(|| (layout.compile_id.added_to(start), 4)));
         let (field, bytes) = layout.frame_complete;
         // It is -1 for a frame that is never complete.
-        let complete = target.number(field.added_to(start), bytes).filter(|offset| offset >> (8 * bytes - 1) == 0);
+        let complete =
+            target.number(field.added_to(start), bytes).filter(|offset| offset >> (8 * bytes - 1) == 0);
         sample.keep(size_of::<Self>());
         Some(Self {
             end: start.checked_add(target.u32(start, layout.blob_size)?.into())?,
@@ -156,17 +174,26 @@ impl Blob {
 }
 
 impl Compiled {
-    fn read(sample: &Sample<'_>, layout: &Layout, methods: &mut Methods, blob: u64, code: u64) -> Option<Self> {
+    fn read(
+        sample: &Sample<'_>,
+        layout: &Layout,
+        methods: &mut Methods,
+        blob: u64,
+        code: u64,
+    ) -> Option<Self> {
         let target = sample.target;
         let [first, end] = layout.sites.map(|part| part.of(target, blob));
         let table = target.bytes(first?, 0, end?.checked_sub(first?)?, MAX_SITES_BYTES)?;
-        let sites = table.chunks_exact(layout.site_bytes as usize).map(|site| (number(&site[..4]) as u32, number(&site[4..8]) as u32));
+        let sites = table
+            .chunks_exact(layout.site_bytes as usize)
+            .map(|site| (number(&site[..4]) as u32, number(&site[4..8]) as u32));
         let sites: Box<[_]> = sites.filter(|&(_, scope)| scope != 0).collect();
         sample.keep(size_of::<Self>() + size_of_val(&*sites));
         let [first, second] = layout.deoptimizers.map(|part| part.of(target, blob));
         Some(Self {
             method: methods.at(sample, layout, target.word(blob, layout.method)?, Proof::holds)?,
-            code,
+            code: code..blob.checked_add(target.u32(blob, layout.blob_code_end)?.into())?,
+            loops: None,
             deoptimizers: [first?, second?],
             original_pc: target.u32(blob, layout.original_pc)? as i32,
             sites,
@@ -177,18 +204,51 @@ impl Compiled {
     }
 
     /// The methods that are running at an address, of which the frame at `sp` is complete.
-    pub fn frame(&mut self, sample: &Sample<'_>, layout: &Layout, methods: &mut Methods, mut address: u64, sp: u64, is_call: bool) -> Arc<Frame> {
+    pub fn frame(
+        &mut self,
+        sample: &Sample<'_>,
+        layout: &Layout,
+        methods: &mut Methods,
+        mut address: u64,
+        sp: u64,
+        is_call: bool,
+    ) -> Arc<Frame> {
         if is_call && self.deoptimizers.contains(&address) {
             address = sample.slot(sp, self.original_pc).unwrap_or(address);
         }
-        // A site is noted at the end of its instructions. What lies between two sites is taken for the later one's.
-        let offset = address.wrapping_sub(self.code).saturating_add((!is_call).into());
-        let site = self.sites.get(self.sites.partition_point(|&(own, _)| u64::from(own) < offset));
-        self.frame_of(sample, layout, methods, site.map_or(0, |&(_, scope)| scope))
+        // A site is noted at the end of its instructions.
+        let offset = address.wrapping_sub(self.code.start) as u32;
+        let next = self.sites.partition_point(|&(own, _)| own < offset.saturating_add((!is_call).into()));
+        let site = if is_call { next } else { self.site_in_loop(sample, offset, next).unwrap_or(next) };
+        self.frame_of(sample, layout, methods, self.sites.get(site).map_or(0, |&(_, scope)| scope))
+    }
+
+    /// HotSpot notes nothing of the code between two sites, which is taken for the site that it runs into. In a loop
+    /// that is one of the loop's own, though it may lie before.
+    fn site_in_loop(&mut self, sample: &Sample<'_>, offset: u32, next: usize) -> Option<usize> {
+        let loops = self.loops.get_or_insert_with(|| {
+            let length = self.code.end.wrapping_sub(self.code.start).min(MAX_CODE_BYTES);
+            let loops =
+                Code::loops(0, &sample.target.read(self.code.start, length as usize).unwrap_or_default());
+            sample.keep(8 * loops.len());
+            loops.into_iter().map(|range| range.start as u32..range.end as u32).collect()
+        });
+        loops.iter().filter(|range| range.contains(&offset)).find_map(|range| {
+            let first = self.sites.partition_point(|&(own, _)| own < range.start);
+            [next, first]
+                .into_iter()
+                .find(|&index| self.sites.get(index).is_some_and(|(own, _)| *own < range.end))
+        })
     }
 
     /// The methods of a scope. Scope 0 is the compiled method alone, at its start.
-    pub fn frame_of(&mut self, sample: &Sample<'_>, layout: &Layout, methods: &mut Methods, scope: u32) -> Arc<Frame> {
+    pub fn frame_of(
+        &mut self,
+        sample: &Sample<'_>,
+        layout: &Layout,
+        methods: &mut Methods,
+        scope: u32,
+    ) -> Arc<Frame> {
         if let Some(frame) = self.frames.get(&scope) {
             return frame.clone();
         }
@@ -198,7 +258,10 @@ impl Compiled {
             let mut read = || {
                 let (caller, method, index) = (numbers.unsigned()?, numbers.unsigned()?, numbers.unsigned()?);
                 let method = sample.target.word(self.metadata, 8 * u64::from(method.checked_sub(1)?))?;
-                Some((caller, methods.at(sample, layout, method, Proof::holds)?.line(index.saturating_sub(1))))
+                Some((
+                    caller,
+                    methods.at(sample, layout, method, Proof::holds)?.line(index.saturating_sub(1)),
+                ))
             };
             let Some((caller, line)) = read() else { return self.frame_of(sample, layout, methods, 0) };
             lines.push(line);

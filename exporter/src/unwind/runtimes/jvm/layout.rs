@@ -2,16 +2,29 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::unwind::runtimes::{
-    Target,
-    target::Offset,
-};
+use crate::unwind::runtimes::{Target, target::Offset};
 
 const MAX_ENTRIES: u64 = 4096;
 /// The types whose fields and sizes are read.
 const TYPES: [&str; 18] = [
-    "CodeBlob", "nmethod", "CompiledMethod", "CodeCache", "CodeHeap", "HeapBlock", "VirtualSpace", "GrowableArray<int>", "PcDesc",
-    "Method", "ConstMethod", "ConstantPool", "Klass", "InstanceKlass", "Symbol", "StubRoutines", "GrowableArrayBase", "GenericGrowableArray",
+    "CodeBlob",
+    "nmethod",
+    "CompiledMethod",
+    "CodeCache",
+    "CodeHeap",
+    "HeapBlock",
+    "VirtualSpace",
+    "GrowableArray<int>",
+    "PcDesc",
+    "Method",
+    "ConstMethod",
+    "ConstantPool",
+    "Klass",
+    "InstanceKlass",
+    "Symbol",
+    "StubRoutines",
+    "GrowableArrayBase",
+    "GenericGrowableArray",
 ];
 
 /// Offsets, sizes and the addresses of static fields.
@@ -32,6 +45,7 @@ pub struct Layout {
     /// The field, and its size.
     pub frame_complete: (u64, usize),
     pub code: Part,
+    pub blob_code_end: u64,
     pub method: u64,
     pub compile_id: u64,
     pub original_pc: u64,
@@ -82,12 +96,16 @@ impl Layout {
         let within = |data, name| Some(Part { pointer: find(data), offset: Some(find(name)?) });
         let debug = |name| within("nmethod::_immutable_data", name);
         let space = |name, field| find(name)?.checked_add(find(field)?);
-        let scopes = pointer("CompiledMethod::_scopes_data_begin").or(debug("nmethod::_scopes_data_offset"))?;
+        let scopes =
+            pointer("CompiledMethod::_scopes_data_begin").or(debug("nmethod::_scopes_data_offset"))?;
         Some(Self {
             heaps: find("CodeCache::_heaps")?,
             heap_count: find("GrowableArrayBase::_len").or(find("GenericGrowableArray::_len"))?,
             heap_array: find("GrowableArray<int>::_data")?,
-            heap_code: [space("CodeHeap::_memory", "VirtualSpace::_low_boundary")?, space("CodeHeap::_memory", "VirtualSpace::_high_boundary")?],
+            heap_code: [
+                space("CodeHeap::_memory", "VirtualSpace::_low_boundary")?,
+                space("CodeHeap::_memory", "VirtualSpace::_high_boundary")?,
+            ],
             heap_map: space("CodeHeap::_segmap", "VirtualSpace::_low_boundary")?,
             segment_shift: find("CodeHeap::_log2_segment_size")?,
             block_header: find("HeapBlock")?,
@@ -97,16 +115,23 @@ impl Layout {
             frame_words: find("CodeBlob::_frame_size")?,
             frame_complete: (find("CodeBlob::_frame_complete_offset")?, if release >= 23 { 2 } else { 4 }),
             code: pointer("CodeBlob::_code_begin").or(offset("CodeBlob::_code_offset"))?,
+            blob_code_end: find("nmethod::_stub_offset")?,
             method: find("CompiledMethod::_method").or(find("nmethod::_method"))?,
             compile_id: find("nmethod::_compile_id")?,
             original_pc: find("nmethod::_orig_pc_offset")?,
             deoptimizers: [
-                pointer("CompiledMethod::_deopt_handler_begin").or(offset("nmethod::_deopt_handler_offset"))?,
-                pointer("CompiledMethod::_deopt_mh_handler_begin").or(offset("nmethod::_deopt_mh_handler_offset"))?,
+                pointer("CompiledMethod::_deopt_handler_begin")
+                    .or(offset("nmethod::_deopt_handler_offset"))?,
+                pointer("CompiledMethod::_deopt_mh_handler_begin")
+                    .or(offset("nmethod::_deopt_mh_handler_offset"))?,
             ],
-            sites: [debug("nmethod::_scopes_pcs_offset")?, offset("nmethod::_dependencies_offset").unwrap_or(scopes)],
+            sites: [
+                debug("nmethod::_scopes_pcs_offset")?,
+                offset("nmethod::_dependencies_offset").unwrap_or(scopes),
+            ],
             scopes,
-            metadata: offset("nmethod::_metadata_offset").or(within("CodeBlob::_mutable_data", "CodeBlob::_relocation_size"))?,
+            metadata: offset("nmethod::_metadata_offset")
+                .or(within("CodeBlob::_mutable_data", "CodeBlob::_relocation_size"))?,
             site_bytes: find("PcDesc").filter(|bytes| (8..=64).contains(bytes))?,
             const_method: find("Method::_constMethod")?,
             const_method_bytes: find("ConstMethod")?,
@@ -136,7 +161,8 @@ fn tables(target: &dyn Target) -> Option<FxHashMap<String, u64>> {
         let (table, stride, type_name) = (exported(table)?, exported(stride)?, exported(type_name)?);
         for entry in (0..MAX_ENTRIES).map(|index| index.wrapping_mul(stride).added_to(table)) {
             let Some(name) = target.word(entry, type_name).filter(|&name| name != 0) else { break };
-            let wanted = || target.c_text(name).and_then(|name| TYPES.into_iter().find(|own| own.as_bytes() == name));
+            let wanted =
+                || target.c_text(name).and_then(|name| TYPES.into_iter().find(|own| own.as_bytes() == name));
             known.extend(names.entry(name).or_insert_with(wanted).and_then(|name| describe(name, entry)));
         }
         Some(())
@@ -149,13 +175,21 @@ fn tables(target: &dyn Target) -> Option<FxHashMap<String, u64>> {
         "gHotSpotVMTypeEntrySizeOffset",
     ]
     .map(exported);
-    each("gHotSpotVMStructs", "gHotSpotVMStructEntryArrayStride", "gHotSpotVMStructEntryTypeNameOffset", &|name, entry| {
-        let field = String::from_utf8(target.c_text(target.word(entry, field?)?)?).ok()?;
-        let value = if target.u32(entry, is_static?)? == 0 { offset } else { address };
-        Some((format!("{name}::{field}"), target.word(entry, value?)?))
-    })?;
-    each("gHotSpotVMTypes", "gHotSpotVMTypeEntryArrayStride", "gHotSpotVMTypeEntryTypeNameOffset", &|name, entry| {
-        Some((name.into(), target.word(entry, size?)?))
-    })?;
+    each(
+        "gHotSpotVMStructs",
+        "gHotSpotVMStructEntryArrayStride",
+        "gHotSpotVMStructEntryTypeNameOffset",
+        &|name, entry| {
+            let field = String::from_utf8(target.c_text(target.word(entry, field?)?)?).ok()?;
+            let value = if target.u32(entry, is_static?)? == 0 { offset } else { address };
+            Some((format!("{name}::{field}"), target.word(entry, value?)?))
+        },
+    )?;
+    each(
+        "gHotSpotVMTypes",
+        "gHotSpotVMTypeEntryArrayStride",
+        "gHotSpotVMTypeEntryTypeNameOffset",
+        &|name, entry| Some((name.into(), target.word(entry, size?)?)),
+    )?;
     Some(known)
 }

@@ -34,7 +34,13 @@ pub struct Methods(FxHashMap<u64, Rc<Method>>);
 
 impl Methods {
     /// The method at an address. One that was read before is taken if `holds` accepts its proof.
-    pub fn at(&mut self, sample: &Sample<'_>, layout: &Layout, address: u64, holds: fn(&Proof, &Sample<'_>) -> bool) -> Option<Rc<Method>> {
+    pub fn at(
+        &mut self,
+        sample: &Sample<'_>,
+        layout: &Layout,
+        address: u64,
+        holds: fn(&Proof, &Sample<'_>) -> bool,
+    ) -> Option<Rc<Method>> {
         match self.0.get(&address) {
             Some(known) if holds(&known.proof, sample) => Some(known.clone()),
             _ => {
@@ -60,7 +66,8 @@ impl Method {
         let text = |symbol: u64| {
             let length = u64::from(target.u16(symbol, layout.symbol_length)?).min(MAX_NAME_BYTES);
             let bytes = target.bytes(symbol, layout.symbol_body, length, MAX_NAME_BYTES)?;
-            Some((layout.symbol_body.added_to(symbol), bytes)).filter(|(_, bytes)| !bytes.is_empty() && !bytes.contains(&0))
+            Some((layout.symbol_body.added_to(symbol), bytes))
+                .filter(|(_, bytes)| !bytes.is_empty() && !bytes.contains(&0))
         };
         let name_slot = slot(target.u16(fixed, layout.name_index)?);
         let (class_at, class_name) = text(target.word(class, layout.class_name)?)?;
@@ -69,7 +76,13 @@ impl Method {
         let file = target.u16(if is_pools { pool } else { class }, file_field).filter(|&index| index != 0);
         let file = file.and_then(|index| text(target.word(slot(index), 0)?));
 
-        let pointers = [layout.const_method.added_to(address), layout.pool.added_to(fixed), layout.holder.added_to(pool), layout.class_name.added_to(class), name_slot];
+        let pointers = [
+            layout.const_method.added_to(address),
+            layout.pool.added_to(fixed),
+            layout.holder.added_to(pool),
+            layout.class_name.added_to(class),
+            name_slot,
+        ];
         let mut facts: Vec<_> = pointers.map(|pointer| (pointer, 8)).into();
         facts.extend([(class_at, class_name.len()), (name_at, name.len())]);
         let bytecodes = (layout.const_method_bytes.added_to(fixed), target.u16(fixed, layout.code_size)?);
@@ -84,7 +97,10 @@ impl Method {
 
     /// The index of the bytecode at an address, if it is this method's.
     pub fn index_of(&self, address: u64) -> Option<u32> {
-        address.checked_sub(self.bytecodes.0).filter(|&index| index < self.bytecodes.1.into()).map(|index| index as u32)
+        address
+            .checked_sub(self.bytecodes.0)
+            .filter(|&index| index < self.bytecodes.1.into())
+            .map(|index| index as u32)
     }
 
     /// The method at one of its bytecodes. The table is in no order.

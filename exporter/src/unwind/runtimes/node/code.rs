@@ -57,18 +57,31 @@ pub struct Optimized {
 
 impl CodeSpace {
     /// The optimised code that holds an address.
-    pub fn optimized(&mut self, sample: &Sample<'_>, layout: &Layout, functions: &mut Functions, address: u64) -> Option<&mut Optimized> {
-        let known = self.known.range(..=address).next_back().filter(|(_, code)| address < code.end && code.proof.is_assumed(sample));
+    pub fn optimized(
+        &mut self,
+        sample: &Sample<'_>,
+        layout: &Layout,
+        functions: &mut Functions,
+        address: u64,
+    ) -> Option<&mut Optimized> {
+        let known = self
+            .known
+            .range(..=address)
+            .next_back()
+            .filter(|(_, code)| address < code.end && code.proof.is_assumed(sample));
         let start = match known {
             Some((&start, _)) => start,
-            None if self.barren.get(&(address / PAGE_BYTES)).is_some_and(|&until| sample.now < until) => return None,
+            None if self.barren.get(&(address / PAGE_BYTES)).is_some_and(|&until| sample.now < until) => {
+                return None;
+            }
             None => {
                 let Some(stream) = find_stream(sample, layout, address) else {
                     sample.keep(0);
                     self.barren.insert(address / PAGE_BYTES, sample.now + BARREN_FOR);
                     return None;
                 };
-                let (start, code) = Code::read(sample, layout, functions, stream).filter(|(start, code)| (*start..code.end).contains(&address))?;
+                let (start, code) = Code::read(sample, layout, functions, stream)
+                    .filter(|(start, code)| (*start..code.end).contains(&address))?;
                 let former = self.known.range(..code.end).rev().take_while(|(_, former)| former.end > start);
                 for former in former.map(|(&former, _)| former).collect::<Vec<_>>() {
                     self.known.remove(&former);
@@ -90,7 +103,11 @@ fn find_stream(sample: &Sample<'_>, layout: &Layout, address: u64) -> Option<u64
         for (index, &word) in words.iter().enumerate().rev() {
             let stream = start + 8 * index as u64 + 1;
             let is_header = || heap.type_of(stream) == Some(layout.types.instruction_stream);
-            if is_object(word) && is_object(later) && is_header() && heap.0.word(later, INSTRUCTION_STREAM) == Some(stream) {
+            if is_object(word)
+                && is_object(later)
+                && is_header()
+                && heap.0.word(later, INSTRUCTION_STREAM) == Some(stream)
+            {
                 return Some(stream);
             }
             later = word;
@@ -101,12 +118,18 @@ fn find_stream(sample: &Sample<'_>, layout: &Layout, address: u64) -> Option<u64
 }
 
 impl Code {
-    fn read(sample: &Sample<'_>, layout: &Layout, functions: &mut Functions, stream: u64) -> Option<(u64, Self)> {
+    fn read(
+        sample: &Sample<'_>,
+        layout: &Layout,
+        functions: &mut Functions,
+        stream: u64,
+    ) -> Option<(u64, Self)> {
         let (heap, target) = (Heap(sample.target), sample.target);
         let code = heap.field(stream, 7, layout.types.code)?;
         let start = target.word(code, INSTRUCTION_START)?;
         let end = start.checked_add(target.u32(code, layout.code_size)?.into())?;
-        let (mut facts, mut optimized) = (vec![(7.added_to(stream), 8), (layout.code_flags.added_to(code), 12)], None);
+        let (mut facts, mut optimized) =
+            (vec![(7.added_to(stream), 8), (layout.code_flags.added_to(code), 12)], None);
         if target.u32(code, layout.code_flags)? & 15 > layout.baseline {
             let data = target.word(code, layout.code_data)?;
             facts.push((heap.element_at(data, layout.deoptimization[1])?, 8));
@@ -118,12 +141,19 @@ impl Code {
 }
 
 impl Optimized {
-    fn read(sample: &Sample<'_>, layout: &Layout, functions: &mut Functions, code: u64, start: u64) -> Option<Self> {
+    fn read(
+        sample: &Sample<'_>,
+        layout: &Layout,
+        functions: &mut Functions,
+        code: u64,
+        start: u64,
+    ) -> Option<Self> {
         let (heap, target) = (Heap(sample.target), sample.target);
         let data = target.word(code, layout.code_data)?;
         let [literals, _, shared, calls] = layout.deoptimization.map(|index| heap.element(data, index));
         // It may be wrapped in an object that has nothing else.
-        let function = functions.at(sample, shared?).or_else(|| functions.at(sample, target.word(shared?, 7)?))??;
+        let function =
+            functions.at(sample, shared?).or_else(|| functions.at(sample, target.word(shared?, 7)?))??;
         let call = |call: &[u8]| {
             let inlined = match u64::try_from(number(&call[8..12]) as i32) {
                 Ok(literal) => functions.at(sample, heap.element(literals?, literal)?)?,
@@ -131,10 +161,18 @@ impl Optimized {
             };
             Some((Position(number(&call[..8])), inlined))
         };
-        let calls: Box<[_]> = heap.bytes(calls?)?.chunks_exact(16).take(MAX_INLINED_CALLS).map(call).collect::<Option<_>>()?;
+        let calls: Box<[_]> =
+            heap.bytes(calls?)?.chunks_exact(16).take(MAX_INLINED_CALLS).map(call).collect::<Option<_>>()?;
         let positions: Box<[u8]> = heap.bytes(target.word(code, layout.code_positions)?)?.into();
         sample.keep(positions.len() + size_of_val(&*calls));
-        Some(Self { function, start, positions, calls, at_calls: FxHashMap::default(), frames: FxHashMap::default() })
+        Some(Self {
+            function,
+            start,
+            positions,
+            calls,
+            at_calls: FxHashMap::default(),
+            frames: FxHashMap::default(),
+        })
     }
 
     /// The functions that are running at an address. Calls recur exactly.
@@ -142,16 +180,24 @@ impl Optimized {
         if let Some(frame) = self.at_calls.get(&address) {
             return frame.clone();
         }
-        let frame = self.frames.entry(position_at(&self.positions, address - self.start)).or_insert_with_key(|&innermost| {
-            let (mut lines, mut position) = (Vec::new(), innermost);
-            while let Some((call, function)) = position.and_then(Position::inlined).and_then(|index| self.calls.get(index)) {
-                lines.extend(function.as_ref().map(|function| function.line(position.and_then(Position::offset))));
-                // V8 lists a call before those that are inlined in it.
-                position = Some(*call).filter(|call| call.inlined() < position.and_then(Position::inlined) && lines.len() < MAX_DEPTH);
-            }
-            lines.push(self.function.line(position.and_then(Position::offset)));
-            sample.frame(lines)
-        });
+        let frame = self.frames.entry(position_at(&self.positions, address - self.start)).or_insert_with_key(
+            |&innermost| {
+                let (mut lines, mut position) = (Vec::new(), innermost);
+                while let Some((call, function)) =
+                    position.and_then(Position::inlined).and_then(|index| self.calls.get(index))
+                {
+                    lines.extend(
+                        function.as_ref().map(|function| function.line(position.and_then(Position::offset))),
+                    );
+                    // V8 lists a call before those that are inlined in it.
+                    position = Some(*call).filter(|call| {
+                        call.inlined() < position.and_then(Position::inlined) && lines.len() < MAX_DEPTH
+                    });
+                }
+                lines.push(self.function.line(position.and_then(Position::offset)));
+                sample.frame(lines)
+            },
+        );
         if is_call {
             sample.keep(0);
             self.at_calls.insert(address, frame.clone());

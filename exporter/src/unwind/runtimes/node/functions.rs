@@ -71,7 +71,9 @@ impl Functions {
     pub fn copied(&mut self, sample: &Sample<'_>, words: &Words) -> Option<Option<Rc<Function>>> {
         match self.functions.get(&words[usize::from(IDENTITY)]) {
             Some(known) => Some(known.clone()),
-            None => self.at(sample, words[usize::from(SHARED)]).filter(|_| sample.is_unchanged(words, &self.identity)),
+            None => self
+                .at(sample, words[usize::from(SHARED)])
+                .filter(|_| sample.is_unchanged(words, &self.identity)),
         }
     }
 
@@ -80,7 +82,8 @@ impl Functions {
         let (heap, mut words) = (Heap(sample.target), Words::default());
         (heap.type_of(shared)? == self.layout.types.shared_function).then_some(())?;
         (words[0], words[usize::from(SHARED)]) = (shared, shared);
-        let identity = recipe::run(&self.identity, words, |at, bytes| sample.target.number(at, bytes))[usize::from(IDENTITY)];
+        let identity = recipe::run(&self.identity, words, |at, bytes| sample.target.number(at, bytes))
+            [usize::from(IDENTITY)];
         if let Some(known) = self.functions.get(&identity) {
             return Some(known.clone());
         }
@@ -88,7 +91,13 @@ impl Functions {
             Some(script) => {
                 let (name, start) = self.name_and_start(heap, sample.target.word(shared, self.layout.name)?);
                 let name = sample.text(name.as_deref().unwrap_or("(anonymous)").as_bytes());
-                Some(Rc::new(Function { identity, name, script: self.script(sample, script)?, start, frames: RefCell::default() }))
+                Some(Rc::new(Function {
+                    identity,
+                    name,
+                    script: self.script(sample, script)?,
+                    start,
+                    frames: RefCell::default(),
+                }))
             }
             None => None,
         };
@@ -105,10 +114,13 @@ impl Functions {
             let flags = if arrangement.is_new { word(0)? } else { word(0)? >> 32 };
             let (variables, has) = (u64::from(integer(word(2)?)?), |mask: u64| u64::from(flags & mask != 0));
             let names = if variables < MAX_INLINED_NAMES { variables } else { 1 };
-            let first = if arrangement.is_new { 5 } else { 3 } + u64::from(arrangement.module == Some(flags & 15));
-            let (own, has_own, has_inferred) = (first + names + variables + has(1 << 10), has(3 << 12), has(1 << 14));
+            let first =
+                if arrangement.is_new { 5 } else { 3 } + u64::from(arrangement.module == Some(flags & 15));
+            let (own, has_own, has_inferred) =
+                (first + names + variables + has(1 << 10), has(3 << 12), has(1 << 14));
             let inferred = own + 2 * has_own;
-            let present = [(own, has_own), (inferred, has_inferred)].into_iter().filter(|(_, is_there)| *is_there == 1);
+            let present =
+                [(own, has_own), (inferred, has_inferred)].into_iter().filter(|(_, is_there)| *is_there == 1);
             let name = present.filter_map(|(index, _)| word(index)).find_map(name_in);
             Some((name, integer(word(if arrangement.is_new { 3 } else { inferred + has_inferred })?)))
         };
@@ -138,9 +150,15 @@ fn line_ends(sample: &Sample<'_>, source: &[Piece]) -> Option<Box<[u32]>> {
     (source.iter().map(|piece| piece.length * piece.width).sum::<u64>() <= MAX_SOURCE_BYTES).then_some(())?;
     for &Piece { address, length, width } in source {
         for start in (0..length).step_by(AT_ONCE as usize) {
-            let bytes = sample.target.read((start * width).added_to(address), (AT_ONCE.min(length - start) * width) as usize)?;
+            let bytes = sample
+                .target
+                .read((start * width).added_to(address), (AT_ONCE.min(length - start) * width) as usize)?;
             let is_whole = |&at: &usize| width == 1 || (at % 2 == 0 && bytes[at + 1] == 0);
-            ends.extend(memchr::memchr_iter(b'\n', &bytes).filter(is_whole).map(|at| (passed + start + at as u64 / width) as u32));
+            ends.extend(
+                memchr::memchr_iter(b'\n', &bytes)
+                    .filter(is_whole)
+                    .map(|at| (passed + start + at as u64 / width) as u32),
+            );
             (ends.len() <= MAX_LINES).then_some(())?;
         }
         passed += length;
@@ -152,13 +170,25 @@ impl Function {
     /// The function at a position in its script, or else at its start.
     pub fn line(&self, position: Option<u32>) -> Line {
         let Script { name, first_line, line_ends } = &*self.script;
-        let before = line_ends.as_ref().zip(position.or(self.start)).map(|(ends, at)| ends.partition_point(|&end| end < at));
+        let before = line_ends
+            .as_ref()
+            .zip(position.or(self.start))
+            .map(|(ends, at)| ends.partition_point(|&end| end < at));
         let line = before.map_or(0, |before| first_line.wrapping_add(before as u32));
         Line { function: self.name.clone(), file: name.clone(), line }
     }
 
     /// Its frame at the place that `key` stands for. `position` is asked the first time.
-    pub fn frame(&self, sample: &Sample<'_>, key: Option<u64>, position: impl FnOnce() -> Option<u32>) -> Arc<Frame> {
-        self.frames.borrow_mut().entry(key).or_insert_with(|| sample.frame(vec![self.line(position())])).clone()
+    pub fn frame(
+        &self,
+        sample: &Sample<'_>,
+        key: Option<u64>,
+        position: impl FnOnce() -> Option<u32>,
+    ) -> Arc<Frame> {
+        self.frames
+            .borrow_mut()
+            .entry(key)
+            .or_insert_with(|| sample.frame(vec![self.line(position())]))
+            .clone()
     }
 }

@@ -64,7 +64,12 @@ impl Heap<'_> {
         let mut units = Vec::new();
         for Piece { address, length, width } in self.pieces(string)? {
             let length = length.min(MAX_NAME_BYTES - units.len() as u64);
-            units.extend(self.0.read(address, (length * width) as usize)?.chunks_exact(width as usize).map(|unit| number(unit) as u16));
+            units.extend(
+                self.0
+                    .read(address, (length * width) as usize)?
+                    .chunks_exact(width as usize)
+                    .map(|unit| number(unit) as u16),
+            );
         }
         Some(String::from_utf16_lossy(&units))
     }
@@ -76,9 +81,11 @@ impl Heap<'_> {
         for _ in 0..MAX_PIECES {
             let Some((string, skip, most)) = pending.pop() else { return Some(pieces) };
             let kind = self.type_of(string).filter(|&kind| kind < FIRST_NON_STRING)?;
-            let (length, width) = (u64::from(self.0.u32(string, 11)?).min(most), if kind & 8 == 0 { 2 } else { 1 });
+            let (length, width) =
+                (u64::from(self.0.u32(string, 11)?).min(most), if kind & 8 == 0 { 2 } else { 1 });
             let (first, second) = (|| self.0.word(string, 15), || self.0.word(string, 23));
-            let mut found = |start: u64| pieces.push(Piece { address: (skip * width).added_to(start), length, width });
+            let mut found =
+                |start: u64| pieces.push(Piece { address: (skip * width).added_to(start), length, width });
             match kind & 7 {
                 0 => found(string + 15),
                 1 => pending.extend([(second()?, 0, u64::MAX), (first()?, 0, u64::MAX)]),

@@ -61,7 +61,13 @@ const V20: Layout = Layout {
     baseline: 11,
     deoptimization: [2, 5, 6, 7],
     scope: Scope { module: None, is_new: false },
-    types: Types { code: 245, instruction_stream: 252, scope_info: 261, shared_function: 262, bytecode_array: 191 },
+    types: Types {
+        code: 245,
+        instruction_stream: 252,
+        scope_info: 261,
+        shared_function: 262,
+        bytecode_array: 191,
+    },
 };
 
 const V22: Layout = Layout {
@@ -73,7 +79,13 @@ const V22: Layout = Layout {
     code_size: 51,
     baseline: 10,
     scope: Scope { module: Some(3), is_new: false },
-    types: Types { code: 206, instruction_stream: 210, scope_info: 272, shared_function: 274, bytecode_array: 205 },
+    types: Types {
+        code: 206,
+        instruction_stream: 210,
+        scope_info: 272,
+        shared_function: 274,
+        bytecode_array: 205,
+    },
     ..V20
 };
 
@@ -85,6 +97,12 @@ const V24: Layout = Layout {
     code_size: 55,
     deoptimization: [3, 6, 7, 8],
     scope: Scope { module: Some(5), is_new: true },
-    types: Types { code: 187, instruction_stream: 192, scope_info: 280, shared_function: 282, bytecode_array: 186 },
+    types: Types {
+        code: 187,
+        instruction_stream: 192,
+        scope_info: 280,
+        shared_function: 282,
+        bytecode_array: 186,
+    },
     ..V22
 };

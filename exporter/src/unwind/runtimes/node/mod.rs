@@ -31,11 +31,12 @@ use crate::{
 pub static KIND: Kind = Kind {
     language: Language::Node,
     title: "Node",
-    libraries: "libnode.so*",
+    libraries: "libnode.so* node",
     marker: "node_module_register",
     version,
     versions: &VERSIONS,
     attach,
+    names_built_ins: false,
     is_dispatch,
 };
 
@@ -69,7 +70,11 @@ fn version(elf: &Elf) -> Option<String> {
     let types = types().filter(|_| number("v8dbg_TaggedSize") == Some(8));
     match LAYOUTS.iter().position(|layout| Some(layout.types) == types) {
         Some(index) => Some(VERSIONS[index].into()),
-        None => Some(format!("with V8 {}.{}", number("_ZN2v88internal7Version6major_E")?, number("_ZN2v88internal7Version6minor_E")?)),
+        None => Some(format!(
+            "with V8 {}.{}",
+            number("_ZN2v88internal7Version6major_E")?,
+            number("_ZN2v88internal7Version6minor_E")?
+        )),
     }
 }
 
@@ -78,16 +83,24 @@ fn is_dispatch(name: &str) -> bool {
         Adaptor* ResumeGenerator* FunctionPrototypeCall FunctionPrototypeApply ReflectApply";
     match name.strip_prefix("Builtins_") {
         Some(builtin) => builtin.ends_with("Handler") || is_among(builtins, builtin),
-        None => name.starts_with("v8::internal::(anonymous namespace)::Invoke") || is_among("v8::internal::Execution::* v8::Function::Call*", name),
+        None => {
+            name.starts_with("v8::internal::(anonymous namespace)::Invoke")
+                || is_among("v8::internal::Execution::* v8::Function::Call* v8::Object::CallAsFunction", name)
+        }
     }
 }
 
 fn attach(version: usize, _target: &dyn Target, _stack: &UserStack<'_>) -> Option<Box<dyn Runtime>> {
     let (layout, closure) = (&LAYOUTS[version], SCRATCH + 2);
     let functions = Functions::new(layout);
-    let mut each = vec![Step::load(NEXT, FRAME, 0), Step::load(closure, FRAME, CLOSURE), Step::load(SHARED, closure, layout.shared)];
+    let mut each = vec![
+        Step::load(NEXT, FRAME, 0),
+        Step::load(closure, FRAME, CLOSURE),
+        Step::load(SHARED, closure, layout.shared),
+    ];
     each.extend(functions.identity);
-    let recipe = Recipe { base: Base::FramePointer, offset: 0, start: vec![Step::add(NEXT, FRAME, 1, 0)], each };
+    let recipe =
+        Recipe { base: Base::FramePointer, offset: 0, start: vec![Step::add(NEXT, FRAME, 1, 0)], each };
     Some(Box::new(Node { layout, recipe, functions, code: CodeSpace::default() }))
 }
 
@@ -101,30 +114,59 @@ impl Runtime for Node {
         let caller = sample.returned(place, 16.added_to(fp), true);
         let is_built = CLOSURE.added_to(fp) >= sp;
         let context = sample.slot(fp, CONTEXT);
-        let is_function = is_built && [context, sample.slot(fp, CLOSURE)].into_iter().all(|own| own.is_some_and(is_object));
-        let is_typed = !is_built || context.is_some_and(|own| own % 2 == 0 && (2..MAX_FRAME_TYPE).contains(&own));
+        let is_function =
+            is_built && [context, sample.slot(fp, CLOSURE)].into_iter().all(|own| own.is_some_and(is_object));
+        let is_typed =
+            !is_built || context.is_some_and(|own| own % 2 == 0 && (2..MAX_FRAME_TYPE).contains(&own));
         if !is_function {
-            return (is_typed && caller.is_some()).then_some(Stepped { functions: None, role: Role::Shown, caller });
+            return (is_typed && caller.is_some()).then_some(Stepped {
+                functions: None,
+                role: Role::Shown,
+                caller,
+            });
         }
-        let (function, address) = (self.function(sample, fp), place.ip().wrapping_sub((!place.is_innermost).into()));
+        let (function, address) =
+            (self.function(sample, fp), place.ip().wrapping_sub((!place.is_innermost).into()));
         let is_own = |code: &code::Optimized| match &function {
             Some(known) => known.as_ref().is_some_and(|own| own.identity == code.function.identity),
             None => true,
         };
-        if place.code != CodeIn::File && let Some(code) = self.code.optimized(sample, self.layout, &mut self.functions, address) {
+        if place.code != CodeIn::File
+            && let Some(code) = self.code.optimized(sample, self.layout, &mut self.functions, address)
+        {
             // Before it has built its frame, and after it has left it, the frame pointer is its caller's.
-            let frameless = || sample.returned(place, sp + 8, false).or_else(|| sample.returned(place, sp + 16, true));
+            let frameless = || {
+                sample
+                    .returned(place, 8.added_to(sp), false)
+                    .or_else(|| sample.returned(place, 16.added_to(sp), true))
+            };
             let caller = if is_own(code) { Some(caller) } else { place.is_innermost.then(frameless) };
             if let Some(caller) = caller {
-                return Some(Stepped { functions: Some(code.frame(sample, address, !place.is_innermost)), role: Role::Replaced, caller });
+                return Some(Stepped {
+                    functions: Some(code.frame(sample, address, !place.is_innermost)),
+                    role: Role::Replaced,
+                    caller,
+                });
             }
         }
         // A helper may have been called by optimised code, whose frame this is.
-        let pushed = (0..HELPER_WORDS).map(|index| sp + 8 * index).take_while(|&at| place.is_innermost && at < fp);
-        let returns = pushed.filter_map(|at| sample.slot(at, 0)).filter(|&own| (sample.code_at)(own) == Some(CodeIn::PrivateMemory));
+        let pushed = (0..HELPER_WORDS)
+            .map(|index| (8 * index).added_to(sp))
+            .take_while(|&at| place.is_innermost && at < fp);
+        let returns = pushed
+            .filter_map(|at| sample.slot(at, 0))
+            .filter(|&own| (sample.code_at)(own) == Some(CodeIn::PrivateMemory));
         for address in returns.map(|own| own - 1) {
-            if let Some(code) = self.code.optimized(sample, self.layout, &mut self.functions, address).filter(|code| is_own(code)) {
-                return Some(Stepped { functions: Some(code.frame(sample, address, true)), role: Role::Shown, caller });
+            if let Some(code) = self
+                .code
+                .optimized(sample, self.layout, &mut self.functions, address)
+                .filter(|code| is_own(code))
+            {
+                return Some(Stepped {
+                    functions: Some(code.frame(sample, address, true)),
+                    role: Role::Shown,
+                    caller,
+                });
             }
         }
         let (functions, role) = match (function, place.code) {
@@ -135,7 +177,14 @@ impl Runtime for Node {
                     CodeIn::File => Role::Dispatch,
                     _ => Role::Replaced,
                 };
-                (Some(function.flatten().map_or_else(|| sample.unnamed(), |own| self.unoptimized(sample, &own, place))), role)
+                (
+                    Some(
+                        function
+                            .flatten()
+                            .map_or_else(|| sample.unnamed(), |own| self.unoptimized(sample, &own, place)),
+                    ),
+                    role,
+                )
             }
         };
         Some(Stepped { functions, role, caller })
@@ -152,19 +201,23 @@ impl Node {
         // The C library had the frame pointer in use for something else. The closure may be another by now,
         // so it counts only if it has the frame's bytecode, directly or through Sparkplug's code.
         let (target, types) = (sample.target, self.layout.types);
-        let shared = Heap(target).field(sample.slot(fp, CLOSURE)?, self.layout.shared, types.shared_function)?;
+        let shared =
+            Heap(target).field(sample.slot(fp, CLOSURE)?, self.layout.shared, types.shared_function)?;
         let (function, data) = (self.functions.at(sample, shared)?, target.word(shared, 7)?);
         let bytecode = sample.slot(fp, BYTECODE_ARRAY);
-        (function.is_none() || bytecode == Some(data) || bytecode == target.word(data, self.layout.code_data)).then_some(function)
+        (function.is_none() || bytecode == Some(data) || bytecode == target.word(data, self.layout.code_data))
+            .then_some(function)
     }
 
     /// The frame of a function that is interpreted, or that Sparkplug has compiled and which then keeps no offset.
     fn unoptimized(&self, sample: &Sample<'_>, function: &Function, place: &Place) -> Arc<Frame> {
         let (heap, fp) = (Heap(sample.target), place.fp());
         let slots = sample.slot(fp, BYTECODE_ARRAY).zip(sample.slot(fp, BYTECODE_OFFSET).and_then(integer));
-        let slots = slots.filter(|&(array, _)| is_object(array) && BYTECODE_OFFSET.added_to(fp) >= place.sp());
+        let slots =
+            slots.filter(|&(array, _)| is_object(array) && BYTECODE_OFFSET.added_to(fp) >= place.sp());
         function.frame(sample, slots.map(|(_, offset)| offset.into()), || {
-            let (array, offset) = slots.filter(|&(array, _)| heap.type_of(array) == Some(self.layout.types.bytecode_array))?;
+            let (array, offset) =
+                slots.filter(|&(array, _)| heap.type_of(array) == Some(self.layout.types.bytecode_array))?;
             let table = heap.bytes(sample.target.word(array, self.layout.bytecode_positions)?)?;
             position_at(&table, u64::from(offset).checked_sub(self.layout.bytecodes)?)?.offset()
         })

@@ -22,12 +22,18 @@ use crate::{
 pub static KIND: Kind = Kind {
     language: Language::Php,
     title: "PHP",
-    libraries: "libphp* mod_php*",
+    libraries: "libphp* mod_php* php*",
     marker: "zend_execute_ex",
     version,
     versions: &["8.1", "8.2", "8.3", "8.4"],
     attach,
-    is_dispatch: |name| is_among("ZEND_* execute_ex* execute_internal zend_execute* zend_call_* zend_generator_resume* zif_* zim_*", name),
+    names_built_ins: true,
+    is_dispatch: |name| {
+        is_among(
+            "ZEND_* execute_ex* execute_internal zend_execute* zend_call_* zend_generator_resume* zif_* zim_*",
+            name,
+        )
+    },
 };
 
 /// In each version's `zend_op_array`. The first and the last line follow it.
@@ -87,7 +93,8 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
     each.extend(IDENTITY_STEPS);
     let globals = target.symbol("executor_globals")?.start;
     let in_program = globals.wrapping_sub(stack.task.code_start);
-    let (base, offset) = if in_program < MAX_PROGRAM_BYTES { (Base::CodeStart, in_program) } else { (Base::Zero, globals) };
+    let (base, offset) =
+        if in_program < MAX_PROGRAM_BYTES { (Base::CodeStart, in_program) } else { (Base::Zero, globals) };
     let recipe = Recipe { base, offset, start: vec![Step::load(NEXT, FRAME, CURRENT_FRAME)], each };
     let interpreter = target.function(target.symbol("execute_ex")?.start);
     Some(Box::new(Php { recipe, interpreter, functions: FxHashMap::default(), frames: FxHashMap::default() }))

@@ -25,11 +25,12 @@ use crate::{
 pub static KIND: Kind = Kind {
     language: Language::Python,
     title: "CPython",
-    libraries: "libpython*",
+    libraries: "libpython* python*",
     marker: INTERPRETER,
     version,
     versions: &VERSIONS,
     attach,
+    names_built_ins: false,
     is_dispatch,
 };
 
@@ -70,7 +71,8 @@ fn version(elf: &Elf) -> Option<String> {
         None if has("PyContextVar_New") => 7,
         None => 6,
     };
-    let build = [("_Py_DecRefShared", "t"), ("_Py_NegativeRefcount", "d")].map(|(name, letter)| if has(name) { letter } else { "" });
+    let build = [("_Py_DecRefShared", "t"), ("_Py_NegativeRefcount", "d")]
+        .map(|(name, letter)| if has(name) { letter } else { "" });
     Some(format!("3.{minor}{}", build.concat()))
 }
 
@@ -79,7 +81,8 @@ fn is_dispatch(name: &str) -> bool {
         function_code_fastcall* call_function* do_call_core* call_method* call_unbound* vectorcall_* object_vacall* type_call* \
         wrap_* wrapperdescr_* wrapper_call* run_eval_code_obj* run_mod* _PyGen_Send* PyIter_Send* py_trampoline_evaluator*";
     let name = name.trim_start_matches('_');
-    let is_call = name.starts_with("Py") && ["Vectorcall", "_Call", "_FastCall", "_MakeTpCall"].iter().any(|part| name.contains(part));
+    let is_call = name.starts_with("Py")
+        && ["Vectorcall", "_Call", "_FastCall", "_MakeTpCall"].iter().any(|part| name.contains(part));
     is_call || DISPATCH.split(' ').any(|pattern| is_among(pattern.trim_start_matches('_'), name))
 }
 
@@ -90,12 +93,18 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
     // Each load has a word of its own, and the last two are those that matter.
     let words: Vec<_> = (SCRATCH..).take(path.len() - 2).chain([C_FRAME, NEXT]).collect();
     let sources = [FRAME].into_iter().chain(words.iter().copied());
-    let start = words.iter().zip(sources).zip(path).map(|((&to, from), offset)| Step::load(to, from, offset)).collect();
+    let start = words
+        .iter()
+        .zip(sources)
+        .zip(path)
+        .map(|((&to, from), offset)| Step::load(to, from, offset))
+        .collect();
 
     let mut identity = vec![Step::add(IDENTITY, CODE, 1, 0)];
     for (path, scratch) in layout.identity.iter().zip(SCRATCH..) {
         match **path {
-            [first, second] => identity.extend([Step::load(scratch, CODE, first), Step::load_bytes(4, IDENTITY, scratch, second)]),
+            [first, second] => identity
+                .extend([Step::load(scratch, CODE, first), Step::load_bytes(4, IDENTITY, scratch, second)]),
             _ => identity.push(Step::load_bytes(4, IDENTITY, CODE, path[0])),
         }
     }
@@ -156,7 +165,9 @@ impl Python {
         let function = match self.functions.entry(identity) {
             hash_map::Entry::Occupied(known) => known.into_mut(),
             hash_map::Entry::Vacant(place) => {
-                let read = sample.is_unchanged(words, &self.identity).then(|| Function::read(sample, self.layout, code));
+                let read = sample
+                    .is_unchanged(words, &self.identity)
+                    .then(|| Function::read(sample, self.layout, code));
                 let Some(function) = read.flatten() else { return Some(sample.unnamed()) };
                 place.insert(function)
             }
@@ -168,9 +179,12 @@ impl Python {
                 Lines::Increments | Lines::Ranges if (position as i32) < 0 => None,
                 Lines::Increments => lines::by_increments(&function.table, position),
                 Lines::Ranges => lines::by_ranges(&function.table, 2 * position),
-                Lines::Locations { bytecodes } => lines::by_locations(&function.table, position.wrapping_sub(code).wrapping_sub(bytecodes)),
+                Lines::Locations { bytecodes } => {
+                    lines::by_locations(&function.table, position.wrapping_sub(code).wrapping_sub(bytecodes))
+                }
             };
-            let line = u32::try_from(i64::from(function.first_line.line) + distance.unwrap_or(0)).unwrap_or(0);
+            let line =
+                u32::try_from(i64::from(function.first_line.line) + distance.unwrap_or(0)).unwrap_or(0);
             sample.frame(vec![Line { line, ..function.first_line.clone() }])
         });
         Some(frame.clone())
@@ -182,10 +196,17 @@ impl Function {
         const BYTES_LENGTH: i16 = 16;
         const BYTES_DATA: i16 = 32;
         let target = sample.target;
-        let text = |field| Some(sample.text(read_text(target, layout, target.word(code, field)?)?.as_bytes()));
-        let first_line = Line { function: text(layout.name)?, file: Some(text(layout.file)?), line: target.u32(code, layout.first_line)? };
+        let text =
+            |field| Some(sample.text(read_text(target, layout, target.word(code, field)?)?.as_bytes()));
+        let first_line = Line {
+            function: text(layout.name)?,
+            file: Some(text(layout.file)?),
+            line: target.u32(code, layout.first_line)?,
+        };
         let table = target.word(code, layout.line_table)?;
-        let table = target.bytes(table, BYTES_DATA, target.word(table, BYTES_LENGTH)?, MAX_TABLE_BYTES).unwrap_or_default();
+        let table = target
+            .bytes(table, BYTES_DATA, target.word(table, BYTES_LENGTH)?, MAX_TABLE_BYTES)
+            .unwrap_or_default();
         sample.keep(size_of::<Self>() + table.len());
         Some(Self { first_line, table: table.into(), frames: FxHashMap::default() })
     }

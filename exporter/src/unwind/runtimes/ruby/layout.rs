@@ -21,7 +21,10 @@ pub enum ClassNames {
     InTable,
     /// Likewise, in an array that the class's shape describes.
     InShape,
-    InFields { name: i16, attached: i16 },
+    InFields {
+        name: i16,
+        attached: i16,
+    },
 }
 
 pub const VERSIONS: [&str; 4] = ["3.1", "3.2", "3.3", "3.4"];
@@ -35,6 +38,8 @@ const V3_1: Layout = Layout {
     singleton: 1 << 12,
     class_names: ClassNames::InTable,
 };
-const V3_2: Layout = Layout { line_table: 112, method: 168, is_3_1: false, class_names: ClassNames::InShape, ..V3_1 };
-const V3_3: Layout = Layout { frame_bytes: 56, class_names: ClassNames::InFields { name: 152, attached: 128 }, ..V3_2 };
+const V3_2: Layout =
+    Layout { line_table: 112, method: 168, is_3_1: false, class_names: ClassNames::InShape, ..V3_1 };
+const V3_3: Layout =
+    Layout { frame_bytes: 56, class_names: ClassNames::InFields { name: 152, attached: 128 }, ..V3_2 };
 const V3_4: Layout = Layout { singleton: 1 << 13, ..V3_3 };

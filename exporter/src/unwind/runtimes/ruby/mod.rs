@@ -28,11 +28,12 @@ use crate::{
 pub static KIND: Kind = Kind {
     language: Language::Ruby,
     title: "Ruby",
-    libraries: "libruby*",
+    libraries: "libruby* ruby*",
     marker: "ruby_api_version",
     version,
     versions: &VERSIONS,
     attach,
+    names_built_ins: true,
     is_dispatch: |name| {
         let dispatch = "vm_exec* rb_vm_exec* vm_call* rb_vm_call* vm_sendish* rb_vm_send* vm_invoke* rb_vm_invoke* vm_yield* rb_yield* \
             invoke_block* invoke_iseq* rb_call* rb_funcall* call_cfunc* ractor_safe_call_cfunc* rb_ec_exec_node* rb_iseq_eval* jit_exec* \
@@ -101,7 +102,8 @@ fn version(elf: &Elf) -> Option<String> {
 fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<Box<dyn Runtime>> {
     let layout = &LAYOUTS[version];
     let offset = thread::find_context(target, layout, stack.task.thread_pointer)?;
-    let [context, size, sequence, environment, label, is_entry] = [0, 1, 2, 3, 4, 5].map(|index| SCRATCH + index);
+    let [context, size, sequence, environment, label, is_entry] =
+        [0, 1, 2, 3, 4, 5].map(|index| SCRATCH + index);
     let start = vec![
         Step::load(context, FRAME, 0),
         Step::load(LIMIT, context, 0),
@@ -132,7 +134,15 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
     each.extend(&identity);
     let symbols = Some(Objects { target, layout, symbols: None }.find_symbols()?);
     let (recipe, code) = (Recipe { base: Base::ThreadPointer, offset, start, each }, target.symbol(".text")?);
-    Some(Box::new(Ruby { layout, recipe, identity, symbols, interpreter: Vec::new(), code, functions: FxHashMap::default() }))
+    Some(Box::new(Ruby {
+        layout,
+        recipe,
+        identity,
+        symbols,
+        interpreter: Vec::new(),
+        code,
+        functions: FxHashMap::default(),
+    }))
 }
 
 impl Runtime for Ruby {
@@ -143,9 +153,12 @@ impl Runtime for Ruby {
     /// YJIT's code has one native frame for all its methods, and pushes a few registers around a call.
     fn step(&mut self, sample: &Sample<'_>, place: &Place) -> Option<Stepped> {
         (place.code == CodeIn::PrivateMemory).then_some(())?;
-        let sizes = (YJIT_FRAME_BYTES..YJIT_FRAME_BYTES + 128).step_by(16).chain([0, 8, 16, YJIT_FRAME_BYTES + 8]);
-        let mut callers = sizes.filter_map(|size| sample.returned(place, (size + 8).added_to(place.sp()), false));
-        let caller = callers.find(|caller| caller.get(IP).is_some_and(|address| self.code.contains(&address)))?;
+        let sizes =
+            (YJIT_FRAME_BYTES..YJIT_FRAME_BYTES + 128).step_by(16).chain([0, 8, 16, YJIT_FRAME_BYTES + 8]);
+        let mut callers =
+            sizes.filter_map(|size| sample.returned(place, (size + 8).added_to(place.sp()), false));
+        let caller =
+            callers.find(|caller| caller.get(IP).is_some_and(|address| self.code.contains(&address)))?;
         Some(Stepped { functions: None, role: Role::Compiled, caller: Some(caller) })
     }
 
@@ -176,8 +189,14 @@ impl Runtime for Ruby {
 
 impl Ruby {
     /// `classes` has the prefix of each method that is further out, by its body.
-    fn frame(&mut self, sample: &Sample<'_>, words: &Words, classes: &mut Vec<(u64, Arc<str>)>) -> Option<Arc<Frame>> {
-        let [identity, position, body, flags] = [IDENTITY, BYTECODE, BODY, FLAGS].map(|word| words[usize::from(word)]);
+    fn frame(
+        &mut self,
+        sample: &Sample<'_>,
+        words: &Words,
+        classes: &mut Vec<(u64, Arc<str>)>,
+    ) -> Option<Arc<Frame>> {
+        let [identity, position, body, flags] =
+            [IDENTITY, BYTECODE, BODY, FLAGS].map(|word| words[usize::from(word)]);
         let entry = match words[usize::from(METHOD_FLAGS)] & TYPE_MASK {
             METHOD_ENTRY => words[usize::from(METHOD)],
             SPECIAL_VARIABLES => words[usize::from(METHOD_FIELD)],
@@ -188,10 +207,12 @@ impl Ruby {
             Entry::Vacant(place) => {
                 sample.is_unchanged(words, &self.identity).then_some(())?;
                 let objects = Objects { target: sample.target, layout: self.layout, symbols: self.symbols };
-                let function = Function::read(sample, &objects, (flags & IS_NATIVE == 0).then_some(body), entry)?;
+                let function =
+                    Function::read(sample, &objects, (flags & IS_NATIVE == 0).then_some(body), entry)?;
                 // A bytecode is the address of its code in the interpreter.
                 if self.interpreter.is_empty() && !function.bytecodes.is_empty() {
-                    self.interpreter = sample.target.function(sample.target.word(function.bytecodes.start, 0)?);
+                    self.interpreter =
+                        sample.target.function(sample.target.word(function.bytecodes.start, 0)?);
                 }
                 place.insert(function)
             }
@@ -204,14 +225,21 @@ impl Ruby {
             }
         };
         // It is that of the next bytecode. Compiled code stores it only when it calls.
-        let word = Some(position.wrapping_sub(8)).filter(|own| function.bytecodes.contains(own)).map(|own| (own - function.bytecodes.start) / 8);
-        let frame = function.frames.entry((word.unwrap_or(u64::MAX), prefix.is_some())).or_insert_with(|| {
-            let Line { function: label, file, line } = function.first_line.clone();
-            let line = word.map_or(Some(line), |word| lines::line_at(sample.target, self.layout.line_table.added_to(body), word));
-            let (block, name) = label.split_at(label.rfind(" in ").filter(|_| function.method.is_some()).map_or(0, |at| at + 4));
-            let function = format!("{block}{}{name}", prefix.unwrap_or_default()).into();
-            sample.frame(vec![Line { function, file, line: line.unwrap_or(0) }])
-        });
+        let word = Some(position.wrapping_sub(8))
+            .filter(|own| function.bytecodes.contains(own))
+            .map(|own| (own - function.bytecodes.start) / 8);
+        let frame =
+            function.frames.entry((word.unwrap_or(u64::MAX), prefix.is_some())).or_insert_with(|| {
+                let Line { function: label, file, line } = function.first_line.clone();
+                let line = word.map_or(Some(line), |word| {
+                    lines::line_at(sample.target, self.layout.line_table.added_to(body), word)
+                });
+                let (block, name) = label.split_at(
+                    label.rfind(" in ").filter(|_| function.method.is_some()).map_or(0, |at| at + 4),
+                );
+                let function = format!("{block}{}{name}", prefix.unwrap_or_default()).into();
+                sample.frame(vec![Line { function, file, line: line.unwrap_or(0) }])
+            });
         Some(frame.clone())
     }
 }
@@ -221,18 +249,26 @@ impl Function {
     fn read(sample: &Sample<'_>, objects: &Objects<'_>, body: Option<u64>, entry: u64) -> Option<Self> {
         let target = sample.target;
         let is_method = entry != 0 && target.word(entry, 0)? & TYPE_MASK == METHOD_ENTRY;
-        let prefix = sample.text(&if is_method { objects.prefix(target.word(entry, OWNER)?) } else { Vec::new() });
+        let prefix =
+            sample.text(&if is_method { objects.prefix(target.word(entry, OWNER)?) } else { Vec::new() });
         sample.keep(size_of::<Self>());
         let Some(body) = body else {
             let name = sample.text(&objects.symbol(target.word(entry, METHOD_NAME).filter(|_| is_method)?)?);
-            return Some(Self { first_line: Line::of(name), prefix, method: None, bytecodes: 0..0, frames: FxHashMap::default() });
+            return Some(Self {
+                first_line: Line::of(name),
+                prefix,
+                method: None,
+                bytecodes: 0..0,
+                frames: FxHashMap::default(),
+            });
         };
         let first_line = Line {
             function: sample.text(&objects.text(target.word(body, LABEL)?)?),
             file: Some(sample.text(&objects.path(target.word(body, FILE)?)?)),
             line: target.u32(body, FIRST_LINE)? >> u32::from(objects.layout.is_3_1),
         };
-        let method = Some(target.word(target.word(body, objects.layout.method)?, 16)?).filter(|&method| method != body);
+        let method = Some(target.word(target.word(body, objects.layout.method)?, 16)?)
+            .filter(|&method| method != body);
         let start = target.word(body, BYTECODES)?;
         let bytecodes = start..start.checked_add(8 * u64::from(target.u32(body, LENGTH)?))?;
         Some(Self { first_line, prefix, method, bytecodes, frames: FxHashMap::default() })

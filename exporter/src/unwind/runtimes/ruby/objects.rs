@@ -30,9 +30,14 @@ impl Objects<'_> {
     /// The table of symbols is not exported. It is the one variable that has their number, two pointers, and `+` as a name.
     pub fn find_symbols(&mut self) -> Option<u64> {
         let data = self.target.symbol(".data")?;
-        let words = self.target.words(data.start, (data.end.wrapping_sub(data.start) / 8).min(MAX_DATA_WORDS) as usize)?;
-        let is_likely = |fields: &[u64]| (512..1 << 26).contains(&fields[0]) && fields[1..].iter().all(|&own| may_be_pointer(own));
-        let mut likely = (data.start..).step_by(8).zip(words.windows(3)).filter(|(_, fields)| is_likely(fields));
+        let words = self
+            .target
+            .words(data.start, (data.end.wrapping_sub(data.start) / 8).min(MAX_DATA_WORDS) as usize)?;
+        let is_likely = |fields: &[u64]| {
+            (512..1 << 26).contains(&fields[0]) && fields[1..].iter().all(|&own| may_be_pointer(own))
+        };
+        let mut likely =
+            (data.start..).step_by(8).zip(words.windows(3)).filter(|(_, fields)| is_likely(fields));
         self.symbols = likely.find_map(|(address, _)| {
             self.symbols = Some(address);
             self.symbols.filter(|_| self.symbol(b'+'.into()).as_deref() == Some(b"+"))
@@ -61,23 +66,29 @@ impl Objects<'_> {
 
     /// A file is its path, or an array of that and its real path.
     pub fn path(&self, file: u64) -> Option<Vec<u8>> {
-        self.text(file).or_else(|| self.text(self.element(file, 1)?)).or_else(|| self.text(self.element(file, 0)?))
+        self.text(file)
+            .or_else(|| self.text(self.element(file, 1)?))
+            .or_else(|| self.text(self.element(file, 0)?))
     }
 
     /// What stands before the name of a class's method: `Books#`, or `Books.` for its singleton's. Empty if it has no name.
     pub fn prefix(&self, class: u64) -> Vec<u8> {
         let prefix = || {
-            let is_singleton = self.flags(class, &[CLASS, MODULE])? & (self.layout.singleton | 31) == self.layout.singleton | CLASS;
+            let is_singleton = self.flags(class, &[CLASS, MODULE])? & (self.layout.singleton | 31)
+                == self.layout.singleton | CLASS;
             let named = if is_singleton { self.hidden(class, "__attached__")? } else { class };
             self.flags(named, &[CLASS, MODULE])?;
-            let name = self.text(self.hidden(named, "__classpath__")?).filter(|name| !name.starts_with(b"#<"))?;
+            let name =
+                self.text(self.hidden(named, "__classpath__")?).filter(|name| !name.starts_with(b"#<"))?;
             Some([&*name, if is_singleton { b"." } else { b"#" }].concat())
         };
         prefix().unwrap_or_default()
     }
 
     fn flags(&self, object: u64, types: &[u64]) -> Option<u64> {
-        self.target.word(Some(object).filter(|&own| may_be_pointer(own))?, 0).filter(|flags| types.contains(&(flags & 31)))
+        self.target
+            .word(Some(object).filter(|&own| may_be_pointer(own))?, 0)
+            .filter(|flags| types.contains(&(flags & 31)))
     }
 
     fn element(&self, array: u64, index: u64) -> Option<u64> {
@@ -91,9 +102,12 @@ impl Objects<'_> {
 
     /// One of the two things that Ruby itself notes of a class.
     fn hidden(&self, class: u64, variable: &str) -> Option<u64> {
-        let (target, is_wanted) = (self.target, |id| self.symbol(id).is_some_and(|name| name == variable.as_bytes()));
+        let (target, is_wanted) =
+            (self.target, |id| self.symbol(id).is_some_and(|name| name == variable.as_bytes()));
         match self.layout.class_names {
-            ClassNames::InFields { name, attached } => target.word(class, if variable == "__attached__" { attached } else { name }),
+            ClassNames::InFields { name, attached } => {
+                target.word(class, if variable == "__attached__" { attached } else { name })
+            }
             ClassNames::InTable => {
                 let table = target.word(target.word(class, 24)?, 8)?;
                 let count = (target.word(table, 40)? as usize).min(MAX_VARIABLES);
@@ -101,11 +115,17 @@ impl Objects<'_> {
                 entries.chunks_exact(3).find(|entry| is_wanted(entry[1])).map(|entry| entry[2])
             }
             ClassNames::InShape => {
-                let shapes = target.word(target.word(target.symbol("ruby_current_vm_ptr")?.start, 0)?, 376)?;
+                let shapes =
+                    target.word(target.word(target.symbol("ruby_current_vm_ptr")?.start, 0)?, 376)?;
                 let shape = |id: u32| (u64::from(id) * 32).added_to(shapes);
                 let first = target.u32(class, 4).map(shape);
-                let mut chain = std::iter::successors(first, |&own| target.u32(own, 28).filter(|&parent| parent != u32::MAX).map(shape));
-                let own = chain.by_ref().take(MAX_VARIABLES).find(|&own| target.word(own, 8).is_some_and(is_wanted))?;
+                let mut chain = std::iter::successors(first, |&own| {
+                    target.u32(own, 28).filter(|&parent| parent != u32::MAX).map(shape)
+                });
+                let own = chain
+                    .by_ref()
+                    .take(MAX_VARIABLES)
+                    .find(|&own| target.word(own, 8).is_some_and(is_wanted))?;
                 target.word(target.word(class, 32)?, 8 * u64::from(target.u32(own, 16)?.checked_sub(1)?))
             }
         }

@@ -2,6 +2,8 @@
 //!
 //! The layout is that of Go 1.18 and later (`runtime/symtab.go`).
 
+mod lines;
+
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -23,12 +25,16 @@ const RECORDS_BYTES: u64 = 16 << 10;
 /// The function table of one Go program: 8 bytes a function. The rest stays in the file.
 #[derive(Debug)]
 pub struct GoTable {
+    magic: u64,
+    /// Its own, and that of the code.
+    address: u64,
     text: u64,
+    /// The offsets of its parts in the file.
+    units: u64,
+    files: u64,
     names: u64,
-    names_end: u64,
     pc_tables: u64,
     records: u64,
-    flags_at: usize,
     /// Each function's offset from `text`, and its record's from `records`; then the end of the last.
     functions: Vec<[u32; 2]>,
 }
@@ -42,6 +48,7 @@ pub struct GoFunction {
     pub is_root: bool,
     /// It moves to another stack, so its frame size does not lead to its caller.
     pub switches_stack: bool,
+    record: u64,
     name: u64,
     frame_sizes: u64,
 }
@@ -62,7 +69,7 @@ impl GoTable {
             text.filter(|text| first_pc == Some(text.wrapping_add(first)))
         });
         let Some(text) = text else { return Ok(None) };
-        table.text = text;
+        (table.text, table.address) = (text, address);
         Ok(Some(table))
     }
 
@@ -81,12 +88,14 @@ impl GoTable {
             functions.extend(piece?.chunks_exact(8).map(pair));
         }
         Ok(functions.is_sorted_by_key(|function| function[0]).then_some(Self {
+            magic: number::<4>(&header, 0).unwrap_or(0),
+            address: 0,
             text: 0,
+            units: offset.saturating_add(word(4)),
+            files: offset.saturating_add(word(5)),
             names: offset.saturating_add(word(3)),
-            names_end: offset.saturating_add(word(4)),
             pc_tables: offset.saturating_add(word(6)),
             records,
-            flags_at: if number::<4>(&header, 0) == Some(MAGIC_1_18) { 37 } else { 41 },
             functions,
         }))
     }
@@ -99,13 +108,15 @@ impl GoTable {
     /// The function that holds `address`, if it is Go's.
     pub fn function(&self, source: &Source, address: u64) -> Result<Option<GoFunction>> {
         let Some((address, size, record)) = self.find(address) else { return Ok(None) };
-        let record = source.read(self.records.saturating_add(record.into()), self.flags_at as u64 + 1)?;
+        let offset = self.records.saturating_add(record.into());
+        let record = source.read(offset, self.flags_at() as u64 + 1)?;
         let field = |at| number::<4>(&record, at).context("a Go function's record is cut short");
         Ok(Some(GoFunction {
             address,
             size,
-            is_root: record[self.flags_at] & 1 != 0,
-            switches_stack: record[self.flags_at] & 2 != 0,
+            is_root: record[self.flags_at()] & 1 != 0,
+            switches_stack: record[self.flags_at()] & 2 != 0,
+            record: offset,
             name: field(4)?,
             frame_sizes: field(16)?,
         }))
@@ -124,15 +135,30 @@ impl GoTable {
         function: &GoFunction,
         address: u64,
     ) -> Result<Option<(u32, Range<u64>)>> {
-        if function.frame_sizes == 0 {
+        self.value(source, function, function.frame_sizes, address)
+    }
+
+    fn flags_at(&self) -> usize {
+        if self.magic == MAGIC_1_18 { 37 } else { 41 }
+    }
+
+    /// What one of a function's tables has for `address`, unless that is negative, and for which addresses it holds.
+    fn value(
+        &self,
+        source: &Source,
+        function: &GoFunction,
+        table: u64,
+        address: u64,
+    ) -> Result<Option<(u32, Range<u64>)>> {
+        if table == 0 {
             return Ok(None);
         }
         let step = u64::from(INSTRUCTION_ALIGNMENT);
         let address_of = |steps: u64| {
             function.address.saturating_add(steps.saturating_mul(step).min(function.size.into()))
         };
-        for length in [256, MAX_PC_TABLE_BYTES] {
-            let table = source.read_up_to(self.pc_tables.saturating_add(function.frame_sizes), length)?;
+        for length in [256, 4096, MAX_PC_TABLE_BYTES] {
+            let table = source.read_up_to(self.pc_tables.saturating_add(table), length)?;
             if let Some((size, steps)) = value_at(&table, address.wrapping_sub(function.address) / step) {
                 return Ok(u32::try_from(size)
                     .ok()
@@ -150,7 +176,7 @@ impl GoTable {
     pub(super) fn functions(&self, elf: &Elf, visit: &mut dyn FnMut(Function<'_>)) -> Result<()> {
         let with_records = &self.functions[..self.functions.len() - 1];
         ensure!(with_records.is_sorted_by_key(|function| function[1]), "Go's function table is damaged");
-        elf.source.name_table(self.names, self.names_end.saturating_sub(self.names), elf.room / 2, |names| {
+        elf.source.name_table(self.names, self.units.saturating_sub(self.names), elf.room / 2, |names| {
             let (mut read_from, mut records) = (0, Vec::new());
             for pair in self.functions.windows(2) {
                 let [start, record] = pair[0];
@@ -269,6 +295,7 @@ mod tests {
                 if let Ok(Some(function)) = table.function(&source, address) {
                     prop_assert!(function.address <= address);
                     let _ = table.name(&source, &function);
+                    let _ = table.lines(&elf, &function, 0, address);
                     if let Ok(Some((_, addresses))) = table.frame_size(&source, &function, address) {
                         let end = function.address + u64::from(function.size);
                         prop_assert!(addresses.contains(&address) && addresses.end <= end);
