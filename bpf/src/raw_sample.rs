@@ -149,6 +149,12 @@ impl UserStack<'_> {
         self.chain.first().filter(|link| link[0] == GOROUTINE_LINK).map(|&[_, sp, address]| (sp, address))
     }
 
+    /// Whether the frame-pointer chain may have had more links.
+    pub fn chain_is_cut(&self) -> bool {
+        const CHAIN_FRAMES: usize = 128;
+        self.chain.iter().take_while(|[frame, ..]| *frame != 0).count() >= CHAIN_FRAMES
+    }
+
     /// The word at `address`, if it was copied or lies on the frame-pointer chain.
     pub fn word(&self, address: u64) -> Option<u64> {
         if address >= self.start && address.saturating_add(8) <= self.end {

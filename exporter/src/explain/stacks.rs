@@ -174,8 +174,16 @@ pub fn culprit(sample: &Sample) -> Option<String> {
     let is_code = |frame: &Frame| matches!(frame.module.kind, ModuleKind::Native | ModuleKind::Jit);
     let in_user = || sample.stack.functions_from_root().rev().filter(|(frame, _)| is_code(frame));
     let begins = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let own = in_user()
-        .find(|(frame, line)| !begins(frame.module.name(), &LIBRARIES) && !begins(&line.function, &BUILT_IN));
+    let interpreted = sample
+        .stack
+        .functions_from_root()
+        .rev()
+        .find(|(frame, line)| frame.language().is_some() && line.file.is_some());
+    let own = interpreted.or_else(|| {
+        in_user().find(|(frame, line)| {
+            !begins(frame.module.name(), &LIBRARIES) && !begins(&line.function, &BUILT_IN)
+        })
+    });
     let named = own.filter(|(frame, _)| frame.named).or_else(|| in_user().find(|(frame, _)| frame.named));
     named.or(own).map(|(_, line)| shortened(&line.function)).or_else(|| leaf(sample))
 }

@@ -12,6 +12,8 @@ pub const OTHER: &str = "other";
 pub struct Node<'a> {
     pub name: &'a str,
     pub is_kernel: bool,
+    /// Whether an interpreter or a JIT runs it.
+    pub is_runtime: bool,
     /// 0 for the root.
     pub depth: usize,
     /// The value of this node and all below it.
@@ -49,10 +51,14 @@ struct Descent<'a> {
 }
 
 impl<'a> Descent<'a> {
-    fn next(&self) -> Option<(&'a str, bool)> {
-        self.comm.map(|comm| (comm, false)).or_else(|| {
+    fn next(&self) -> Option<(&'a str, bool, bool)> {
+        self.comm.map(|comm| (comm, false, false)).or_else(|| {
             let frame = self.frames.last()?;
-            Some((&*frame.lines.iter().nth_back(self.passed as usize)?.function, frame.is_kernel()))
+            Some((
+                &*frame.lines.iter().nth_back(self.passed as usize)?.function,
+                frame.is_kernel(),
+                frame.language().is_some(),
+            ))
         })
     }
 
@@ -136,8 +142,8 @@ fn grow<'a>(branches: &mut Vec<Branch<'a>>, index: usize, samples: &mut [Descent
     for same in samples.chunk_by_mut(|left, right| left.next() == right.next()) {
         match same[0].next() {
             None => (branches[index].node.own, branches[index].node.second.1) = weight(same),
-            Some((name, is_kernel)) => {
-                let node = Node { name, is_kernel, depth, ..Node::default() }.with_total(same);
+            Some((name, is_kernel, is_runtime)) => {
+                let node = Node { name, is_kernel, is_runtime, depth, ..Node::default() }.with_total(same);
                 branches.push(Branch { node, samples: start..start + same.len(), children: None });
                 same.iter_mut().for_each(Descent::descend);
             }
@@ -157,7 +163,7 @@ fn flatten<'a>(branches: &[Branch<'a>]) -> Vec<Node<'a>> {
         let (total, second) = pruned.fold((0, 0), |sums, node| (sums.0 + node.total, sums.1 + node.second.0));
         if total > 0 {
             let (depth, second) = (node.depth + 1, (second, second));
-            let other = Node { name: OTHER, is_kernel: false, depth, total, own: total, second };
+            let other = Node { name: OTHER, depth, total, own: total, second, ..Node::default() };
             pending.push((other, None));
         }
         let kept = children.iter().rev().filter(|child| child.children.is_some());

@@ -357,6 +357,7 @@ fn reason(frame: &Address, rule: Option<&Rule>, reader: &Reader<'_>) -> Truncati
         (_, Some(Rule::FramePointer), _) => Truncation::NoUnwindData,
         (.., Some(missed)) if (stack.start..stack.end).contains(&missed) => Truncation::PageMissing,
         (.., Some(missed)) if missed >= stack.end && !stack.is_whole => Truncation::StackBytes,
+        (.., Some(_)) if stack.chain_is_cut() => Truncation::StackBytes,
         (_, Some(Rule::Exact { .. }), _) => Truncation::BadUnwindData,
         _ => Truncation::NoUnwindData,
     }

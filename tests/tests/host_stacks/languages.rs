@@ -131,8 +131,8 @@ fn stripped_go_is_whole_and_named() {
 #[test]
 fn python_is_whole() {
     let script = "import json,re,time\nwhile time.process_time() < 2: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
-    let profile = profile(&format!("/usr/bin/python3 -c \"{script}\""));
-    assert_whole("CPython", &profile, 0.9, &["_start", "Py_RunMain", "_PyEval_EvalFrameDefault"]);
+    let profile = profile_with(&format!("/usr/bin/python3 -c \"{script}\""), &["--dispatch-frames"]);
+    assert_whole("CPython", &profile, 0.9, &["_start", "Py_RunMain", "_PyEval_EvalFrameDefault", "<module>"]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod command;
 mod faults;
 mod languages;
 mod names;
+mod odd;
 mod roots;
 mod serve;
 mod watched;

@@ -39,7 +39,7 @@ fn assert_named(what: &str, profile: &Folded) {
 }
 
 /// Profiles a workload that waits for a line, after `meddle` has had its way.
-fn profile_waiting(command: &mut Command, ready: &str, meddle: impl FnOnce(&Process)) -> Folded {
+pub fn profile_waiting(command: &mut Command, ready: &str, meddle: impl FnOnce(&Process)) -> Folded {
     let mut program = Process::spawn(command);
     program.wait_for_stdout(ready);
     meddle(&program);
@@ -68,6 +68,15 @@ fn stripped_code_gets_an_offset_and_never_a_neighbours_name() {
             && stack.frames.iter().filter(|frame| *frame == "outer").count() == 1
     };
     assert_share("stripped", &profile(&format!("{program} plain 400")), 0.95, right);
+}
+
+#[test]
+fn a_debug_file_that_dwz_has_split_gives_inlined_frames() {
+    // The path is relative, as Fedora's are.
+    let split = "cp full.debug other.debug; dwz -m shared.debug -M shared.debug full.debug other.debug";
+    let (_directory, program) = prepared(&format!("{split}; objcopy --add-gnu-debuglink=full.debug program"));
+    let profile = profile(&format!("{program} plain 400"));
+    assert_share("dwz", &profile, 0.8, |stack| stack.has_chain(&["leaf", "burn", "inlined_spin"]));
 }
 
 #[test]

@@ -77,7 +77,7 @@ public class Books {
     public static class Job_of_even implements Runnable {
         public void run() {
             long total = 0;
-            for (long entry = 0; entry < 60000000; entry++) {
+            for (long entry = 0; entry < 200000000; entry++) {
                 total = (total * 31 + entry) & 0xffffffffffL;
             }
             System.setProperty("total", Long.toString(total));

@@ -1,9 +1,7 @@
 """Usage: books.py SCENE SECONDS. The scenes are those of tests/tests/host_runtimes."""
 
-import asyncio
 import os
 import sys
-import threading
 import time
 
 
@@ -37,13 +35,16 @@ def serve():
         Books().post()  # calls post
 
 
-def rank(_entry):
-    return Books().tally(20000)
+def rank(_left, _right):
+    return Books().tally(20000) & 1
 
 
 def callback():
+    import ctypes
+
+    compare = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(rank)
     while is_open():
-        sorted(range(8), key=rank)
+        ctypes.CDLL(None).qsort((ctypes.c_int * 8)(), 8, 4, compare)
 
 
 def pages():
@@ -52,12 +53,20 @@ def pages():
 
 
 async def fetch():
-    await asyncio.sleep(0)
     for _ in pages():
         pass
 
 
+def coroutines():
+    try:
+        fetch().send(None)
+    except StopIteration:
+        pass
+
+
 def threads():
+    import threading
+
     workers = [threading.Thread(target=serve) for _ in range(3)]
     for worker in workers:
         worker.start()
@@ -100,6 +109,6 @@ SCENE, SECONDS = sys.argv[1], float(sys.argv[2])
 print("ready", flush=True)
 sys.stdin.readline()
 END = time.process_time() + SECONDS
-{"chain": serve, "coroutines": lambda: asyncio.run(fetch()), "naps": waits, "sleep": waits}.get(SCENE, globals().get(SCENE))()
+{"chain": serve, "naps": waits, "sleep": waits}.get(SCENE, globals().get(SCENE))()
 print("done", flush=True)
 sys.stdin.readline()

@@ -1,6 +1,6 @@
 use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleEndian, Location};
 
-use crate::arch::{self, FrameLayout, IP, SP, Value};
+use crate::arch::{self, FP, FrameLayout, IP, SP, Value};
 
 const MAX_EXPRESSION_STEPS: u32 = 64;
 
@@ -77,9 +77,12 @@ impl Rule {
                 let Some((sp, address)) = memory.waiting_goroutine() else { return Step::Root };
                 let mut caller = *registers;
                 (caller.0[usize::from(SP)], caller.0[usize::from(IP)]) = (Some(sp), Some(address));
+                caller.0[usize::from(FP)] = memory.word(sp.wrapping_sub(8));
                 Some(caller)
             }
-            Self::Exact { layout, .. } => restore(layout, registers, memory),
+            // While a goroutine's stack is being moved, its frame pointers lead from the new one into the old.
+            Self::Exact { layout, .. } => restore(layout, registers, memory)
+                .or_else(|| memory.waiting_goroutine().and_then(|_| follow_frame_pointer(registers, memory))),
             Self::Guess(layout) => restore(layout, registers, memory)
                 .filter(plausible)
                 .or_else(|| follow_frame_pointer(registers, memory).filter(plausible)),

@@ -5,7 +5,7 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use super::{Sample, Target};
+use super::Sample;
 
 /// Some bytes of a process as they were. Clones are the same proof.
 #[derive(Clone)]
@@ -14,7 +14,8 @@ pub struct Proof(Rc<Facts>);
 struct Facts {
     bytes: Vec<(u64, Vec<u8>)>,
     checked_at: Cell<u64>,
-    holds: Cell<bool>,
+    /// When they were found changed.
+    broken_at: Cell<Option<u64>>,
 }
 
 impl Proof {
@@ -25,38 +26,40 @@ impl Proof {
             Some((address, sample.target.read(address, length)?))
         };
         let bytes = ranges.iter().map(read).collect::<Option<_>>()?;
-        Some(Self(Rc::new(Facts { bytes, checked_at: sample.now.into(), holds: true.into() })))
+        Some(Self(Rc::new(Facts { bytes, checked_at: sample.now.into(), broken_at: None.into() })))
     }
 
     /// Whether it held when it was last checked. It is checked again after the walk.
     pub fn is_assumed(&self, sample: &Sample<'_>) -> bool {
-        if self.0.holds.get() && self.0.checked_at.replace(sample.now) != sample.now {
+        if self.broken_at().is_none() && self.0.checked_at.replace(sample.now) != sample.now {
             sample.outcome.assumed.borrow_mut().push(self.clone());
         }
-        self.0.holds.get()
+        self.broken_at().is_none()
     }
 
     /// Whether it holds now, with all else that was assumed so far checked on the way.
     pub fn holds(&self, sample: &Sample<'_>) -> bool {
         self.is_assumed(sample);
-        let mut assumed = sample.outcome.assumed.borrow_mut();
-        check(&assumed, sample.target);
-        assumed.retain(|proof| !proof.0.holds.get());
-        self.0.holds.get()
+        check(sample);
+        self.broken_at().is_none()
     }
 
-    /// Whether it was found broken in this batch, whose samples may then be of the old code or of the new.
-    pub fn has_just_broken(&self, sample: &Sample<'_>) -> bool {
-        !self.0.holds.get() && self.0.checked_at.get() == sample.now
+    /// When it was found not to hold. A sample from before that may be of the old code or of the new.
+    pub fn broken_at(&self) -> Option<u64> {
+        self.0.broken_at.get()
     }
 }
 
-/// Whether all still hold. What cannot be read does, since nothing has come in its place.
-pub fn check(proofs: &[Proof], target: &dyn Target) -> bool {
-    let facts = || proofs.iter().flat_map(|proof| proof.0.bytes.iter().map(move |fact| (proof, fact)));
+/// Checks what was assumed, and keeps there what does not hold. What cannot be read does, since nothing has come in its place.
+pub fn check(sample: &Sample<'_>) {
+    let mut proofs = sample.outcome.assumed.borrow_mut();
+    let unbroken: Vec<_> = proofs.iter().filter(|proof| proof.broken_at().is_none()).collect();
+    let facts = || unbroken.iter().flat_map(|proof| proof.0.bytes.iter().map(move |fact| (proof, fact)));
     let ranges: Vec<_> = facts().map(|(_, (address, bytes))| (*address, bytes.len())).collect();
-    for ((proof, (_, then)), now) in facts().zip(target.read_each(&ranges)) {
-        proof.0.holds.update(|holds| holds && now.is_none_or(|now| now == *then));
+    for ((proof, (_, then)), now) in facts().zip(sample.target.read_each(&ranges)) {
+        if now.is_some_and(|now| now != *then) {
+            proof.0.broken_at.set(Some(sample.clock.now()));
+        }
     }
-    proofs.iter().all(|proof| proof.0.holds.get())
+    proofs.retain(|proof| proof.broken_at().is_some());
 }

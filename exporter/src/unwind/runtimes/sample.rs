@@ -14,7 +14,7 @@ use super::{Place, Target, proof::Proof, target::Offset};
 use crate::{
     arch::{IP, jit},
     binary::unwind::Registers,
-    model::{Frame, Frames, Line, Module, text::printable},
+    model::{Clock, Frame, Frames, Line, Module, text::printable},
     unwind::native::CodeIn,
 };
 
@@ -29,6 +29,8 @@ pub struct Sample<'a> {
     pub copied: &'a [Words],
     /// When the samples of its batch were taken out of their rings. The process is read only after that.
     pub now: u64,
+    pub taken_at: u64,
+    pub clock: &'a dyn Clock,
     /// Where the code at an address lies; `None` if there is none.
     pub code_at: &'a dyn Fn(u64) -> Option<CodeIn>,
     pub frames: &'a Frames,

@@ -156,6 +156,8 @@ impl Runtimes {
                     stack,
                     copied: &copied.words,
                     now,
+                    taken_at: subject.now,
+                    clock: &*host.clock,
                     code_at: &code_at,
                     frames,
                     module,
@@ -248,9 +250,9 @@ fn walk_with(
         (walked, result)
     };
     let first = walk();
-    let (walked, result) =
-        if proof::check(&sample.outcome.assumed.take(), sample.target) { first } else { walk() };
-    proof::check(&sample.outcome.assumed.take(), sample.target);
+    proof::check(sample);
+    let (walked, result) = if sample.outcome.assumed.take().is_empty() { first } else { walk() };
+    proof::check(sample);
     let runs = runtime.runs(sample);
     interleave(walked, runs, runtime.interpreter(), shows_dispatch, frames);
     result

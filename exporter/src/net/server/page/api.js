@@ -51,7 +51,7 @@
  * @property {Range} span from the start of the first to the end of the last
  * @property {{reason: string, message: string} | null} empty
  * @property {string | null} incomplete
- * @property {[depth: number, name: string, isKernel: boolean, total: number, own: number][]} nodes depth first
+ * @property {[depth: number, name: string, isKernel: boolean, total: number, own: number, isRuntime: boolean][]} nodes depth first
  */
 
 /** @typedef {{step: number, points: [end: number, sum: number][], pods: [namespace: string, name: string][]}} Timeline */

@@ -63,8 +63,10 @@ fn flame(view: &View, kind: ProfileKind, (from, until): Range, selector: &Select
     // The text is there twice, and quoting may double a name.
     let cost = |nodes: &[Node]| nodes.iter().map(|node| 256 + 4 * node.name.len()).sum();
     let nodes = call_tree_within(&profile, MAX_NODES, true, room, cost);
-    let rows: Vec<_> =
-        nodes.iter().map(|node| (node.depth, node.name, node.is_kernel, node.total, node.own)).collect();
+    let rows: Vec<_> = nodes
+        .iter()
+        .map(|node| (node.depth, node.name, node.is_kernel, node.total, node.own, node.is_runtime))
+        .collect();
     let rows = serde_json::to_string(&rows).expect("tuples of numbers and text are JSON");
     let remarks = view.remarks.lock();
     let about = json!({

@@ -11,13 +11,15 @@ import { go } from "./view.js";
 /**
  * @typedef {object} Box
  * @property {string} name
- * @property {boolean} isKernel
+ * @property {keyof typeof HUES} code
  * @property {string[]} path the keys from the root's child down to this box
  * @property {[number, number]} totals in the chosen range and in the baseline
  * @property {[number, number]} own
  * @property {Map<string, Box>} children
  */
 
+/** Each kind of code has hues from the first on, over so many degrees. */
+const HUES = { native: [14, 28], runtime: [95, 45], kernel: [198, 22] };
 const ROW_PIXELS = 20;
 const NARROWEST_PIXELS = 2;
 const NARROWEST_NAMED_PIXELS = 28;
@@ -25,14 +27,14 @@ const NARROWEST_NAMED_PIXELS = 28;
 /** One tree of both. Compared values are per second, since the ranges may differ in length.
  * @param {Flame} chosen @param {Flame | null} baseline */
 function merge(chosen, baseline) {
-  /** @type {(name: string, isKernel: boolean, path: string[]) => Box} */
-  const box = (name, isKernel, path) => ({ name, isKernel, path, totals: [0, 0], own: [0, 0], children: new Map() });
-  const line = [box("total", false, [])];
+  /** @type {(name: string, code: Box["code"], path: string[]) => Box} */
+  const box = (name, code, path) => ({ name, code, path, totals: [0, 0], own: [0, 0], children: new Map() });
+  const line = [box("total", "native", [])];
   [chosen, baseline].forEach((flame, side) => {
-    for (const [depth, name, isKernel, total, own] of flame?.nodes ?? []) {
+    for (const [depth, name, isKernel, total, own, isRuntime] of flame?.nodes ?? []) {
       if (depth > 0) {
         const [parent, key] = [line[depth - 1], isKernel ? `${name}_[k]` : name];
-        line[depth] = parent.children.get(key) ?? box(name, isKernel, [...parent.path, key]);
+        line[depth] = parent.children.get(key) ?? box(name, isKernel ? "kernel" : isRuntime ? "runtime" : "native", [...parent.path, key]);
         parent.children.set(key, line[depth]);
       }
       const scale = baseline && flame ? flame.seconds : 1;
@@ -53,22 +55,22 @@ function hash(text) {
   return sum;
 }
 
-/** @param {boolean} isKernel @param {number} shade from 0 to 1 */
-const hue = (isKernel, shade) => `hsl(${isKernel ? 198 + 22 * shade : 14 + 28 * shade} var(--box-saturation) var(--box-light))`;
+/** @param {Box["code"]} code @param {number} shade from 0 to 1 */
+const hue = (code, shade) => `hsl(${HUES[code][0] + HUES[code][1] * shade} var(--box-saturation) var(--box-light))`;
 
 /** @param {Box} box @param {boolean} comparing */
-function colour({ name, isKernel, path, totals: [now, before] }, comparing) {
+function colour({ name, code, path, totals: [now, before] }, comparing) {
   if (comparing) {
     const change = Math.round((100 * Math.abs(now - before)) / Math.max(now, before));
     return `color-mix(in srgb, var(${now > before ? "--more" : "--less"}) ${change}%, var(--neutral))`;
   }
-  return path.length <= 1 ? "var(--neutral)" : hue(isKernel, (hash(name) % 997) / 997);
+  return path.length <= 1 ? "var(--neutral)" : hue(code, (hash(name) % 997) / 997);
 }
 
 /** @param {Box} box @param {Box} root @param {View} view */
-function describe({ name, isKernel, totals: [now, before], own }, root, view) {
+function describe({ name, code, totals: [now, before], own }, root, view) {
   const { amount, rate } = TYPES[view.type];
-  const title = isKernel ? `${name} (kernel)` : name;
+  const title = code === "kernel" ? `${name} (kernel)` : name;
   if (!view.baseline) return [title, `${amount(now)}, ${percent(now / root.totals[0])} of all`, `${amount(own[0])} in itself`];
   const change = before ? `${now >= before ? "+" : ""}${percent(now / before - 1)}` : "new";
   return [title, `${rate(now)} (${change})`, `${rate(before)} in the baseline`];
@@ -91,7 +93,7 @@ function describeMatches(focus, matches, comparing) {
 function drawLegend(comparing) {
   const entries = comparing
     ? [["var(--more)", "more than the baseline"], ["var(--less)", "less"]]
-    : [[hue(false, 0.5), "user"], [hue(true, 0.5), "kernel"]];
+    : [[hue("runtime", 0.5), "interpreted or JIT"], [hue("native", 0.5), "native"], [hue("kernel", 0.5), "kernel"]];
   show(byId("legend"), entries.map(([background, meaning]) => {
     const swatch = html("i");
     swatch.style.background = background;

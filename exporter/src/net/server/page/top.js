@@ -17,13 +17,13 @@ function functions(focus) {
   /** @type {Set<string>} */
   const callers = new Set();
   /** @param {Box} box */
-  const visit = ({ name, isKernel, path, totals, own, children }) => {
+  const visit = ({ name, code, path, totals, own, children }) => {
     const key = path.at(-1) ?? "";
     // The first boxes name the process, or a drop's reason and socket.
     const isFunction = path.length > 1 && !(name.startsWith("[") && children.size);
     const isOutermost = isFunction && !callers.has(key);
     if (isFunction) {
-      const row = rows.get(key) ?? { name, isKernel, self: [0, 0], total: [0, 0] };
+      const row = rows.get(key) ?? { name, isKernel: code === "kernel", self: [0, 0], total: [0, 0] };
       for (const side of [0, 1]) {
         row.self[side] += own[side];
         if (isOutermost) row.total[side] += totals[side];

@@ -50,8 +50,8 @@ pub struct Blob {
     pub frame_complete: u64,
     pub content: Content,
     proof: Proof,
-    /// The batch in which other code was found to have made way for it, and whose samples may be of either.
-    pub unsure_at: Option<u64>,
+    /// Samples up to this time may be of other code, which had its addresses.
+    pub unsure_until: u64,
 }
 
 pub enum Content {
@@ -105,9 +105,8 @@ impl CodeCache {
                     Blob::read(sample, layout, methods, start).filter(|blob| address < blob.end)?;
                 let former = self.blobs.range(..blob.end).rev().take_while(|(_, former)| former.end > start);
                 for former in former.map(|(&former, _)| former).collect::<Vec<_>>() {
-                    let was_in_use =
-                        self.blobs.remove(&former).is_some_and(|own| own.proof.has_just_broken(sample));
-                    blob.unsure_at = blob.unsure_at.or(was_in_use.then_some(sample.now));
+                    let gone_at = self.blobs.remove(&former).and_then(|own| own.proof.broken_at());
+                    blob.unsure_until = blob.unsure_until.max(gone_at.unwrap_or(0));
                 }
                 self.blobs.insert(start, blob);
                 start
@@ -166,9 +165,13 @@ impl Blob {
             end: start.checked_add(target.u32(start, layout.blob_size)?.into())?,
             frame_bytes: 8 * u64::try_from(target.u32(start, layout.frame_words)? as i32).unwrap_or(0),
             frame_complete: complete.unwrap_or(0).added_to(code),
+            unsure_until: if let Content::Compiled(compiled) = &content {
+                compiled.method.unsure_until
+            } else {
+                0
+            },
             content,
             proof: Proof::of(sample, &facts)?,
-            unsure_at: None,
         })
     }
 }

@@ -25,7 +25,9 @@ pub struct Method {
     bytecodes: (u64, u16),
     /// Each line, and the index of the bytecode that it starts at.
     lines: Box<[(u32, u32)]>,
-    pub proof: Proof,
+    proof: Proof,
+    /// Samples up to this time may be of another method, which had its address.
+    pub unsure_until: u64,
 }
 
 /// The methods that were read, by their addresses. An unloaded class gives those up.
@@ -43,16 +45,12 @@ impl Methods {
     ) -> Option<Rc<Method>> {
         match self.0.get(&address) {
             Some(known) if holds(&known.proof, sample) => Some(known.clone()),
-            _ => {
-                let method = Rc::new(Method::read(sample, layout, address)?);
+            former => {
+                let unsure_until = former.and_then(|former| former.proof.broken_at()).unwrap_or(0);
+                let method = Rc::new(Method { unsure_until, ..Method::read(sample, layout, address)? });
                 Some(self.0.entry(address).insert_entry(method).get().clone())
             }
         }
-    }
-
-    /// Whether another method had this address until some time in the batch at hand.
-    pub fn has_just_changed(&self, sample: &Sample<'_>, address: u64) -> bool {
-        self.0.get(&address).is_some_and(|known| known.proof.has_just_broken(sample))
     }
 }
 
@@ -92,7 +90,7 @@ impl Method {
         sample.keep(size_of::<Self>() + size_of_val(&*lines));
         let function = sample.text(&[&*java_name(&class_name), b".", &name].concat());
         let name = Line { function, file: file.map(|(_, file)| sample.text(&file)), line: 0 };
-        Some(Self { name, bytecodes, lines, proof: Proof::of(sample, &facts)? })
+        Some(Self { name, bytecodes, lines, proof: Proof::of(sample, &facts)?, unsure_until: 0 })
     }
 
     /// The index of the bytecode at an address, if it is this method's.

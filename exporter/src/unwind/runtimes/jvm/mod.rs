@@ -94,7 +94,7 @@ impl Runtime for Jvm {
             }
             Content::Adapter => (None, Role::Dispatch),
             Content::Stub(name) => (Some(name.clone()), Role::Replaced),
-            Content::Compiled(_) if blob.unsure_at == Some(sample.now) => {
+            Content::Compiled(_) if sample.taken_at < blob.unsure_until => {
                 (Some(sample.unnamed()), Role::Replaced)
             }
             Content::Compiled(compiled) if is_complete => (
@@ -185,10 +185,9 @@ impl Jvm {
 
     /// `running` is where the innermost method has its position, which it stores only when it calls.
     fn method_frame(&mut self, sample: &Sample<'_>, fp: u64, running: Option<u64>) -> Option<Arc<Frame>> {
-        let address = sample
-            .slot(fp, METHOD)
-            .filter(|&own| may_be_pointer(own) && !self.methods.has_just_changed(sample, own))?;
-        let method = self.methods.at(sample, &self.layout, address, Proof::is_assumed)?;
+        let address = sample.slot(fp, METHOD).filter(|&own| may_be_pointer(own))?;
+        let method = self.methods.at(sample, &self.layout, address, Proof::is_assumed);
+        let method = method.filter(|method| sample.taken_at >= method.unsure_until)?;
         let index =
             [running, sample.slot(fp, BYTECODE)].into_iter().flatten().find_map(|own| method.index_of(own));
         Some(

@@ -1,0 +1,103 @@
+//! What holds for each runtime.
+
+use pilotlight_tests::{Folded, FoldedStack};
+
+use crate::books::{Runtime, assert_share, of_workers};
+
+fn is_in_chain(runtime: &Runtime, stack: &FoldedStack) -> bool {
+    // Nothing lies between them: the interpreter's own frames are folded away.
+    let is_chain = |frames: &[String]| {
+        runtime.is(&frames[0], "serve")
+            && runtime.is(&frames[1], ".post")
+            && [".tally", ".audit"].iter().any(|leaf| runtime.is(&frames[2], leaf))
+    };
+    stack.frames[0] != "[truncated]" && stack.frames.windows(3).any(is_chain)
+}
+
+#[track_caller]
+fn assert_chain(runtime: &Runtime, what: &str, profile: &Folded, least: f64) {
+    assert_share(&format!("{} {what}", runtime.name), &of_workers(profile), least, |stack| {
+        is_in_chain(runtime, stack)
+    });
+}
+
+pub fn the_known_chain_and_split_are_found(runtime: &Runtime) {
+    let profile = runtime.cpu("chain 2");
+    assert_chain(runtime, "known chain", &profile, 0.98);
+    let chain = profile.filter(|stack| is_in_chain(runtime, stack));
+    let share = chain.share(|stack| runtime.has_chain(stack, &[".tally"]));
+    println!("{} split: {:.1}%", runtime.name, 100.0 * share);
+    // Five standard deviations.
+    assert!((share - 0.75).abs() < 5.0 * (0.75 * 0.25 / chain.total() as f64).sqrt(), "{share}\n{chain}");
+}
+
+pub fn native_code_that_calls_back_lies_between_its_callers(runtime: &Runtime) {
+    let chain = ["callback", runtime.calls_back, "rank", ".tally"];
+    assert_share(
+        &format!("{} callback", runtime.name),
+        &of_workers(&runtime.cpu("callback 1")),
+        0.95,
+        |stack| stack.frames[0] != "[truncated]" && runtime.has_chain(stack, &chain),
+    );
+}
+
+pub fn waits_have_the_chain_while_they_last_and_when_they_end(runtime: &Runtime) {
+    let is_resting =
+        |stack: &FoldedStack| runtime.has_chain(stack, &["waits", ".rest"]) && stack.leaf().ends_with("_[k]");
+    // Fifty naps of 20 ms. The first may end before the runtime has been seen.
+    let naps = runtime.profile(runtime.start("", "naps 1"), &["offcpu", "--state", "sleep"]);
+    assert!(naps.count(is_resting) >= 900_000_000, "{naps}");
+
+    let mut books = runtime.start("", "sleep 600");
+    books.send_line("");
+    let pid = books.pid().to_string();
+    let finished = pilotlight_tests::run_pilotlight(&[
+        "profile",
+        "offcpu",
+        "-o",
+        "folded",
+        "--pid",
+        &pid,
+        "--timeout",
+        "1",
+    ]);
+    let asleep = Folded::parse(&finished.success().stdout);
+    assert!(asleep.count(is_resting) >= 900_000_000, "{asleep}");
+}
+
+pub fn every_thread_is_named(runtime: &Runtime) {
+    // A worker of Node's first loads its own runtime.
+    assert_chain(runtime, "threads", &runtime.cpu("threads 1.5"), 0.85);
+}
+
+pub fn forked_workers_are_named(runtime: &Runtime) {
+    assert_chain(runtime, "forks", &runtime.cpu("forks 0.5"), 0.95);
+}
+
+pub fn coroutines_are_named(runtime: &Runtime) {
+    assert_share(
+        &format!("{} coroutines", runtime.name),
+        &of_workers(&runtime.cpu("coroutines 1")),
+        0.95,
+        |stack| stack.frames[0] != "[truncated]" && runtime.has_chain(stack, &["pages", ".tally"]),
+    );
+}
+
+pub fn compiled_code_is_passed(runtime: &Runtime) {
+    let profile = runtime.profile(runtime.start(runtime.jit, "chain 1.5"), &["cpu", "-F", "997"]);
+    // Some of the rest is the compiler's.
+    assert_chain(runtime, "JIT", &profile, 0.9);
+}
+
+/// `even` calls only jobs called `job_of_even`, and `odd` the others. Each job is freed before the next is made.
+pub fn reused_addresses_give_no_wrong_name(runtime: &Runtime) {
+    let profile = runtime.cpu("churn 3");
+    let has_job = |stack: &FoldedStack, lane: &str| {
+        stack.frames.iter().any(|frame| frame.contains(&format!("ob_of_{lane}")))
+    };
+    for (lane, other) in [("even", "odd"), ("odd", "even")] {
+        let in_lane = profile.filter(|stack| runtime.has_chain(stack, &[lane]));
+        assert_eq!(in_lane.count(|stack| has_job(stack, other)), 0, "{in_lane}");
+        assert_share(&format!("{} churn, {lane}", runtime.name), &in_lane, 0.7, |stack| has_job(stack, lane));
+    }
+}
