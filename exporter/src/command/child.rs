@@ -20,7 +20,7 @@ use nix::{
 };
 
 use super::Usage;
-use crate::host::Host;
+use crate::{host::Host, model::Labels};
 
 /// A command with any of these is given to the shell.
 const SHELL_SYNTAX: &str = "|&;<>()$`*?[~\n";
@@ -54,6 +54,13 @@ impl Held {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Whether a stack is of pilotlight's own code, in the moment before the command took its place.
+    pub fn stood_in(&self, labels: &Labels) -> bool {
+        labels.get("comm") == "exe"
+            && labels.get("pid").parse() == Ok(self.pid())
+            && !self.program.ends_with("exe")
     }
 
     pub fn release(&mut self) -> Result<()> {

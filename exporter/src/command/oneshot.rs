@@ -235,7 +235,14 @@ impl Run {
         }
         let forever = SystemTime::now() + LONGEST_RUN.0;
         let window = self.context.recorder.history.windows(SystemTime::UNIX_EPOCH, forever).pop();
-        window.map(Arc::unwrap_or_clone).context("the stack pipeline failed")
+        let mut window = window.map(Arc::unwrap_or_clone).context("the stack pipeline failed")?;
+        if let Some(command) = &self.command {
+            window
+                .profiles
+                .iter_mut()
+                .for_each(|own| own.samples.retain(|sample| !command.stood_in(&sample.labels)));
+        }
+        Ok(window)
     }
 
     /// Samples and stacks that were taken and did not reach the window.

@@ -3,6 +3,7 @@
 mod batch;
 mod memory;
 mod native;
+mod place;
 mod runtimes;
 
 use std::{mem, sync::Arc};
@@ -13,10 +14,7 @@ pub use self::{
     batch::{Batch, Truncation, Unwound},
     runtimes::{Folding, Found, Offer, survey},
 };
-use self::{
-    native::{NativeUnwinder, Subject},
-    runtimes::Runtimes,
-};
+use self::{native::NativeUnwinder, place::Subject, runtimes::Runtimes};
 use crate::{
     config::{cpu::Cpu, plan::Shares},
     host::{Host, files::Owner, processes::Processes},

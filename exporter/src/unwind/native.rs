@@ -6,9 +6,13 @@ use pilotlight_bpf::raw_sample::UserStack;
 
 use rustc_hash::FxHashMap;
 
-use super::{Truncation, memory::ProcessMemory};
+use super::{
+    Truncation,
+    memory::ProcessMemory,
+    place::{CodeIn, Place, Role, Stepped, Subject, Walked},
+};
 use crate::{
-    arch::{self, FP, IP, SP},
+    arch::{self, IP, SP},
     binary::{
         Elf, Pages,
         unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
@@ -17,10 +21,9 @@ use crate::{
     host::{
         Host,
         copied_code::copied_from,
-        files::{Binary, Files, MappedFile, Owner},
-        processes::{Mapping, Process},
+        files::{Binary, Files, MappedFile},
+        processes::Mapping,
     },
-    model::Frame,
     symbols::{Address, cache::Cache},
 };
 
@@ -33,90 +36,6 @@ const ROOT_FRAME_BYTES: u64 = 128;
 /// A generated frame this close to the end of the copy is taken to have been cut by it.
 const LARGE_FRAME_BYTES: u64 = 2048;
 const MAX_GENERATED_RULES: usize = 4096;
-
-/// A stack, and whose it is.
-#[derive(Clone, Copy)]
-pub struct Subject<'a> {
-    pub stack: &'a UserStack<'a>,
-    pub process: &'a Process,
-    pub owner: Owner,
-    pub now: u64,
-}
-
-/// A frame that has no unwind data.
-pub struct Place {
-    pub registers: Registers,
-    /// Whether it was interrupted, and so may be at any instruction; else it is in a call.
-    pub is_innermost: bool,
-    pub code: CodeIn,
-}
-
-/// Where a frame's code lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CodeIn {
-    File,
-    PrivateMemory,
-    SharedMemory,
-}
-
-impl CodeIn {
-    pub fn of(mapping: &Mapping) -> Self {
-        match (mapping.file.get(), mapping.region.inode) {
-            (Some(MappedFile::File { .. }), _) => Self::File,
-            (_, 0) => Self::PrivateMemory,
-            (Some(MappedFile::Anonymous), _) => Self::SharedMemory,
-            _ => Self::File,
-        }
-    }
-}
-
-impl Place {
-    /// Where it goes on.
-    pub fn ip(&self) -> u64 {
-        self.registers.get(IP).unwrap_or(0)
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.registers.get(SP).unwrap_or(0)
-    }
-
-    /// 0 if it is lost.
-    pub fn fp(&self) -> u64 {
-        self.registers.get(FP).unwrap_or(0)
-    }
-}
-
-/// What a runtime makes of such a frame.
-pub struct Stepped {
-    /// The application's functions that run in it.
-    pub functions: Option<Arc<Frame>>,
-    pub role: Role,
-    /// `None` if the frame is the runtime's, and yet its caller cannot be found.
-    pub caller: Option<Registers>,
-}
-
-/// What a frame's machine code is to the application's functions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// It does work of its own.
-    Shown,
-    /// It interprets them, or passes calls on.
-    Dispatch,
-    /// It is those functions, compiled.
-    Replaced,
-    /// Likewise, but the runtime keeps their frames to itself.
-    Compiled,
-}
-
-/// One frame of a walk.
-pub struct Walked {
-    pub frame: Address,
-    /// In the process.
-    pub address: u64,
-    pub sp: u64,
-    pub functions: Option<Arc<Frame>>,
-    pub role: Role,
-}
 
 /// A stack's copy, and the last address that was wanted of it in vain.
 struct Reader<'a> {
@@ -214,9 +133,16 @@ impl NativeUnwinder {
             let has_no_data = is_generated || matches!(rule, Some(Rule::Guess(_) | Rule::FramePointer));
             let code = || process.mapping(address).map_or(CodeIn::File, |mapping| CodeIn::of(mapping));
             let place = || Place { registers, is_innermost: !is_return_address, code: code() };
+            let (reader, is_code) =
+                (Reader { stack, missed: Cell::new(None) }, |at| process.mapping(at).is_some());
             if let Some(Stepped { functions, role, caller }) =
                 has_no_data.then(|| runtime(&place())).flatten()
             {
+                let caller = caller.or_else(|| {
+                    let rule =
+                        (is_generated && !is_return_address).then(|| self.decode(memory, resumes_at))??;
+                    matches!(rule.step(&mut registers, &reader, is_code), Step::Called).then_some(registers)
+                });
                 let role = if caller.is_none() && functions.is_none() { Role::Shown } else { role };
                 visit(Walked { frame, address, sp, functions, role });
                 let is_cut = !stack.is_whole && stack.end.saturating_sub(sp) < LARGE_FRAME_BYTES;
@@ -230,8 +156,6 @@ impl NativeUnwinder {
                 visit(Walked { frame, address, sp, functions: None, role: Role::Shown });
                 return Ok(());
             }
-            let (reader, is_code) =
-                (Reader { stack, missed: Cell::new(None) }, |at| process.mapping(at).is_some());
             let unknown =
                 if is_generated && !is_return_address { &Rule::Generated } else { &Rule::FramePointer };
             let mut step = rule.unwrap_or(unknown).step(&mut registers, &reader, is_code);

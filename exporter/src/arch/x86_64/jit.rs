@@ -11,6 +11,8 @@ pub const HOTSPOT_BYTECODE: u8 = 13;
 pub const HOTSPOT_RETURN_ADDRESS: u8 = 0;
 /// The instruction with which compiled code gives the frame pointer back, one before its frame is gone.
 pub const POP_FRAME_POINTER: [u8; 1] = [0x5d];
+/// A frame's size is a multiple of this.
+pub const STACK_ALIGNMENT: u64 = 16;
 /// What YJIT's entry pushes before any compiled code runs.
 pub const YJIT_FRAME_BYTES: u64 = 24;
 /// From the thread pointer: the table of the thread's blocks of thread-local variables, in glibc and musl.
@@ -20,7 +22,7 @@ pub const THREAD_RECORD: Range<i32> = 0..0x520;
 
 /// Whether a function has pushed nothing since it was called, or an even number of words.
 pub fn may_be_frameless(sp: u64) -> bool {
-    sp % 16 == 8
+    sp % STACK_ALIGNMENT == 8
 }
 
 /// The caller's registers after a return that leaves the stack pointer at `sp`. `word` reads the stack.

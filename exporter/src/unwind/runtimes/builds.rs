@@ -24,7 +24,7 @@ use crate::{
 
 /// Interpreters' main functions have a quarter of this.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
-const MAX_FUNCTIONS: usize = 16;
+const MAX_FUNCTIONS: usize = 64;
 
 /// A runtime that some process runs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -45,7 +45,7 @@ pub(super) struct Build {
     /// That of the runtime's frames.
     pub module: Arc<Module>,
     symbols: RefCell<FxHashMap<&'static str, Option<Range<u64>>>>,
-    functions: RefCell<Vec<Vec<Range<u64>>>>,
+    functions: RefCell<FxHashMap<u64, Vec<Range<u64>>>>,
 }
 
 impl Found {
@@ -99,23 +99,29 @@ impl Build {
     }
 
     /// See [`super::Target::function`]; likewise.
-    pub fn function(&self, address: u64) -> Option<Vec<Range<u64>>> {
+    pub fn function(&self, address: u64) -> Vec<Range<u64>> {
         let mut known = self.functions.borrow_mut();
-        if let Some(parts) = known.iter().find(|parts| parts.iter().any(|part| part.contains(&address))) {
-            return Some(parts.clone());
+        if let Some(parts) = known.get(&address) {
+            return parts.clone();
         }
-        let elf = self.binary.open().filter(|_| known.len() < MAX_FUNCTIONS)?;
-        let mut extents = Extents::of(&elf);
-        let own = extents.around(&elf, address)?;
-        let bytes = elf.read_at(own.start, (own.end - own.start).min(MAX_FUNCTION_BYTES)).ok()?;
-        // A compiler branches to no other function.
-        let branch = |flow| if let Flow::Branch { target, .. } = flow { Some(target) } else { None };
-        let code = Code::decode(&[(own.start, bytes)]).ok();
-        let exit = code.and_then(|code| code.exits().find_map(|exit| branch(exit.flow)));
-        let other = exit.and_then(|exit| extents.around(&elf, exit));
-        known.push([own].into_iter().chain(other).collect());
-        known.last().cloned()
+        let Some(elf) = self.binary.open() else { return Vec::new() };
+        let (parts, is_stalled) = attempt(|| parts_of(&elf, address).unwrap_or_default());
+        if !is_stalled && known.len() < MAX_FUNCTIONS {
+            known.insert(address, parts.clone());
+        }
+        parts
     }
+}
+
+fn parts_of(elf: &Elf, address: u64) -> Option<Vec<Range<u64>>> {
+    let mut extents = Extents::of(elf);
+    let own = extents.around(elf, address)?;
+    let bytes = elf.read_at(own.start, (own.end - own.start).min(MAX_FUNCTION_BYTES)).ok()?;
+    // A compiler branches to no other function.
+    let branch = |flow| if let Flow::Branch { target, .. } = flow { Some(target) } else { None };
+    let code = Code::decode(&[(own.start, bytes)]).ok();
+    let exit = code.and_then(|code| code.exits().find_map(|exit| branch(exit.flow)));
+    Some([own].into_iter().chain(exit.and_then(|exit| extents.around(elf, exit))).collect())
 }
 
 /// Whether a mapping's name says that it may hold a runtime.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Run;
 use crate::{
     symbols::Address,
-    unwind::native::{Role, Walked},
+    unwind::place::{Role, Walked},
 };
 
 /// Lists all frames, the leaf first: each run just above the native frame that is running it.

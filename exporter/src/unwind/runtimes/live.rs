@@ -25,7 +25,7 @@ impl Target for Live<'_> {
 
     fn function(&self, address: u64) -> Vec<Range<u64>> {
         let parts = self.build.function(address.wrapping_sub(self.bias));
-        parts.into_iter().flatten().map(|part| self.moved(part)).collect()
+        parts.into_iter().map(|part| self.moved(part)).collect()
     }
 
     fn read(&self, address: u64, length: usize) -> Option<Vec<u8>> {

@@ -3,6 +3,7 @@
 //! A runtime knows its process only as a [`Target`], so it can be replayed from a recording. All that it reads
 //! there may be false, or may have changed since the sample: no name is better than a wrong one.
 
+mod attached;
 mod builds;
 mod fold;
 mod interleave;
@@ -23,13 +24,14 @@ use std::{ops::Range, sync::Arc};
 
 use pilotlight_bpf::{raw_sample::UserStack, recipe::Recipe};
 
-pub use self::tracker::{Offer, Runtimes};
 pub use self::{
+    attached::Offer,
     builds::{Found, survey},
     fold::Folding,
+    tracker::Runtimes,
 };
 use self::{sample::Sample, target::Target};
-use super::native::{Place, Stepped};
+use super::place::{Place, Stepped};
 use crate::{
     binary::Elf,
     model::{Frame, Language},

@@ -15,7 +15,7 @@ use crate::{
     arch::{IP, jit},
     binary::unwind::Registers,
     model::{Clock, Frame, Frames, Line, Module, text::printable},
-    unwind::native::CodeIn,
+    unwind::place::CodeIn,
 };
 
 /// About what a cache's entry takes, besides what it points to.

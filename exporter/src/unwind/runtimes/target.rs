@@ -44,6 +44,11 @@ impl Offset for i32 {
 }
 
 impl dyn Target + '_ {
+    /// The parts of a function that the file exports. That takes a while, so a recipe should not wait for it.
+    pub fn exported_function(&self, name: &'static str) -> Vec<Range<u64>> {
+        self.symbol(name).map(|own| self.function(own.start)).unwrap_or_default()
+    }
+
     /// The unsigned number of up to 8 bytes at an address.
     pub fn number(&self, address: u64, bytes: usize) -> Option<u64> {
         Some(number(&self.read(address, bytes)?))

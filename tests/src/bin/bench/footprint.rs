@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pilotlight_tests::Exporter;
+use pilotlight_tests::{Exporter, pilotlight};
 
 use crate::{
     Figures, rounds,
@@ -71,15 +71,25 @@ struct Footprint {
     memory: Figures,
 }
 
+pub fn with_runtimes() {
+    run(&Mix::runtimes());
+}
+
+pub fn with_native_programs() {
+    run(&Mix::native());
+}
+
 /// With `EARLIER` set to another build, the two run side by side on the same programs.
-pub fn run() {
-    let (mix, _timing, receiver) = (Mix::start(), time_bpf_programs(), Receiver::start());
-    let earlier = env::var_os("EARLIER").map(|binary| {
-        Exporter::launch(Command::new(binary).arg("serve").args(mix.flags("--pid")), Some(&receiver.config))
-    });
+fn run(mix: &Mix) {
+    let (_timing, receiver) = (time_bpf_programs(), Receiver::start());
     let (folder, began) = (tempfile::tempdir().expect("a folder"), Instant::now());
-    let config = format!("{}storage: {{dir: {:?}}}\n", receiver.config, folder.path());
-    let exporters: Vec<_> = [mix.exporter(&config)].into_iter().chain(earlier).collect();
+    // A release that has no data folder ignores the variable.
+    let start = |command: &mut Command, name| {
+        command.arg("serve").args(mix.flags("--pid")).env("STATE_DIRECTORY", folder.path().join(name));
+        Exporter::launch(command, Some(&receiver.config))
+    };
+    let earlier = env::var_os("EARLIER").map(|binary| start(&mut Command::new(binary), "earlier"));
+    let exporters: Vec<_> = [start(&mut pilotlight(&[]), "own")].into_iter().chain(earlier).collect();
     let scrape_twice = || {
         for exporter in exporters.iter().cycle().take(2 * exporters.len()) {
             thread::sleep(Duration::from_secs(15) / exporters.len() as u32);

@@ -1,5 +1,6 @@
 //! pilotlight beside its peers, interleaved in one run. `docs/performance.md` has the method.
 
+mod agreement;
 mod footprint;
 mod growth;
 mod guest;
@@ -11,13 +12,15 @@ mod usage;
 
 use std::{env, fmt};
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("probe", hooks::probe),
     ("drop", hooks::dropped_packet),
     ("switch", hooks::context_switch),
     ("budget", hooks::saturated_core),
     ("samples", samples::run),
-    ("default", footprint::run),
+    ("default", footprint::with_runtimes),
+    ("native", footprint::with_native_programs),
+    ("agreement", agreement::run),
     ("processes", growth::processes),
     ("probes", growth::probes),
     ("stacks", growth::stacks),

@@ -2,7 +2,7 @@
 
 use std::{process::Command, thread, time::Duration};
 
-use pilotlight_tests::{Exporter, Process};
+use pilotlight_tests::{Exporter, Process, workload};
 
 use crate::{
     Figures,
@@ -14,24 +14,44 @@ use crate::{
 const FREQUENCY: u32 = 97;
 const WARM_UP: Duration = Duration::from_secs(12);
 const MEASURED: Duration = Duration::from_secs(20);
-const PYTHON: &str =
-    "import json, re\nwhile True: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))";
-const NODE: &str = "for (;;) JSON.stringify(Array.from({length: 3000}, (_, i) => i * Math.random()).sort())";
+const XZ: &str = "xz -T1 -3 </dev/urandom >/dev/null";
+const PYTHON: &str = r#"/usr/bin/python3 -c "import json, re
+while True: re.findall('[a-z]+', json.dumps([str(i) for i in range(999)]))""#;
+const NODE: &str =
+    "node -e 'for (;;) JSON.stringify(Array.from({length: 3000}, (_, i) => i * Math.random()).sort())'";
+const RUBY: &str =
+    "/usr/bin/ruby -rjson -e 'loop { JSON.generate((1..999).map(&:to_s)).scan(/[0-9]+/).sort }'";
+const PHP: &str = r#"/usr/bin/php -r 'for (;;) preg_match_all("/[0-9]+/", json_encode(array_map(fn($i) => "$i", range(1, 999))));'"#;
 
-/// Three programs that between them fill two cores.
-pub struct Mix([Process; 3]);
+/// Programs that between them fill two cores.
+pub struct Mix(Vec<Process>);
 
 impl Mix {
     pub fn start() -> Self {
-        let scripts = [
-            "exec xz -T1 -3 </dev/urandom >/dev/null",
-            "exec /usr/bin/python3 -c \"$PYTHON\"",
-            "exec node -e \"$NODE\"",
-        ];
-        let start = |script| {
-            Process::spawn(Command::new("sh").args(["-c", script]).envs([("PYTHON", PYTHON), ("NODE", NODE)]))
-        };
-        let mix = Self(scripts.map(start));
+        Self::of(&[XZ, PYTHON, NODE])
+    }
+
+    pub fn runtimes() -> Self {
+        Self::of(&[
+            PYTHON,
+            &format!("java -cp {} Chain 99999999", workload("chain_java").display()),
+            NODE,
+            RUBY,
+            PHP,
+        ])
+    }
+
+    pub fn native() -> Self {
+        Self::of(&[
+            XZ,
+            "gzip -9 </dev/urandom >/dev/null",
+            &format!("{} 99999999", workload("chain_cpp").display()),
+        ])
+    }
+
+    fn of(commands: &[&str]) -> Self {
+        let start = |command| Process::spawn(Command::new("sh").args(["-c", &format!("exec {command}")]));
+        let mix = Self(commands.iter().map(start).collect());
         thread::sleep(Duration::from_secs(1));
         mix
     }
@@ -41,7 +61,7 @@ impl Mix {
         self.0.iter().map(|program| format!("{flag}={}", program.pid())).collect()
     }
 
-    /// The exporter, with the three as its targets.
+    /// The exporter, with the programs as its targets.
     pub fn exporter(&self, config: &str) -> Exporter {
         Exporter::start_with(config, &self.flags("--pid").iter().map(String::as_str).collect::<Vec<_>>())
     }

@@ -261,10 +261,11 @@ impl Compiled {
             let mut read = || {
                 let (caller, method, index) = (numbers.unsigned()?, numbers.unsigned()?, numbers.unsigned()?);
                 let method = sample.target.word(self.metadata, 8 * u64::from(method.checked_sub(1)?))?;
-                Some((
-                    caller,
-                    methods.at(sample, layout, method, Proof::holds)?.line(index.saturating_sub(1)),
-                ))
+                // The code outlasts its classes.
+                let method = methods
+                    .at(sample, layout, method, Proof::holds)
+                    .filter(|own| own.unsure_until <= sample.taken_at)?;
+                Some((caller, method.line(index.saturating_sub(1))))
             };
             let Some((caller, line)) = read() else { return self.frame_of(sample, layout, methods, 0) };
             lines.push(line);

@@ -19,7 +19,7 @@ use crate::{
     arch::{FP, IP, SP, jit},
     binary::{Elf, unwind::Registers},
     model::{Frame, Language, Line, text::is_among},
-    unwind::native::{CodeIn, Role},
+    unwind::place::{CodeIn, Role},
 };
 
 pub static KIND: Kind = Kind {
@@ -119,7 +119,12 @@ impl Runtime for Jvm {
                 by_frame_pointer(sample, place).or_else(|| past_entry_barrier(sample, place))
             }
             0 => None,
-            _ => sample.returned(place, frame_bytes.added_to(sp), true),
+            // Some intrinsics push a register for a while.
+            _ => sample.returned(
+                place,
+                frame_bytes.added_to(sp.checked_next_multiple_of(jit::STACK_ALIGNMENT)?),
+                true,
+            ),
         });
         Some(Stepped { functions, role, caller })
     }
@@ -144,7 +149,8 @@ impl Jvm {
         }
         let caller = to_java(2, true)?;
         let is_next = |code: &[u8]| target.read(place.ip(), code.len()).is_some_and(|next| next == code);
-        let has_just_pushed = (!is_complete || frame_bytes == 0) && sample.slot(sp, 0) == Some(place.fp());
+        let has_just_pushed =
+            (!is_complete || frame_bytes == 0) && [sample.slot(sp, 0), Some(sp)].contains(&Some(place.fp()));
         (has_just_pushed || is_next(&jit::POP_FRAME_POINTER)).then_some(caller)
     }
 

@@ -25,7 +25,7 @@ use super::{Kind, Place, Runtime, Sample, Stepped, Target, target::Offset};
 use crate::{
     binary::Elf,
     model::{Frame, Language, text::is_among},
-    unwind::native::{CodeIn, Role},
+    unwind::place::{CodeIn, Role},
 };
 
 pub static KIND: Kind = Kind {

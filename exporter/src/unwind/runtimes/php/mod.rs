@@ -16,7 +16,7 @@ use crate::{
     arch::IP,
     binary::Elf,
     model::{Frame, Language, Line, text::is_among},
-    unwind::native::{CodeIn, Role},
+    unwind::place::{CodeIn, Role},
 };
 
 pub static KIND: Kind = Kind {
@@ -96,8 +96,12 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
     let (base, offset) =
         if in_program < MAX_PROGRAM_BYTES { (Base::CodeStart, in_program) } else { (Base::Zero, globals) };
     let recipe = Recipe { base, offset, start: vec![Step::load(NEXT, FRAME, CURRENT_FRAME)], each };
-    let interpreter = target.function(target.symbol("execute_ex")?.start);
-    Some(Box::new(Php { recipe, interpreter, functions: FxHashMap::default(), frames: FxHashMap::default() }))
+    Some(Box::new(Php {
+        recipe,
+        interpreter: Vec::new(),
+        functions: FxHashMap::default(),
+        frames: FxHashMap::default(),
+    }))
 }
 
 impl Runtime for Php {
@@ -115,6 +119,9 @@ impl Runtime for Php {
     }
 
     fn runs(&mut self, sample: &Sample<'_>) -> Vec<Run> {
+        if self.interpreter.is_empty() && !sample.copied.is_empty() {
+            self.interpreter = sample.target.exported_function("execute_ex");
+        }
         let (mut runs, mut run) = (Vec::new(), Run::default());
         for words in sample.copied.iter().skip(1) {
             let is_script = words[usize::from(FILE)] != 0;

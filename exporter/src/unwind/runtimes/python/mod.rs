@@ -121,8 +121,13 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
     }
     each.extend(&identity);
     let recipe = Recipe { base: Base::ThreadPointer, offset: 0, start, each };
-    let interpreter = target.function(target.symbol(INTERPRETER)?.start);
-    Some(Box::new(Python { layout, recipe, identity, interpreter, functions: FxHashMap::default() }))
+    Some(Box::new(Python {
+        layout,
+        recipe,
+        identity,
+        interpreter: Vec::new(),
+        functions: FxHashMap::default(),
+    }))
 }
 
 impl Runtime for Python {
@@ -131,6 +136,9 @@ impl Runtime for Python {
     }
 
     fn runs(&mut self, sample: &Sample<'_>) -> Vec<Run> {
+        if self.interpreter.is_empty() && !sample.copied.is_empty() {
+            self.interpreter = sample.target.exported_function(INTERPRETER);
+        }
         let Some((start, frames)) = sample.copied.split_first() else { return Vec::new() };
         let (mut runs, mut run, mut c_frame) = (Vec::new(), Vec::new(), Some(start[usize::from(C_FRAME)]));
         for words in frames {

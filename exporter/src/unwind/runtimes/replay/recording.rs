@@ -8,7 +8,7 @@ use pilotlight_bpf::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::unwind::native::CodeIn;
+use crate::unwind::place::CodeIn;
 
 /// Bytes by their address.
 pub type Memory = BTreeMap<u64, Vec<u8>>;

@@ -22,7 +22,7 @@ use crate::{
     arch::{IP, jit::YJIT_FRAME_BYTES},
     binary::Elf,
     model::{Frame, Language, Line, text::is_among},
-    unwind::native::{CodeIn, Role},
+    unwind::place::{CodeIn, Role},
 };
 
 pub static KIND: Kind = Kind {
