@@ -164,5 +164,5 @@ func decodeOTLP(dictionary pprofile.ProfilesDictionary, resource pcommon.Map, pr
 		found.add(names, labels, sample.Values().At(0)*profile.Period())
 	}
 	start := profile.Time().AsTime()
-	return delivery{typeID, start, start.Add(time.Duration(profile.DurationNano())), found}
+	return delivery{typeID, start, start.Add(time.Duration(profile.DurationNano())), found, frameTypes(dictionary)}
 }

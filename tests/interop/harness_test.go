@@ -155,7 +155,9 @@ type setup struct {
 	config      string
 	environment []string
 	// The shop's; "run" by default.
-	mode   string
+	mode string
+	// In place of the shop.
+	target *exec.Cmd
 	client *http.Client
 }
 
@@ -194,7 +196,10 @@ func start(t *testing.T, with setup) *exporter {
 	if with.client == nil {
 		with.client = &http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
 	}
-	workload := spawn(t, exec.Command(shop, with.mode))
+	if with.target == nil {
+		with.target = exec.Command(shop, with.mode)
+	}
+	workload := spawn(t, with.target)
 	command := serveCommand(t, with.config, workload.command.Process.Pid)
 	command.Env = append(command.Env, with.environment...)
 	serve := spawn(t, command)

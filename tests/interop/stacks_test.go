@@ -90,6 +90,8 @@ type delivery struct {
 	typeID     string
 	start, end time.Time
 	stacks     stacks
+	// Only OTLP has them.
+	frameTypes map[string]string
 }
 
 // What a back end has taken, in order of arrival.

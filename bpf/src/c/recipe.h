@@ -5,20 +5,13 @@
  */
 #pragma once
 
+#include "news.h"
 #include "ring.h"
 
 #define RECIPE_STEPS 16
 #define MAX_RECIPES 256
 #define KEPT_WORDS 8
 #define MAX_FRAME_ATTACHMENTS 32
-#define MIXER 0x9e3779b97f4a7c15ULL
-#define SEEN_CODE_BITS 16
-#define SEEN_PROGRAM_BITS 10
-/* A runtime has set itself up after this many samples, at any rate. */
-#define SAMPLES_OF_A_START 256
-/* News wakes user space this often in the long run, and in bursts of up to two seconds' worth. */
-#define NEWS_INTERVAL_NS 10000000ULL
-#define NEWS_BURST_NS 2000000000ULL
 
 enum recipe_word { WORD_FRAME, WORD_IDENTITY, WORD_LIMIT = 14, WORD_NEXT };
 enum recipe_action { RECIPE_END, RECIPE_LOAD, RECIPE_ADD, RECIPE_AND };
@@ -68,34 +61,12 @@ struct frame_walk {
 	u32 has_news;
 };
 
-/* What user space has been woken for. An entry that another replaces costs one more wake-up. */
-struct seen {
-	u64 next_wakeup;
-	/* A tag, and in the low half the samples so far. */
-	u32 programs[1 << SEEN_PROGRAM_BITS];
-	u16 code[1 << SEEN_CODE_BITS];
-};
-
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, MAX_RECIPES);
 	__type(key, struct recipe_key);
 	__type(value, struct recipe);
 } shared_recipes SEC(".maps");
-
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__uint(value_size, sizeof(struct seen));
-} shared_seen SEC(".maps");
-
-static __always_inline struct seen *get_seen(void)
-{
-	u32 zero = 0;
-
-	return bpf_map_lookup_elem(&shared_seen, &zero);
-}
 
 /* Each container has a device number of its own for the files of an image, so that is left out. */
 static __always_inline struct recipe_key recipe_key_of(struct task_struct *task)
@@ -145,14 +116,7 @@ __noinline int run_steps(struct step_words *words, const struct recipe *recipe, 
 	walk->next = words->all[WORD_NEXT];
 	if (walk->next > walk->limit || !may_be_user_pointer(walk->next))
 		walk->next = 0;
-
-	u64 hash = (words->all[WORD_IDENTITY] + (bpf_get_current_pid_tgid() >> 32) * MIXER) * MIXER;
-	u16 *tag = &seen->code[hash >> (64 - SEEN_CODE_BITS)];
-
-	if (*tag != (u16)(hash >> 32)) {
-		*tag = hash >> 32;
-		walk->has_news = true;
-	}
+	walk->has_news |= code_is_new(seen, words->all[WORD_IDENTITY]);
 	return 0;
 }
 
@@ -169,29 +133,6 @@ __noinline int attach_some_frames(const struct recipe *recipe, struct frame_walk
 	}
 	bpf_ringbuf_submit(attachment, BPF_RB_NO_WAKEUP);
 	return walk->next != 0;
-}
-
-/* Whether this is the first, second, fourth and so on of an executable's first samples. */
-static __always_inline bool program_is_new(struct seen *seen, u64 executable)
-{
-	u64 hash = executable * MIXER;
-	u32 *entry = &seen->programs[hash >> (64 - SEEN_PROGRAM_BITS)], tag = hash >> 16 & 0xffff0000;
-	u32 samples = (*entry & 0xffff0000) == tag ? (*entry & 0xffff) + 1 : 1;
-
-	if (samples > SAMPLES_OF_A_START)
-		return false;
-	*entry = tag | samples;
-	return !(samples & (samples - 1));
-}
-
-static __always_inline bool may_wake_for_news(struct seen *seen)
-{
-	u64 now = bpf_ktime_get_ns() + NEWS_BURST_NS, due = seen->next_wakeup;
-
-	if (due > now)
-		return false;
-	seen->next_wakeup = (due > now - NEWS_BURST_NS ? due : now - NEWS_BURST_NS) + NEWS_INTERVAL_NS;
-	return true;
 }
 
 static __noinline u64 base_address(u64 base)
@@ -230,6 +171,6 @@ __noinline int attach_runtime_frames(struct frame_walk *walk)
 		walk->has_news = program_is_new(seen, key.executable);
 	}
 	if (walk->has_news)
-		walk->has_news = may_wake_for_news(seen);
+		walk->has_news = may_wake(&seen->next_for_code, CODE_WAKEUP_NS);
 	return 0;
 }

@@ -223,7 +223,7 @@ __noinline int prepare_user_stack(struct user_span *span)
 		attach_runtime_frames(&walk);
 	span->token = walk.token;
 	span->recipe = walk.recipe;
-	span->flags |= (walk.next ? STACK_FRAMES_CUT : 0) | (walk.has_news ? STACK_HAS_NEWS : 0);
+	span->flags |= (walk.next ? STACK_FRAMES_CUT : 0) | (walk.has_news || wakes_for_young_process() ? STACK_HAS_NEWS : 0);
 	return 0;
 }
 

@@ -1,6 +1,6 @@
 //! Stacks that are unwound and not yet named.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use pilotlight_bpf::raw_sample::Origin;
 
@@ -37,7 +37,7 @@ pub struct Unwound {
     pub frames: Range<usize>,
     /// `None` if it reaches its thread's root.
     pub truncation: Option<Truncation>,
-    pub folding: Option<Folding>,
+    pub folding: Option<Arc<Folding>>,
 }
 
 /// Why a stack does not reach its thread's root. docs/stacks.md says what to do about each.

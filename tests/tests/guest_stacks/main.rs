@@ -218,3 +218,25 @@ fn a_reload_goes_from_one_pid_to_another_and_to_the_whole_machine() {
     exporter.reload(SAMPLING_ONLY).ok();
     await_samples(&exporter, "", |stack| stack.comm == "cat");
 }
+
+/// Each has the node's files under other paths, its own PIDs, and a user that is not root.
+#[test]
+fn python_and_php_in_containers_have_their_functions_under_the_default_config() {
+    assert_in_guest();
+    let exporter = Exporter::start("window: 1s");
+    let workloads = pilotlight_tests::checkout().join("tests/workloads/runtimes");
+    for (program, script, function) in
+        [("python3", "books.py", "Books.post"), ("php", "books.php", "Books::post")]
+    {
+        let inside = format!(
+            "mount -t tmpfs none /mnt; cp /usr/bin/{program} /mnt/app; cp {}/{script} /mnt; \
+             exec setpriv --reuid 1000 env PYTHONHOME=/usr /mnt/app /mnt/{script} chain 600 </dev/null",
+            workloads.display()
+        );
+        let container = Process::spawn(
+            Command::new("unshare").args(["--mount", "--pid", "--fork", "sh", "-ec", &inside]),
+        );
+        let _stop = Undo::shell(format!("pkill -KILL -P {}", container.pid()));
+        await_samples(&exporter, "&comm=app", |stack| stack.has_chain(&["_start", "serve", function]));
+    }
+}

@@ -10,7 +10,7 @@ use super::{
     labels::Labeller,
     recent::RecentSamples,
     sources::{Registered, Route},
-    unwinding::UPKEEP,
+    unwinding::next_upkeep,
 };
 use crate::{
     model::{Clock, Frame, Labels, Line, Pooled, Sample, Stack},
@@ -97,7 +97,7 @@ impl Assembler {
         self.state.counts.lose(Loss::FileTooLarge, large_files);
         self.state.counts.lose(Loss::PerfMapTooLarge, perf_map_names);
         if batch.until >= self.upkeep_at {
-            self.upkeep_at = batch.until + UPKEEP;
+            self.upkeep_at = next_upkeep(batch.until);
             self.recorder.set_symbol_bytes(self.symbolizer.upkeep() + batch.runtime_bytes);
             self.state.sources.sweep(batch.until, self.clock.now());
         }

@@ -19,8 +19,6 @@ use crate::{
     model::{SECOND, vitals},
 };
 
-/// The rings are emptied this often, or sooner when one begins to fill.
-const INTERVAL_MS: u16 = 333;
 /// A one-shot command's target may soon be gone, with the names of its generated code.
 const ONE_SHOT_INTERVAL_MS: u16 = 25;
 /// While the queue is full, stacks stay in the rings, where the kernel counts those that find no room.
@@ -89,8 +87,11 @@ impl Drain {
         loop {
             vitals::progress();
             realtime.account();
-            let interval =
-                if self.state.options.lock().settings.one_shot { ONE_SHOT_INTERVAL_MS } else { INTERVAL_MS };
+            let interval = if self.state.options.lock().settings.one_shot {
+                ONE_SHOT_INTERVAL_MS
+            } else {
+                self.until_next_second()
+            };
             self.mailbox.wakeups.wait(if is_behind { BEHIND_INTERVAL_MS } else { interval });
             // A ring that is given up before the pass begins has been written to for the last time.
             let given_up: Vec<_> = self.rings.iter().map(|(_, wanted)| wanted.strong_count() == 0).collect();
@@ -109,6 +110,11 @@ impl Drain {
                 self.follow_cpus();
             }
         }
+    }
+
+    /// In milliseconds. The collectors wake the machine then too. News and a ring that fills do not wait for it.
+    fn until_next_second(&self) -> u16 {
+        (SECOND - self.host.clock.now() % SECOND).div_ceil(1_000_000) as u16
     }
 
     fn follow_cpus(&mut self) {

@@ -18,12 +18,15 @@ use crate::{
     unwind::{Batch, Offer, Unwinder, Unwound},
 };
 
-/// With a pass on top of this, no file stays open for two seconds.
-pub(super) const UPKEEP: u64 = SECOND * 8 / 5;
 pub(super) const MAX_BATCHES: usize = 256;
 /// The mappings of this many processes are read ahead between two passes. Each takes up to a millisecond.
 const PROCESSES_OF_A_PASS: usize = 128;
 const MAX_KERNEL_CODE_CHANGES: usize = 4096;
+
+/// There is a pass at each whole second, so no file stays open for two.
+pub(super) fn next_upkeep(now: u64) -> u64 {
+    now - now % SECOND + 2 * SECOND
+}
 
 /// Works until the last pass.
 pub(super) fn run(
@@ -70,7 +73,7 @@ pub(super) fn run(
         }
         kernel_code = send(state, batch, batches, shares().queue);
         if pass.until >= upkeep_at {
-            upkeep_at = pass.until + UPKEEP;
+            upkeep_at = next_upkeep(pass.until);
             unwinder.upkeep(pass.until, shares());
         }
     }

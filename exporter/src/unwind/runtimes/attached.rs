@@ -8,7 +8,11 @@ use pilotlight_bpf::{
 };
 
 use super::{
-    Folding, Runtime, Sample, Target, builds::Build, interleave::interleave, live::Live, proof,
+    Folding, Runtime, Sample, Target,
+    builds::Build,
+    interleave::interleave,
+    live::Live,
+    proof::{self, Recent},
     target::number,
 };
 use crate::{
@@ -32,6 +36,7 @@ pub struct Attached {
     bias: u64,
     runtime: Option<Box<dyn Runtime>>,
     recipe: u64,
+    recent: Recent,
     /// The tries to take it up so far, and the time of the last batch that had any, and how many.
     tries: u32,
     tried: (u64, u32),
@@ -56,7 +61,17 @@ pub struct Naming {
 
 impl Attached {
     pub fn new(build: Rc<Build>, bias: u64) -> Self {
-        Self { build, bias, runtime: None, recipe: 0, tries: 0, tried: (0, 0), offered_at: None, bytes: 0 }
+        Self {
+            build,
+            bias,
+            runtime: None,
+            recipe: 0,
+            recent: Recent::default(),
+            tries: 0,
+            tried: (0, 0),
+            offered_at: None,
+            bytes: 0,
+        }
     }
 
     /// As [`super::Runtimes::walk`]; `None`, and nothing is added, while the runtime cannot be taken up.
@@ -67,7 +82,7 @@ impl Attached {
         memory: &ProcessMemory<'_>,
         naming: &Naming,
         batch: &mut Batch,
-    ) -> Option<(Option<Folding>, Result<(), Truncation>)> {
+    ) -> Option<(Option<Arc<Folding>>, Result<(), Truncation>)> {
         let (build, stack) = (self.build.clone(), subject.stack);
         let target = Live { memory, build: &build, bias: self.bias };
         self.take_up(&target, stack, batch.until);
@@ -83,6 +98,7 @@ impl Attached {
             code_at: &|address| subject.process.mapping(address).map(|mapping| CodeIn::of(mapping)),
             frames: &naming.frames,
             module: &build.module,
+            recent: &self.recent,
             outcome: Default::default(),
         };
         let mut walk = || {
@@ -102,7 +118,7 @@ impl Attached {
         interleave(walked, runs, runtime.interpreter(), naming.shows_dispatch, &mut batch.frames);
         batch.unnamed_functions += sample.outcome.unnamed.get();
         self.bytes += sample.outcome.kept_bytes.get();
-        Some(((!naming.shows_dispatch).then(|| Folding::of(&build)), result))
+        Some(((!naming.shows_dispatch).then(|| build.folding.clone()), result))
     }
 
     fn take_up(&mut self, target: &dyn Target, stack: &UserStack<'_>, now: u64) {

@@ -6,7 +6,7 @@ use pilotlight_bpf::process_log::Region;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::{ALL, Kind};
+use super::{ALL, Folding, Kind};
 use crate::{
     arch::{Code, Flow},
     binary::{Elf, unwind::Extents},
@@ -44,6 +44,7 @@ pub(super) struct Build {
     pub found: Found,
     /// That of the runtime's frames.
     pub module: Arc<Module>,
+    pub folding: Arc<Folding>,
     symbols: RefCell<FxHashMap<&'static str, Option<Range<u64>>>>,
     functions: RefCell<FxHashMap<u64, Vec<Range<u64>>>>,
 }
@@ -75,7 +76,15 @@ impl Build {
         let name = format!("[{}]", kind.language.name());
         let module = Module::without_file(&name, ModuleKind::Runtime(kind.language));
         let (symbols, functions) = Default::default();
-        Some(Self { kind, binary: binary.clone(), found, module, symbols, functions })
+        Some(Self {
+            kind,
+            binary: binary.clone(),
+            found,
+            module,
+            folding: Folding::new(kind, binary.module.clone()).into(),
+            symbols,
+            functions,
+        })
     }
 
     /// The index of its version among its kind's.

@@ -10,7 +10,11 @@ use pilotlight_bpf::{
     recipe::{self, IDENTITY, Step, Words},
 };
 
-use super::{Place, Target, proof::Proof, target::Offset};
+use super::{
+    Place, Target,
+    proof::{Proof, Recent},
+    target::Offset,
+};
 use crate::{
     arch::{IP, jit},
     binary::unwind::Registers,
@@ -35,6 +39,7 @@ pub struct Sample<'a> {
     pub code_at: &'a dyn Fn(u64) -> Option<CodeIn>,
     pub frames: &'a Frames,
     pub module: &'a Arc<Module>,
+    pub recent: &'a Recent,
     pub outcome: Outcome,
 }
 

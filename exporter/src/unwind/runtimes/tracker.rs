@@ -113,7 +113,7 @@ impl Runtimes {
         native: &mut NativeUnwinder,
         subject: &Subject<'_>,
         batch: &mut Batch,
-    ) -> (Option<Folding>, Result<(), Truncation>) {
+    ) -> (Option<Arc<Folding>>, Result<(), Truncation>) {
         let (Subject { process, owner, .. }, now, mut before) = (*subject, batch.until, 0);
         let entry = self.processes.entry(process.serial).and_modify(|known| before = known.bytes());
         let tracked = entry.or_insert_with(|| Tracked { pid: owner.pid, ..Tracked::default() });

@@ -94,6 +94,7 @@ fn functions_of(
         code_at: &code_at,
         frames: &frames,
         module: &module,
+        recent: &Default::default(),
         outcome,
     };
     let (mut found, mut registers) = (Vec::new(), Some(Registers::from_pt_regs(&stack.registers)));
