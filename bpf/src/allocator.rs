@@ -83,14 +83,3 @@ pub fn release() {
         libc::malloc_trim(0);
     }
 }
-
-/// Lets go of the pages of the program's code. Those that are still needed come back as they are used.
-pub fn release_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // SAFETY: all that lies between the two is read-only, and as it is in the file.
-    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
-}

@@ -159,7 +159,7 @@ func (p *pyroscope) Push(_ context.Context, request *connect.Request[pushv1.Push
 		delete(labels, "__name__")
 		delete(labels, "__delta__")
 		start := time.Unix(0, parsed.TimeNanos)
-		taken = append(taken, delivery{typeID, start, start.Add(time.Duration(parsed.DurationNanos)), pprofStacks(parsed, labels)})
+		taken = append(taken, delivery{typeID, start, start.Add(time.Duration(parsed.DurationNanos)), pprofStacks(parsed, labels), nil})
 	}
 	return connect.NewResponse(&pushv1.PushResponse{}), p.ingest(taken)
 }

@@ -128,7 +128,7 @@ static __always_inline u32 stack_weight(struct activity *state, u64 now)
 		state->matches_this_second = 0;
 	}
 	void *ring = get_ring();
-	bool crowded = !ring || ring_is_fuller_than(ring, 2);
+	bool crowded = !ring || ring_is_fuller_than(ring, 1, 2);
 	u32 weight = state->matches_this_second++ / (crowded ? EXACT_STACKS_WHEN_CROWDED : EXACT_STACKS) + 1;
 
 	return bpf_get_prandom_u32() % weight ? 0 : weight;

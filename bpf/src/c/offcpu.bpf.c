@@ -251,7 +251,7 @@ static __always_inline void end_wait(struct wait *wait, struct task_struct *task
 		return;
 	u32 number = bpf_get_smp_processor_id();
 	void *ring = get_ring(), *bell = bpf_map_lookup_elem(&bells, &number);
-	bool has_room = ring && bell && (class >= LONG_CLASS || !(ring_is_fuller_than(ring, 2) || ring_is_fuller_than(bell, 2)));
+	bool has_room = ring && bell && (class >= LONG_CLASS || !(ring_is_fuller_than(ring, 1, 2) || ring_is_fuller_than(bell, 1, 2)));
 
 	if (!count_unless_sent(has_room && !bpf_ringbuf_output(bell, &number, 0, BPF_RB_FORCE_WAKEUP)))
 		return;

@@ -50,10 +50,10 @@ static __always_inline void *get_ring(void)
 	return bpf_map_lookup_elem(&shared_ring, &zero);
 }
 
-/* Whether more than one part in `parts` of the ring is in use. */
-static __always_inline bool ring_is_fuller_than(void *ring, u64 parts)
+/* Whether more than `used` in `parts` of the ring is in use. */
+static __always_inline bool ring_is_fuller_than(void *ring, u64 used, u64 parts)
 {
-	return bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) * parts > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE);
+	return bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) * parts > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) * used;
 }
 
 static __always_inline bool may_be_user_pointer(u64 address)

@@ -1,4 +1,5 @@
 /* Takes a stack at each tick of a CPU's clock. */
+#define IS_SAMPLER
 #include "stack.h"
 
 struct bpf_perf_event_data {

@@ -14,6 +14,13 @@
 /* A stack's top is no further from the stack pointer than this. */
 #define MAX_STACK_SPAN (64ULL << 20)
 
+/* Samples come evenly, so their ring may get fuller. It is also worth more sizes of record, each of which takes time to verify. */
+#ifdef IS_SAMPLER
+#define WAKING_THIRDS 2
+#else
+#define WAKING_THIRDS 1
+#endif
+
 enum stack_flag {
 	STACK_HAS_USER = 1,
 	/* The copy ends at the top of the stack, and not at the cap. */
@@ -308,7 +315,7 @@ static __noinline bool send_record(void *ctx, const struct stack_cause *cause,
 		walk_frame_chain(chain, record);
 
 	/* User space drains on a timer, and is woken only by news or when the ring begins to fill. */
-	bool wakes = (written->flags & STACK_HAS_NEWS) | ring_is_fuller_than(ring, 3);
+	bool wakes = (written->flags & STACK_HAS_NEWS) | ring_is_fuller_than(ring, WAKING_THIRDS, 3);
 
 	bpf_ringbuf_submit(record, wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 	return true;
@@ -348,7 +355,14 @@ static __always_inline bool send_span(void *ctx, const struct stack_cause *cause
 	SEND_IF_FITS(2)
 	SEND_IF_FITS(3)
 	SEND_IF_FITS(4)
+#ifdef IS_SAMPLER
+	SEND_IF_FITS(5)
+	SEND_IF_FITS(6)
+#endif
 	SEND_IF_FITS(8)
+#ifdef IS_SAMPLER
+	SEND_IF_FITS(12)
+#endif
 	SEND_IF_FITS(16)
 	SEND_IF_FITS(MAX_STACK_PAGES)
 #undef SEND_IF_FITS

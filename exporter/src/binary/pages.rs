@@ -23,8 +23,9 @@ pub struct Pages(Arc<Mutex<Kept>>);
 
 #[derive(Debug, Default)]
 struct Kept {
-    /// By file and offset.
-    pages: FxHashMap<(u64, u64), Vec<u8>>,
+    /// By file and offset, each with the count of reads when it was last used.
+    pages: FxHashMap<(u64, u64), (u64, Vec<u8>)>,
+    reads: u64,
     most: usize,
 }
 
@@ -43,15 +44,24 @@ impl Pages {
     pub fn limit(&self, bytes: usize) {
         let mut kept = self.0.lock();
         kept.most = bytes.min(MAX_BYTES) / PAGE_BYTES as usize;
-        if kept.pages.len() > kept.most {
-            kept.pages.clear();
-        }
+        let most = kept.most;
+        kept.keep(most);
     }
 
     /// The content that `serial` stands for. Without `file`, a read of what is not kept fails, and
     /// [`Source::has_missed`] says so.
     pub fn source(&self, serial: u64, size: u64, file: Option<Source>) -> Source {
         Source::Paged(Arc::new(Paged { pages: self.clone(), serial, size, file, has_missed: false.into() }))
+    }
+}
+
+impl Kept {
+    /// Gives up the pages that were used longest ago, until so many are left.
+    fn keep(&mut self, count: usize) {
+        while self.pages.len() > count {
+            let oldest = self.pages.iter().min_by_key(|(_, (used, _))| *used).map(|(key, _)| *key);
+            oldest.map(|key| self.pages.remove(&key));
+        }
     }
 }
 
@@ -66,13 +76,16 @@ impl Paged {
             let key = (self.serial, start);
             if !kept.pages.contains_key(&key) {
                 let page = self.file()?.read(start, PAGE_BYTES.min(self.size - start))?;
-                if kept.pages.len() >= kept.most {
-                    kept.pages.clear();
-                }
-                kept.pages.insert(key, page);
+                let others = kept.most.saturating_sub(1);
+                kept.keep(others);
+                kept.pages.insert(key, (0, page));
             }
+            let Kept { pages, reads, .. } = &mut *kept;
+            let (used, page) = pages.get_mut(&key).context("a page is gone")?;
+            *reads += 1;
+            *used = *reads;
             let wanted = offset.saturating_sub(start) as usize..PAGE_BYTES.min(end - start) as usize;
-            bytes.extend(&kept.pages[&key][wanted]);
+            bytes.extend(&page[wanted]);
         }
         Ok(bytes)
     }

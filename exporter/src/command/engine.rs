@@ -3,7 +3,7 @@
 use std::{
     env,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -38,7 +38,6 @@ pub struct Engine {
     settings: Mutex<Arc<Settings>>,
     timer: Mutex<Option<WindowTimer>>,
     map_bytes: AtomicUsize,
-    mapped_at_start: OnceLock<usize>,
     /// Whether the log has said that these settings' `limits.memory` is too small.
     has_warned: AtomicBool,
 }
@@ -99,7 +98,6 @@ impl Engine {
             settings: Mutex::new(settings.clone()),
             timer: Mutex::new(Some(WindowTimer::start(recorder)?)),
             map_bytes: AtomicUsize::new(0),
-            mapped_at_start: OnceLock::new(),
             has_warned: AtomicBool::new(false),
             context,
         };
@@ -132,17 +130,6 @@ impl Engine {
         self.has_warned.store(false, Relaxed);
         collectors.into_iter().for_each(Prepared::commit);
         self.divide_memory();
-        // Most of the code has been needed only to start.
-        self.mapped_at_start.get_or_init(|| {
-            let bytes = self.context.host.own_mapped_bytes();
-            pilotlight_bpf::allocator::release_code();
-            bytes
-        });
-    }
-
-    /// What is resident of the code and the rings, or may be again at any moment.
-    fn mapped_bytes(&self) -> usize {
-        self.context.host.own_mapped_bytes().max(self.mapped_at_start.get().copied().unwrap_or(0))
     }
 
     /// The settings in force.
@@ -154,7 +141,7 @@ impl Engine {
     pub fn divide_memory(&self) {
         let (settings, map_bytes) = (self.settings(), pilotlight_bpf::all_map_bytes() as usize);
         self.map_bytes.store(map_bytes, Relaxed);
-        let taken = map_bytes + self.mapped_bytes();
+        let taken = map_bytes + self.context.host.own_mapped_bytes();
         self.context.stacks.set_shares(settings.plan.shares(taken));
         self.context.recorder.configure(recording(&settings, taken));
         pilotlight_bpf::allocator::release();
@@ -162,7 +149,7 @@ impl Engine {
 
     /// What the limit will really be, if `limits.memory` is too small to keep.
     pub fn shortfall(&self) -> Option<String> {
-        let taken = self.map_bytes.load(Relaxed) + self.mapped_bytes();
+        let taken = self.map_bytes.load(Relaxed) + self.context.host.own_mapped_bytes();
         let settings = self.settings();
         let (asked, limit) = (settings.config.limits.memory, settings.plan.limit(taken));
         (limit as u64 > asked.0).then(|| {
@@ -205,9 +192,8 @@ impl Engine {
     /// The bytes that are left under the limit now.
     pub fn spare_memory(&self) -> usize {
         let (map_bytes, host) = (self.map_bytes.load(Relaxed), &self.context.host);
-        let limit = self.settings().plan.limit(map_bytes + self.mapped_bytes());
-        let anonymous = host.own_resident_bytes().saturating_sub(host.own_mapped_bytes());
-        limit.saturating_sub(map_bytes + anonymous + self.mapped_bytes())
+        let limit = self.settings().plan.limit(map_bytes + host.own_mapped_bytes());
+        limit.saturating_sub(map_bytes + host.own_resident_bytes())
     }
 
     /// Stops recording, and returns once the open window is in the history.

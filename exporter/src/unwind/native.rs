@@ -191,6 +191,14 @@ impl NativeUnwinder {
         Some((binary.clone(), bias))
     }
 
+    /// Notes that a binary's code keeps frame pointers wherever it has no unwind data.
+    pub fn trust_frame_pointers(&mut self, binary: &Arc<Binary>, now: u64) {
+        self.tables
+            .entry(binary.serial, now, || (binary.clone(), UnwindTable::default()))
+            .1
+            .trusts_frame_pointers = true;
+    }
+
     /// Opens a binary for small reads.
     pub fn open_paged(&self, binary: &Arc<Binary>) -> Option<Elf> {
         let source = self.pages.source(binary.serial, binary.size, Some(binary.open()?.source));

@@ -60,6 +60,8 @@ pub struct UnwindTable {
     /// Calls recur exactly, and with cold caches a hash table finds them much sooner than the tree.
     calls: FxHashMap<u64, Site>,
     rules: FxHashSet<Arc<Rule>>,
+    /// Whether code without unwind data is known to keep frame pointers, and so is not worth decoding.
+    pub trusts_frame_pointers: bool,
 }
 
 impl UnwindTable {
@@ -142,6 +144,9 @@ impl UnwindTable {
             && from_code(elf.entry).is_none()
         {
             return Ok(Found::at(address, Rule::Root, elf.entry));
+        }
+        if self.trusts_frame_pointers {
+            return Ok(Found::at(address, Rule::FramePointer, address));
         }
         let around = resumes_at.checked_sub(arch::CALL_BYTES).filter(|_| resumes_at != address);
         if around

@@ -88,6 +88,9 @@ impl Attached {
         self.take_up(&target, stack, batch.until);
         let copied = self.copied(&target, stack, batch);
         let runtime = self.runtime.as_mut()?;
+        if runtime.steps_through_its_file() {
+            native.trust_frame_pointers(&build.binary, subject.now);
+        }
         let sample = Sample {
             target: &target,
             stack,

@@ -74,6 +74,11 @@ trait Runtime {
         None
     }
 
+    /// Whether all such frames in the runtime's own file are its to pass.
+    fn steps_through_its_file(&self) -> bool {
+        false
+    }
+
     /// The frames that the recipe has copied, the innermost first.
     fn runs(&mut self, _sample: &Sample<'_>) -> Vec<Run> {
         Vec::new()

@@ -109,6 +109,11 @@ impl Runtime for Node {
         Some(&self.recipe)
     }
 
+    /// V8's built-in functions lie there.
+    fn steps_through_its_file(&self) -> bool {
+        true
+    }
+
     fn step(&mut self, sample: &Sample<'_>, place: &Place) -> Option<Stepped> {
         let (fp, sp) = (place.fp(), place.sp());
         let caller = sample.returned(place, 16.added_to(fp), true);
