@@ -9,7 +9,7 @@ use std::{
 
 use super::case::Case;
 use crate::{
-    model::{Evidence, Frame, Labels, ModuleKind, ProfileLink, Sample, ThreadWatch},
+    model::{Evidence, Frame, Labels, Line, ModuleKind, ProfileLink, Sample, ThreadWatch},
     record::History,
 };
 
@@ -25,9 +25,20 @@ const ROOT_FRAMES: usize = 8;
 const MAX_NAME_CHARS: usize = 160;
 /// How the files of the code begin that a program waits in, and seldom is to blame.
 const LIBRARIES: [&str; 6] = ["libc.", "libc-", "libpthread", "ld-", "libstdc++", "[vdso]"];
-/// The same for the functions of Go's and Rust's standard libraries, which are in the program's own file.
-const BUILT_IN: [&str; 8] =
-    ["runtime.", "internal/", "syscall.", "sync.", "os.", "std::", "core::", "<std::"];
+/// The same for the functions of Go's, Rust's and Java's standard libraries, which have no file of their own.
+const BUILT_IN: [&str; 11] = [
+    "runtime.",
+    "internal/",
+    "syscall.",
+    "sync.",
+    "os.",
+    "std::",
+    "core::",
+    "<std::",
+    "java.",
+    "jdk.",
+    "sun.",
+];
 /// The functions below which packets are received.
 const RECEIVING: [&str; 4] = ["net_rx_action", "__napi_poll", "process_backlog", "napi_threaded_poll"];
 
@@ -174,16 +185,11 @@ pub fn culprit(sample: &Sample) -> Option<String> {
     let is_code = |frame: &Frame| matches!(frame.module.kind, ModuleKind::Native | ModuleKind::Jit);
     let in_user = || sample.stack.functions_from_root().rev().filter(|(frame, _)| is_code(frame));
     let begins = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let interpreted = sample
-        .stack
-        .functions_from_root()
-        .rev()
-        .find(|(frame, line)| frame.language().is_some() && line.file.is_some());
-    let own = interpreted.or_else(|| {
-        in_user().find(|(frame, line)| {
-            !begins(frame.module.name(), &LIBRARIES) && !begins(&line.function, &BUILT_IN)
-        })
-    });
+    let is_own = |(frame, line): &(&Frame, &Line)| {
+        !begins(frame.module.name(), &LIBRARIES) && !begins(&line.function, &BUILT_IN)
+    };
+    let in_source = |(frame, line): &(&Frame, &Line)| frame.language().is_some() && line.file.is_some();
+    let own = sample.stack.functions_from_root().rev().filter(in_source).chain(in_user()).find(is_own);
     let named = own.filter(|(frame, _)| frame.named).or_else(|| in_user().find(|(frame, _)| frame.named));
     named.or(own).map(|(_, line)| shortened(&line.function)).or_else(|| leaf(sample))
 }

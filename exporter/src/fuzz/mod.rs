@@ -54,12 +54,18 @@ fn elf(data: &[u8]) {
     let (mut lines, mut unwind) = (LineTables::read(&elf, Some(&elf)).ok(), UnwindTable::default());
     for &address in addresses.iter().take(24) {
         let _ = index.as_ref().map(|index| index.name(&elf.source, address));
-        let _ = go.as_ref().map(|go| go.function(&elf.source, address));
+        let _ = go.as_ref().and_then(|go| {
+            go.lines(&elf, &go.function(&elf.source, address).ok()??, go.find_inlined_calls(&elf)?, address)
+                .ok()
+        });
         lines.take_if(|lines| lines.lines(address, ROOM).is_err());
         unwind.learn(&elf, address, address);
     }
     let _ = (
         elf.debuglink(),
+        elf.supplement_link(),
+        elf.exported_number("main"),
+        elf.version_after("/"),
         symbol_table(&elf, ".dynsym"),
         relocations(&elf, ".plt"),
         copies_its_code(&elf, &elf),

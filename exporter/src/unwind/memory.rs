@@ -17,7 +17,10 @@ const READ_INTERVAL: u64 = 100_000;
 
 /// The pages that were read for the batch at hand, by process and address.
 #[derive(Default)]
-pub struct Pages(RefCell<FxHashMap<(u64, u64), Option<Vec<u8>>>>);
+pub struct Pages(RefCell<FxHashMap<(u64, u64), Page>>);
+
+/// `None` if it cannot be read.
+type Page = Option<Vec<u8>>;
 
 /// How much one process may still be read: the time up to which its grant is spent.
 #[derive(Default)]

@@ -12,6 +12,8 @@ import org.eclipse.jetty.servlet.ServletContextHandler;
 import org.eclipse.jetty.util.ajax.JSON;
 
 public class Shop extends HttpServlet {
+    private static final long serialVersionUID = 1;
+
     @Override
     protected void doGet(HttpServletRequest request, HttpServletResponse response) throws IOException {
         List<Object> rows = new ArrayList<>();

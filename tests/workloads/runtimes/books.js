@@ -100,7 +100,7 @@ if (isMainThread) {
   pause("ready");
   finish = cpuSeconds() + seconds;
   const scenes = { chain: serve, callback, coroutines: fetch, threads, churn, naps: waits, sleep: waits };
-  Promise.resolve(scenes[scene]()).then(() => pause("done"));
+  Promise.resolve(scenes[scene]()).then(() => pause(`done ${sink}`));
 } else {
   serve();
 }

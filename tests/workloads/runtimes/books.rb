@@ -57,8 +57,13 @@ def forks
   Process.waitall
 end
 
-def even(job) = job.job_of_even
-def odd(job) = job.job_of_odd_
+def even(job)
+  job.job_of_even
+end
+
+def odd(job)
+  job.job_of_odd_
+end
 
 def churn
   (0..).each do |number|

@@ -53,6 +53,9 @@ pub struct Offer {
     pub recipe: Recipe,
 }
 
+/// How a stack is to be folded, and why if it does not reach its root.
+pub type Walk = (Option<Arc<Folding>>, Result<(), Truncation>);
+
 /// How all runtimes' frames are made.
 pub struct Naming {
     pub frames: Arc<Frames>,
@@ -82,7 +85,7 @@ impl Attached {
         memory: &ProcessMemory<'_>,
         naming: &Naming,
         batch: &mut Batch,
-    ) -> Option<(Option<Arc<Folding>>, Result<(), Truncation>)> {
+    ) -> Option<Walk> {
         let (build, stack) = (self.build.clone(), subject.stack);
         let target = Live { memory, build: &build, bias: self.bias };
         self.take_up(&target, stack, batch.until);

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, rc::Rc, sync::Arc};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Folding, Found,
-    attached::{Attached, Naming},
+    Found,
+    attached::{Attached, Naming, Walk},
     builds::{Build, is_likely_library},
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     model::{Frames, Language},
     symbols::cache::Cache,
     unwind::{
-        Batch, Truncation,
+        Batch,
         memory::{Allowance, Pages, ProcessMemory},
         native::NativeUnwinder,
         place::Subject,
@@ -107,13 +107,8 @@ impl Runtimes {
         self.processes.shrink_to(2 * self.processes.len());
     }
 
-    /// Adds a stack's frames to the batch. Says how they are to be folded, and why if the root is not among them.
-    pub fn walk(
-        &mut self,
-        native: &mut NativeUnwinder,
-        subject: &Subject<'_>,
-        batch: &mut Batch,
-    ) -> (Option<Arc<Folding>>, Result<(), Truncation>) {
+    /// Adds a stack's frames to the batch.
+    pub fn walk(&mut self, native: &mut NativeUnwinder, subject: &Subject<'_>, batch: &mut Batch) -> Walk {
         let (Subject { process, owner, .. }, now, mut before) = (*subject, batch.until, 0);
         let entry = self.processes.entry(process.serial).and_modify(|known| before = known.bytes());
         let tracked = entry.or_insert_with(|| Tracked { pid: owner.pid, ..Tracked::default() });

@@ -65,9 +65,7 @@ fn django(scratch: &str) {
     let (mut server, _load) =
         serve(&format!("env PYTHONDONTWRITEBYTECODE=1 gunicorn --bind {address} shop"), address);
     let worker = children_of(server.pid()).next().expect("a worker");
-    let spy = format!(
-        "py-spy record --pid {worker} --nonblocking --gil --nolineno --rate {FREQUENCY} --duration {SECONDS}"
-    );
+    let spy = format!("py-spy record --pid {worker} --nolineno --rate {FREQUENCY} --duration {SECONDS}");
     let ours = beside(worker, &format!("{spy} --format raw --output {scratch}/spy"));
     server.stop(Signal::SIGTERM);
     let text = fs::read_to_string(format!("{scratch}/spy")).expect("py-spy's stacks");
@@ -94,14 +92,15 @@ fn jetty(scratch: &str) {
         address,
     );
     let start = format!(
-        "jcmd {} JFR.start settings=profile filename={scratch}/jfr duration={SECONDS}s",
+        "jcmd {} JFR.start settings=profile filename={scratch}/shop.jfr duration={SECONDS}s",
         server.pid()
     );
     // Starting it throws compiled code away.
     sh(&format!("jcmd {} JFR.start duration=1s; sleep 15", server.pid()));
     let ours = beside(server.pid(), &format!("{start}; sleep {SECONDS}"));
-    let events =
-        sh(&format!("sleep 3; jfr print --json --stack-depth 1 --events jdk.ExecutionSample {scratch}/jfr"));
+    let events = sh(&format!(
+        "sleep 3; jfr print --json --stack-depth 1 --events jdk.ExecutionSample {scratch}/shop.jfr"
+    ));
     let events: Value = serde_json::from_str(&events).expect("JFR's samples");
     let name = |event: &Value| {
         let method = &event["values"]["stackTrace"]["frames"][0]["method"];

@@ -27,6 +27,9 @@ const TYPES: [&str; 18] = [
     "GenericGrowableArray",
 ];
 
+/// A name, and its number.
+type Entry = (String, u64);
+
 /// Offsets, sizes and the addresses of static fields.
 pub struct Layout {
     pub heaps: u64,
@@ -157,7 +160,7 @@ impl Layout {
 fn tables(target: &dyn Target) -> Option<FxHashMap<String, u64>> {
     let exported = |name| target.word(target.symbol(name)?.start, 0);
     let (mut known, mut names) = (FxHashMap::default(), FxHashMap::default());
-    let mut each = |table, stride, type_name, describe: &dyn Fn(&str, u64) -> Option<(String, u64)>| {
+    let mut each = |table, stride, type_name, describe: &dyn Fn(&str, u64) -> Option<Entry>| {
         let (table, stride, type_name) = (exported(table)?, exported(stride)?, exported(type_name)?);
         for entry in (0..MAX_ENTRIES).map(|index| index.wrapping_mul(stride).added_to(table)) {
             let Some(name) = target.word(entry, type_name).filter(|&name| name != 0) else { break };

@@ -54,9 +54,9 @@ struct Noting<'a> {
 
 impl Target for Noting<'_> {
     fn symbol(&self, name: &'static str) -> Option<Range<u64>> {
-        self.live
-            .symbol(name)
-            .inspect(|found| drop(self.recording.borrow_mut().symbols.insert(name.into(), found.clone())))
+        let found = self.live.symbol(name)?;
+        self.recording.borrow_mut().symbols.insert(name.into(), found.clone());
+        Some(found)
     }
 
     fn function(&self, address: u64) -> Vec<Range<u64>> {

@@ -18,10 +18,10 @@ pub struct Layout {
 #[derive(Clone, Copy)]
 pub enum ClassNames {
     /// As hidden instance variables, in a hash table.
-    InTable,
+    Table,
     /// Likewise, in an array that the class's shape describes.
-    InShape,
-    InFields {
+    Shape,
+    Fields {
         name: i16,
         attached: i16,
     },
@@ -36,10 +36,10 @@ const V3_1: Layout = Layout {
     method: 176,
     is_3_1: true,
     singleton: 1 << 12,
-    class_names: ClassNames::InTable,
+    class_names: ClassNames::Table,
 };
 const V3_2: Layout =
-    Layout { line_table: 112, method: 168, is_3_1: false, class_names: ClassNames::InShape, ..V3_1 };
+    Layout { line_table: 112, method: 168, is_3_1: false, class_names: ClassNames::Shape, ..V3_1 };
 const V3_3: Layout =
-    Layout { frame_bytes: 56, class_names: ClassNames::InFields { name: 152, attached: 128 }, ..V3_2 };
+    Layout { frame_bytes: 56, class_names: ClassNames::Fields { name: 152, attached: 128 }, ..V3_2 };
 const V3_4: Layout = Layout { singleton: 1 << 13, ..V3_3 };

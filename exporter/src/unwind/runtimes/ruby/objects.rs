@@ -105,16 +105,16 @@ impl Objects<'_> {
         let (target, is_wanted) =
             (self.target, |id| self.symbol(id).is_some_and(|name| name == variable.as_bytes()));
         match self.layout.class_names {
-            ClassNames::InFields { name, attached } => {
+            ClassNames::Fields { name, attached } => {
                 target.word(class, if variable == "__attached__" { attached } else { name })
             }
-            ClassNames::InTable => {
+            ClassNames::Table => {
                 let table = target.word(target.word(class, 24)?, 8)?;
                 let count = (target.word(table, 40)? as usize).min(MAX_VARIABLES);
                 let entries = target.words(target.word(table, 48)?, 3 * count)?;
                 entries.chunks_exact(3).find(|entry| is_wanted(entry[1])).map(|entry| entry[2])
             }
-            ClassNames::InShape => {
+            ClassNames::Shape => {
                 let shapes =
                     target.word(target.word(target.symbol("ruby_current_vm_ptr")?.start, 0)?, 376)?;
                 let shape = |id: u32| (u64::from(id) * 32).added_to(shapes);
