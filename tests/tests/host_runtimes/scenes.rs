@@ -1,6 +1,6 @@
 //! What holds for each runtime.
 
-use pilotlight_tests::{Folded, FoldedStack};
+use pilotlight_tests::{Folded, FoldedStack, pilotlight_binary, sh};
 
 use crate::books::{Runtime, assert_share, of_workers};
 
@@ -90,6 +90,7 @@ pub fn compiled_code_is_passed(runtime: &Runtime) {
 }
 
 /// `even` calls only jobs called `job_of_even`, and `odd` the others. Each job is freed before the next is made.
+/// Where an allocator hands out two addresses in turn, the lanes do not keep that step.
 pub fn reused_addresses_give_no_wrong_name(runtime: &Runtime) {
     let profile = runtime.cpu("churn 3");
     let has_job = |stack: &FoldedStack, lane: &str| {
@@ -99,5 +100,27 @@ pub fn reused_addresses_give_no_wrong_name(runtime: &Runtime) {
         let in_lane = profile.filter(|stack| runtime.has_chain(stack, &[lane]));
         assert_eq!(in_lane.count(|stack| has_job(stack, other)), 0, "{in_lane}");
         assert_share(&format!("{} churn, {lane}", runtime.name), &in_lane, 0.7, |stack| has_job(stack, lane));
+    }
+}
+
+/// It starts deep in the stack, and is resumed from higher up.
+pub fn a_greenlet_has_a_whole_stack_of_its_own(runtime: &Runtime) {
+    assert_share("greenlets", &runtime.cpu("greenlets 1"), 0.95, |stack| {
+        let has_others =
+            runtime.has_chain(stack, &["Py_BytesMain"]) || stack.frames.contains(&"[unknown]".into());
+        stack.frames[0] != "[truncated]"
+            && !has_others
+            && runtime.has_chain(stack, &["greenlets.<locals>.take_turns", ".post"])
+    });
+}
+
+/// All are called `<module>`, and each is freed before the next is compiled.
+pub fn modules_at_one_address_keep_their_files(runtime: &Runtime) {
+    let (program, books) = (pilotlight_binary().display().to_string(), runtime.command(""));
+    let profile = sh(&format!(
+        "{program} profile cpu -F 997 -o pprof -c '{books} modules 1' </dev/null | zcat | strings"
+    ));
+    for letter in 'a'..='f' {
+        assert!(profile.contains(&format!("/shop/chapter_{letter}.py")), "{letter}: {profile}");
     }
 }

@@ -46,7 +46,8 @@ function serve() {
 }
 
 function rank(_key, value) {
-  sink ^= books.tally(300000);
+  // The loop gets it to TurboFan. Maglev does not always note what it has inlined.
+  for (let round = 0; round < 100; round++) sink ^= books.tally(3000);
   return value;
 }
 
@@ -78,9 +79,10 @@ function odd(job) {
 // Each job is optimised, deoptimised by its second argument, moved and collected. It needs --expose-gc.
 function churn() {
   for (let number = 0; cpuSeconds() < finish; number++) {
-    const name = number % 2 ? "job_of_odd_" : "job_of_even";
+    const isOdd = number.toString(2).replaceAll("0", "").length % 2;
+    const name = isOdd ? "job_of_odd_" : "job_of_even";
     const source = `(function ${name}(t) { for (let n = 0; n < 1e7; n++) t = (t + n) % ${1000 + number}; return t; })`;
-    sink ^= (number % 2 ? odd : even)((0, eval)(source));
+    sink ^= (isOdd ? odd : even)((0, eval)(source));
     globalThis.gc();
   }
 }

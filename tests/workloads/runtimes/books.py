@@ -95,9 +95,32 @@ def churn():
     number = 0
     while is_open():
         number += 1
-        name, scope = ["job_of_even", "job_of_odd_"][number % 2], {}
+        lane = bin(number).count("1") % 2
+        name, scope = ["job_of_even", "job_of_odd_"][lane], {}
         exec(f"def {name}():\n for _ in range(3000000): pass", scope)
-        [even, odd][number % 2](scope.pop(name))
+        [even, odd][lane](scope.pop(name))
+
+
+def modules():
+    for letter in "abcdef":
+        exec(compile("for _ in range(5000000): pass", f"/shop/chapter_{letter}.py", "exec"), {})
+
+
+def greenlets():
+    from greenlet import greenlet
+
+    def take_turns():
+        while is_open():
+            Books().post()
+            greenlet.getcurrent().parent.switch()
+
+    def resume(depth):
+        return list(map(resume, [depth - 1])) if depth else worker.switch()
+
+    worker = greenlet(take_turns)
+    resume(3)
+    while not worker.dead:
+        resume(0)
 
 
 def waits():

@@ -69,9 +69,10 @@ def churn
   (0..).each do |number|
     break unless Books.open?
 
+    is_even = number.digits(2).sum.even?
     job = Object.new
-    job.instance_eval("def job_of_#{number.even? ? 'even' : 'odd_'} = (n = 0; n += 1 while n < 5_000_000)")
-    number.even? ? even(job) : odd(job)
+    job.instance_eval("def job_of_#{is_even ? 'even' : 'odd_'} = (n = 0; n += 1 while n < 5_000_000)")
+    is_even ? even(job) : odd(job)
     job = nil
     GC.compact
   end

@@ -10,7 +10,7 @@ use pilotlight_bpf::{
 use super::{
     Folding, Runtime, Sample, Target,
     builds::Build,
-    interleave::interleave,
+    interleave::{greenlet_depth, interleave},
     live::Live,
     proof::{self, Recent},
     target::number,
@@ -116,10 +116,13 @@ impl Attached {
         };
         let first = walk();
         // Once more, if it was named from caches that are out of date.
-        let (walked, mut result) = if sample.outcome.assumed.take().is_empty() { first } else { walk() };
+        let (mut walked, mut result) = if sample.outcome.assumed.take().is_empty() { first } else { walk() };
         let runs = runtime.runs(&sample);
         if copied.is_cut && !runs.is_empty() {
             result = result.and(Err(Truncation::UserDepth));
+        } else if let Some(depth) = greenlet_depth(&walked, &runs, runtime.interpreter()) {
+            walked.truncate(depth);
+            result = Ok(());
         }
         interleave(walked, runs, runtime.interpreter(), naming.shows_dispatch, &mut batch.frames);
         batch.unnamed_functions += sample.outcome.unnamed.get();

@@ -16,15 +16,13 @@ pub fn interleave(
     shows_dispatch: bool,
     frames: &mut Vec<Address>,
 ) {
-    let interprets = |own: &Walked| {
-        own.role == Role::Compiled || interpreter.iter().any(|part| part.contains(&own.address))
-    };
-    let hosts = hosts(&walked, &runs, interprets);
+    let hosts = hosts(&walked, &runs, interpreter);
     let mut runs =
         runs.into_iter().map(|run| run.frames.into_iter().map(|frame| Address::Source(frame, None)));
     for (index, own) in walked.into_iter().enumerate() {
         let is_host = hosts.contains(&index);
-        let is_dispatch = is_host || own.role == Role::Dispatch || (!hosts.is_empty() && interprets(&own));
+        let is_dispatch =
+            is_host || own.role == Role::Dispatch || (!hosts.is_empty() && interprets(&own, interpreter));
         let is_shown = own.role != Role::Replaced && (shows_dispatch || !is_dispatch);
         let generated = if let Address::Jit(address) = own.frame { Some(address) } else { None };
         let functions = own
@@ -42,12 +40,30 @@ pub fn interleave(
     frames.extend(runs.flatten());
 }
 
+/// How many of the native frames are a greenlet's own, if the runs are all of one. Greenlets take turns on their
+/// thread's stack, so beyond the frames that started one lies what others have left there.
+pub fn greenlet_depth(walked: &[Walked], runs: &[Run], interpreter: &[Range<u64>]) -> Option<usize> {
+    let is_greenlets = |own: &Walked| match &own.frame {
+        Address::File { binary, .. } => binary.module.path.contains("/_greenlet."),
+        _ => false,
+    };
+    walked.iter().find(|own| is_greenlets(own))?;
+    let outermost = *hosts(walked, runs, interpreter).get(runs.len().checked_sub(1)?)?;
+    let start = outermost + walked[outermost..].iter().position(is_greenlets)?;
+    Some(start + walked[start..].iter().take_while(|own| is_greenlets(own)).count())
+}
+
+fn interprets(own: &Walked, interpreter: &[Range<u64>]) -> bool {
+    own.role == Role::Compiled || interpreter.iter().any(|part| part.contains(&own.address))
+}
+
 /// The index of each run's native frame, as far as there are any.
-fn hosts(walked: &[Walked], runs: &[Run], interprets: impl Fn(&Walked) -> bool) -> Vec<usize> {
+fn hosts(walked: &[Walked], runs: &[Run], interpreter: &[Range<u64>]) -> Vec<usize> {
     // Compiled code is entered by the interpreter, for the same run.
     let follows_compiled = |index: usize| index > 0 && walked[index - 1].role == Role::Compiled;
-    let calls: Vec<_> =
-        (0..walked.len()).filter(|&index| interprets(&walked[index]) && !follows_compiled(index)).collect();
+    let calls: Vec<_> = (0..walked.len())
+        .filter(|&index| interprets(&walked[index], interpreter) && !follows_compiled(index))
+        .collect();
     // A call that has just begun, or is about to end, has no frame.
     let is_early = calls.first() == Some(&0) && calls.len() == runs.len() + 1;
     let mut hosts = Vec::new();

@@ -88,8 +88,9 @@ impl Method {
         let table = Numbers::at(sample, layout, u64::from(bytecodes.1).added_to(bytecodes.0));
         let lines: Box<[_]> = if has_lines { table.lines().collect() } else { Box::default() };
         sample.keep(size_of::<Self>() + size_of_val(&*lines));
-        let function = sample.text(&[&*java_name(&class_name), b".", &name].concat());
-        let name = Line { function, file: file.map(|(_, file)| sample.text(&file)), line: 0 };
+        let decoded = |bytes: &[u8]| sample.text(simd_cesu8::mutf8::decode_lossy(bytes).as_bytes());
+        let function = decoded(&[&*java_name(&class_name), b".", &name].concat());
+        let name = Line { function, file: file.map(|(_, file)| decoded(&file)), line: 0 };
         Some(Self { name, bytecodes, lines, proof: Proof::of(sample, &facts)?, unsure_until: 0 })
     }
 

@@ -17,10 +17,18 @@ pub struct Layout {
     pub first_line: i16,
     pub line_table: i16,
     pub lines: Lines,
-    /// Paths from a code object to 4 bytes each, which together tell it from a later one at the same address.
-    pub identity: &'static [&'static [i16]],
+    pub mark: Mark,
     /// The size of `PyASCIIObject` and of `PyCompactUnicodeObject`, which the characters follow.
     pub text: [i16; 2],
+}
+
+/// What tells a code object from a later one at the same address.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// Its first line, the hash of the name at this offset, and its file.
+    Source { short_name: i16 },
+    /// `co_version`, which counts up.
+    Version(i16),
 }
 
 /// How to tell the frame that a native call of the interpreter began with.
@@ -60,8 +68,7 @@ const V3_9: Layout = Layout {
     first_line: 40,
     line_table: 120,
     lines: Lines::Increments,
-    // The first line, the hash of the name, and the address of the file's.
-    identity: &[&[40], &[112, 24], &[104]],
+    mark: Mark::Source { short_name: 112 },
     text: [48, 72],
 };
 
@@ -79,7 +86,7 @@ const V3_11: Layout = Layout {
     first_line: 72,
     line_table: 136,
     lines: Lines::Locations { bytecodes: 184 },
-    identity: &[&[72], &[120, 24], &[112]],
+    mark: Mark::Source { short_name: 120 },
     text: [48, 72],
 };
 
@@ -91,8 +98,7 @@ const V3_12: Layout = Layout {
     entry: Entry::AfterShim { owner: 70 },
     first_line: 68,
     lines: Lines::Locations { bytecodes: 192 },
-    // `co_version`, which counts up.
-    identity: &[&[76]],
+    mark: Mark::Version(92),
     text: [40, 56],
     ..V3_11
 };

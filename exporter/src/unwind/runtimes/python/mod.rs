@@ -12,7 +12,7 @@ use pilotlight_bpf::{
 };
 use rustc_hash::FxHashMap;
 
-use self::layout::{Entry, LAYOUTS, Layout, Lines, VERSIONS};
+use self::layout::{Entry, LAYOUTS, Layout, Lines, Mark, VERSIONS};
 use super::{
     Kind, Run, Runtime, Sample, Target,
     target::{MAX_NAME_BYTES, number},
@@ -36,6 +36,11 @@ pub static KIND: Kind = Kind {
 
 const INTERPRETER: &str = "_PyEval_EvalFrameDefault";
 const MAX_TABLE_BYTES: u64 = 256 << 10;
+
+/// In a `str`.
+const TEXT_LENGTH: i16 = 16;
+const TEXT_HASH: i16 = 24;
+const TEXT_STATE: i16 = 32;
 
 /// The words of a frame.
 const CODE: u8 = 2;
@@ -100,14 +105,7 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
         .map(|((&to, from), offset)| Step::load(to, from, offset))
         .collect();
 
-    let mut identity = vec![Step::add(IDENTITY, CODE, 1, 0)];
-    for (path, scratch) in layout.identity.iter().zip(SCRATCH..) {
-        match **path {
-            [first, second] => identity
-                .extend([Step::load(scratch, CODE, first), Step::load_bytes(4, IDENTITY, scratch, second)]),
-            _ => identity.push(Step::load_bytes(4, IDENTITY, CODE, path[0])),
-        }
-    }
+    let identity = identity_steps(layout);
     let position_bytes = if matches!(layout.lines, Lines::Locations { .. }) { 8 } else { 4 };
     let mut each = vec![
         Step::load(NEXT, FRAME, layout.previous),
@@ -128,6 +126,27 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
         interpreter: Vec::new(),
         functions: FxHashMap::default(),
     }))
+}
+
+fn identity_steps(layout: &Layout) -> Vec<Step> {
+    let [name, file, length] = [0, 1, 2].map(|index| SCRATCH + index);
+    let mut steps = vec![Step::add(IDENTITY, CODE, 1, 0)];
+    match layout.mark {
+        Mark::Version(version) => steps.push(Step::load_bytes(4, IDENTITY, CODE, version)),
+        Mark::Source { short_name } => steps.extend([
+            Step::load_bytes(4, IDENTITY, CODE, layout.first_line),
+            Step::load(name, CODE, short_name),
+            Step::load(IDENTITY, name, TEXT_HASH),
+            // A path has no hash. It is known by the address and the bytes of the word that has the last letter before `.py`.
+            Step::load(file, CODE, layout.file),
+            Step::load(length, file, TEXT_LENGTH),
+            Step::add(file, length, 1, layout.text[0] - 4),
+            Step::and(file, file, !7),
+            Step::add(IDENTITY, file, 1, 0),
+            Step::load(IDENTITY, file, 0),
+        ]),
+    }
+    steps
 }
 
 impl Runtime for Python {
@@ -222,9 +241,7 @@ impl Function {
 
 /// A `str`, or as much of it as a name may have.
 fn read_text(target: &dyn Target, layout: &Layout, text: u64) -> Option<String> {
-    const LENGTH: i16 = 16;
-    const STATE: i16 = 32;
-    let (length, state) = (target.word(text, LENGTH)?, target.u32(text, STATE)?);
+    let (length, state) = (target.word(text, TEXT_LENGTH)?, target.u32(text, TEXT_STATE)?);
     let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
     if !is_compact || ![1, 2, 4].contains(&width) || length >> 20 != 0 {
         return None;
