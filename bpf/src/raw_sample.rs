@@ -98,6 +98,11 @@ pub struct RuntimeFrames<'a> {
 }
 
 impl RawSample<'_> {
+    /// Whether it has no stack, and only shows a program that may need a recipe.
+    pub fn is_introduction(&self) -> bool {
+        self.origin.source == u32::MAX
+    }
+
     /// A copy of the parts that mean something.
     pub fn to_owned(&self) -> RawSample<'static> {
         let Self { origin, kernel_is_cut, was_interrupted, .. } = *self;

@@ -17,6 +17,7 @@
 #define PLACES 128
 #define SECOND_BITS 30
 #define STATE_BITS 3
+#define FIRST_SLEEPS 16
 
 enum wait_state { WAIT_SLEEP, WAIT_IO, WAIT_RUNNABLE, WAIT_STOPPED, WAIT_FOR_WORK };
 
@@ -28,7 +29,9 @@ struct wait {
 	u64 run_delay;
 	u64 throttled_time;
 	u32 state;
-	u32 has_sent_stack;
+	u16 has_sent_stack;
+	/* Up to FIRST_SLEEPS. */
+	u16 sleeps;
 };
 
 /* Precedes a struct stack_record, or if the stack was sent before, a struct stack_cause. */
@@ -280,6 +283,10 @@ static __always_inline u64 begin_wait(struct task_struct *task, bool is_preempte
 	wait->throttled_time = throttled_time(task);
 	wait->state = is_preempted ? WAIT_RUNNABLE : state_of(task);
 	wait->has_sent_stack = false;
+	if (unlikely(wait->sleeps < FIRST_SLEEPS) && wait->state == WAIT_SLEEP) {
+		wait->sleeps++;
+		introduce_program();
+	}
 	return wait->start = wait->reported = bpf_ktime_get_ns();
 }
 

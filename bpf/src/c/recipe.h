@@ -151,17 +151,23 @@ static __noinline u64 base_address(u64 base)
 	return 0;
 }
 
+static __always_inline struct recipe *recipe_for(struct recipe_key key)
+{
+	struct recipe *own = bpf_map_lookup_elem(&shared_recipes, &key);
+
+	key.stack_start = 0;
+	return own ?: bpf_map_lookup_elem(&shared_recipes, &key);
+}
+
 /* Follows the running task's recipe, if it has one. */
 __noinline int attach_runtime_frames(struct frame_walk *walk)
 {
 	struct recipe_key key = recipe_key_of(bpf_get_current_task_btf());
-	struct recipe *recipe = bpf_map_lookup_elem(&shared_recipes, &key);
+	struct recipe *recipe = recipe_for(key);
 	struct seen *seen = get_seen();
 
 	if (!walk || !seen)
 		return 0;
-	key.stack_start = 0;
-	recipe = recipe ?: bpf_map_lookup_elem(&shared_recipes, &key);
 	if (recipe) {
 		walk->recipe = recipe->id;
 		walk->next = base_address(recipe->base) + recipe->offset;

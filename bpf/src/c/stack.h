@@ -35,6 +35,9 @@ enum stack_flag {
 	STACK_HAS_NEWS = 32,
 };
 
+/* The source of a record that has no stack. */
+#define INTRODUCTION 0xffffffff
+
 /* Why a stack is taken. */
 struct stack_cause {
 	/* The number that user space gave the source. */
@@ -337,6 +340,26 @@ static __always_inline bool send_kernel_stack(void *ctx, const struct stack_caus
 	struct user_span none = {};
 
 	return count_unless_sent(send_record(ctx, cause, &none, true, 0));
+}
+
+/*
+ * Shows user space the running task if its program has no recipe, so that a runtime's is there in time for the
+ * task's first stack. It reads nothing of the task's memory.
+ */
+__noinline int introduce_program(void)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct settings *settings = get_settings();
+	struct seen *seen = get_seen();
+	struct stack_cause cause = { INTRODUCTION };
+	struct user_span span = { .flags = STACK_HAS_USER | STACK_HAS_NEWS };
+	struct recipe_key key = recipe_key_of(task);
+
+	/* Introductions are counted apart from stacks. */
+	if (settings && settings->follows_runtimes && seen && task->mm && !recipe_for(key) &&
+	    program_is_new(seen, ~key.executable) && may_wake(&seen->next_for_code, CODE_WAKEUP_NS))
+		send_record(NULL, &cause, &span, false, 0);
+	return 0;
 }
 
 static __always_inline bool send_span(void *ctx, const struct stack_cause *cause,

@@ -111,7 +111,12 @@ impl Unwinder {
                 Owner { tid: origin.tid, pid: origin.pid, parent: process.parent, cgroup: origin.cgroup };
             let user = batch.frames.len();
             let subject = Subject { stack, process, owner, now: origin.time };
+            let unnamed = batch.unnamed_functions;
             let walked = guarded(|| self.runtimes.walk(&mut self.native, &subject, batch));
+            if sample.is_introduction() {
+                batch.unnamed_functions = unnamed;
+                return batch.frames.truncate(first);
+            }
             let (folds, result) = walked.unwrap_or((None, Err(Truncation::BadUnwindData)));
             (folding, truncation, serial) = (folds, result.err(), process.serial);
             // The caller of execve has been unmapped, and the new program has yet to start.

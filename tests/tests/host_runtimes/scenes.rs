@@ -48,6 +48,9 @@ pub fn waits_have_the_chain_while_they_last_and_when_they_end(runtime: &Runtime)
     let naps = runtime.profile(runtime.start("", "naps 1"), &["offcpu", "--state", "sleep"]);
     assert!(naps.count(is_resting) >= 900_000_000, "{naps}");
 
+    let first = runtime.profile(runtime.start("", "sleep 0.5"), &["offcpu", "--state", "sleep"]);
+    assert!(first.count(is_resting) >= 450_000_000, "{first}");
+
     let mut books = runtime.start("", "sleep 600");
     books.send_line("");
     let pid = books.pid().to_string();
