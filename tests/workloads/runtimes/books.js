@@ -98,7 +98,7 @@ function pause(word) {
 
 if (isMainThread) {
   finish = cpuSeconds() + 0.3;
-  serve();
+  (scene === "callback" ? callback : serve)();
   pause("ready");
   finish = cpuSeconds() + seconds;
   const scenes = { chain: serve, callback, coroutines: fetch, threads, churn, naps: waits, sleep: waits };

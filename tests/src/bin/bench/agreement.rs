@@ -65,7 +65,9 @@ fn django(scratch: &str) {
     let (mut server, _load) =
         serve(&format!("env PYTHONDONTWRITEBYTECODE=1 gunicorn --bind {address} shop"), address);
     let worker = children_of(server.pid()).next().expect("a worker");
-    let spy = format!("py-spy record --pid {worker} --nolineno --rate {FREQUENCY} --duration {SECONDS}");
+    // Without `--gil` it also counts the time in which the worker waits for a CPU.
+    let spy =
+        format!("py-spy record --pid {worker} --gil --nolineno --rate {FREQUENCY} --duration {SECONDS}");
     let ours = beside(worker, &format!("{spy} --format raw --output {scratch}/spy"));
     server.stop(Signal::SIGTERM);
     let text = fs::read_to_string(format!("{scratch}/spy")).expect("py-spy's stacks");

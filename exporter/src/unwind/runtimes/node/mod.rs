@@ -11,7 +11,7 @@ use std::{rc::Rc, sync::Arc};
 
 use pilotlight_bpf::{
     raw_sample::UserStack,
-    recipe::{Base, FRAME, NEXT, Recipe, SCRATCH, Step},
+    recipe::{Base, FRAME, IDENTITY, NEXT, Recipe, SCRATCH, Step, Words},
 };
 
 use self::{
@@ -132,10 +132,11 @@ impl Runtime for Node {
         }
         let (function, address) =
             (self.function(sample, fp), place.ip().wrapping_sub((!place.is_innermost).into()));
-        let is_own = |code: &code::Optimized| match &function {
-            Some(known) => known.as_ref().is_some_and(|own| own.identity == code.function.identity),
-            None => true,
-        };
+        // The function may be gone, and another's code be in the place of its own.
+        let identity = copied_at(sample, fp).map(|words| words[usize::from(IDENTITY)]);
+        let identity =
+            identity.or(function.as_ref().map(|known| known.as_ref().map_or(0, |own| own.identity)));
+        let is_own = |code: &code::Optimized| identity.is_none_or(|own| own == code.function.identity);
         if place.code != CodeIn::File
             && let Some(code) = self.code.optimized(sample, self.layout, &mut self.functions, address)
         {
@@ -196,12 +197,17 @@ impl Runtime for Node {
     }
 }
 
+/// What the recipe has copied of the frame at `fp`.
+fn copied_at<'a>(sample: &Sample<'a>, fp: u64) -> Option<&'a Words> {
+    let frames = sample.copied.get(1..)?;
+    frames.get(frames.binary_search_by_key(&fp, |words| words[usize::from(FRAME)]).ok()?)
+}
+
 impl Node {
     /// The function of the frame at `fp`. The inner `None` is one that is built in.
     fn function(&mut self, sample: &Sample<'_>, fp: u64) -> Option<Option<Rc<Function>>> {
-        let frames = sample.copied.get(1..).unwrap_or_default();
-        if let Ok(index) = frames.binary_search_by_key(&fp, |words| words[usize::from(FRAME)]) {
-            return self.functions.copied(sample, &frames[index]);
+        if let Some(words) = copied_at(sample, fp) {
+            return self.functions.copied(sample, words);
         }
         // The C library had the frame pointer in use for something else. The closure may be another by now,
         // so it counts only if it has the frame's bytecode, directly or through Sparkplug's code.
