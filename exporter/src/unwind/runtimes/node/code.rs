@@ -46,6 +46,8 @@ struct Code {
 /// What TurboFan or Maglev has made of a function.
 pub struct Optimized {
     pub function: Rc<Function>,
+    /// Whether a sample has had a frame of the function in it. Until then it may be younger than the sample at hand.
+    pub has_run: bool,
     start: u64,
     positions: Box<[u8]>,
     /// Where each inlined function is called. One that is built in is `None`.
@@ -132,6 +134,7 @@ impl Code {
             (vec![(7.added_to(stream), 8), (layout.code_flags.added_to(code), 12)], None);
         if target.u32(code, layout.code_flags)? & 15 > layout.baseline {
             let data = target.word(code, layout.code_data)?;
+            facts.push((layout.code_data.added_to(code), 8));
             facts.push((heap.element_at(data, layout.deoptimization[1])?, 8));
             optimized = Some(Optimized::read(sample, layout, functions, code, start)?);
         }
@@ -167,6 +170,7 @@ impl Optimized {
         sample.keep(positions.len() + size_of_val(&*calls));
         Some(Self {
             function,
+            has_run: false,
             start,
             positions,
             calls,

@@ -146,7 +146,12 @@ impl Runtime for Node {
                     .returned(place, 8.added_to(sp), false)
                     .or_else(|| sample.returned(place, 16.added_to(sp), true))
             };
-            let caller = if is_own(code) { Some(caller) } else { place.is_innermost.then(frameless) };
+            code.has_run |= is_own(code);
+            let caller = if is_own(code) {
+                Some(caller)
+            } else {
+                (place.is_innermost && code.has_run).then(frameless)
+            };
             if let Some(caller) = caller {
                 return Some(Stepped {
                     functions: Some(code.frame(sample, address, !place.is_innermost)),
