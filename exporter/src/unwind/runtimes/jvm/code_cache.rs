@@ -24,6 +24,8 @@ const MAX_HOPS: usize = 1024;
 const FREE_SEGMENT: u64 = 0xff;
 const MAX_SITES_BYTES: u64 = 1 << 20;
 const MAX_CODE_BYTES: u64 = 128 << 10;
+/// A longer jump back is more likely to join a rare path to the usual one than to close a hot loop.
+const MAX_LOOP_BYTES: u64 = 512;
 const MAX_INLINED: usize = 32;
 
 /// The blobs that were read.
@@ -226,13 +228,14 @@ impl Compiled {
         self.frame_of(sample, layout, methods, self.sites.get(site).map_or(0, |&(_, scope)| scope))
     }
 
-    /// HotSpot notes nothing of the code between two sites, which is taken for the site that it runs into. In a loop
+    /// HotSpot notes nothing of the code between two sites, which is taken for the site that it runs into. In a tight loop
     /// that is one of the loop's own, though it may lie before.
     fn site_in_loop(&mut self, sample: &Sample<'_>, offset: u32, next: usize) -> Option<usize> {
         let loops = self.loops.get_or_insert_with(|| {
             let length = self.code.end.wrapping_sub(self.code.start).min(MAX_CODE_BYTES);
-            let loops =
+            let mut loops =
                 Code::loops(0, &sample.target.read(self.code.start, length as usize).unwrap_or_default());
+            loops.retain(|range| range.end - range.start <= MAX_LOOP_BYTES);
             sample.keep(8 * loops.len());
             loops.into_iter().map(|range| range.start as u32..range.end as u32).collect()
         });
