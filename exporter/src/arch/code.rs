@@ -151,14 +151,21 @@ impl Code {
         last.map_or(0, |last| last.end() - address)
     }
 
-    /// The ranges that a jump back closes, the shortest first. `bytes` may end in something that is no code.
-    pub fn loops(address: u64, bytes: &[u8]) -> Vec<Range<u64>> {
+    /// The ranges that a jump back closes and that call nothing, the shortest first. `bytes` may end in something that is no code.
+    pub fn tight_loops(address: u64, bytes: &[u8]) -> Vec<Range<u64>> {
         let mut instructions = Vec::new();
         let _ = decode(address, bytes, &mut instructions);
         let closed = |jump: &Instruction| {
             Some(jump.flow.target().filter(|to| (address..=jump.address).contains(to))?..jump.end())
         };
         let mut loops: Vec<_> = instructions.iter().filter_map(closed).collect();
+        let calls: Vec<_> = instructions
+            .iter()
+            .filter(|own| matches!(own.flow, Flow::Call(_)))
+            .map(|own| own.address)
+            .collect();
+        let calls_before = |end| calls.partition_point(|&call| call < end);
+        loops.retain(|range| calls_before(range.start) == calls_before(range.end));
         loops.sort_unstable_by_key(|range| range.end - range.start);
         loops
     }

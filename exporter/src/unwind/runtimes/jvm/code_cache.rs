@@ -24,8 +24,6 @@ const MAX_HOPS: usize = 1024;
 const FREE_SEGMENT: u64 = 0xff;
 const MAX_SITES_BYTES: u64 = 1 << 20;
 const MAX_CODE_BYTES: u64 = 128 << 10;
-/// A longer jump back is more likely to join a rare path to the usual one than to close a hot loop.
-const MAX_LOOP_BYTES: u64 = 512;
 const MAX_INLINED: usize = 32;
 
 /// The blobs that were read.
@@ -233,9 +231,10 @@ impl Compiled {
     fn site_in_loop(&mut self, sample: &Sample<'_>, offset: u32, next: usize) -> Option<usize> {
         let loops = self.loops.get_or_insert_with(|| {
             let length = self.code.end.wrapping_sub(self.code.start).min(MAX_CODE_BYTES);
-            let mut loops =
-                Code::loops(0, &sample.target.read(self.code.start, length as usize).unwrap_or_default());
-            loops.retain(|range| range.end - range.start <= MAX_LOOP_BYTES);
+            let loops = Code::tight_loops(
+                0,
+                &sample.target.read(self.code.start, length as usize).unwrap_or_default(),
+            );
             sample.keep(8 * loops.len());
             loops.into_iter().map(|range| range.start as u32..range.end as u32).collect()
         });
