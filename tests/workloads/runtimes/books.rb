@@ -65,15 +65,17 @@ def odd(job)
   job.job_of_odd_
 end
 
+def run_job(is_even)
+  job = Object.new
+  job.instance_eval("def job_of_#{is_even ? 'even' : 'odd_'} = (n = 0; n += 1 while n < 5_000_000)")
+  is_even ? even(job) : odd(job)
+end
+
 def churn
   (0..).each do |number|
     break unless Books.open?
 
-    is_even = number.digits(2).sum.even?
-    job = Object.new
-    job.instance_eval("def job_of_#{is_even ? 'even' : 'odd_'} = (n = 0; n += 1 while n < 5_000_000)")
-    is_even ? even(job) : odd(job)
-    job = nil
+    run_job(number.digits(2).sum.even?)
     GC.compact
   end
 end
