@@ -35,7 +35,7 @@ macro_rules! scenes {
 
 scenes!(python, PYTHON: every_thread_is_named, forked_workers_are_named, coroutines_are_named, reused_addresses_give_no_wrong_name,
     a_greenlet_has_a_whole_stack_of_its_own, modules_at_one_address_keep_their_files);
-scenes!(jvm, JVM: every_thread_is_named, reused_addresses_give_no_wrong_name);
+scenes!(jvm, JVM: every_thread_is_named, reused_addresses_give_no_wrong_name, a_name_may_have_any_letter);
 scenes!(node, NODE: every_thread_is_named, coroutines_are_named, reused_addresses_give_no_wrong_name);
 scenes!(ruby, RUBY: every_thread_is_named, forked_workers_are_named, coroutines_are_named, reused_addresses_give_no_wrong_name, compiled_code_is_passed);
 scenes!(php, PHP: coroutines_are_named, compiled_code_is_passed);

@@ -127,3 +127,8 @@ pub fn modules_at_one_address_keep_their_files(runtime: &Runtime) {
         assert!(profile.contains(&format!("/shop/chapter_{letter}.py")), "{letter}: {profile}");
     }
 }
+
+pub fn a_name_may_have_any_letter(runtime: &Runtime) {
+    let profile = of_workers(&runtime.cpu("letters 0.5"));
+    assert_share("letters", &profile, 0.9, |stack| runtime.has_chain(stack, &["zähle𠀀", "rank"]));
+}

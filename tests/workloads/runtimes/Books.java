@@ -62,6 +62,11 @@ public class Books {
         Class.forName("com.shop.Books$Ledger");
     }
 
+    /** A class file keeps the last letter as two surrogates. */
+    static void z\u00e4hle\ud840\udc00() {
+        rank();
+    }
+
     static void threads() throws InterruptedException {
         seconds /= 2;
         Thread[] workers = {new Thread(Books::serve), new Thread(Books::serve)};
@@ -134,6 +139,7 @@ public class Books {
             case "chain": serve(); break;
             case "callback": callback(); break;
             case "threads": threads(); break;
+            case "letters": z\u00e4hle\ud840\udc00(); break;
             case "churn": churn(); break;
             case "naps": waits((long) (seconds / 0.02)); break;
             default: waits(1);
