@@ -149,6 +149,14 @@ static __always_inline u64 address_if_read(const void *record)
 	return filter_fields || key_count ? address_of(record) : 0;
 }
 
+/* Not inlined: its variables and those of `count_split` together would exceed a program's stack. */
+static __noinline void send_event_stack(void *ctx, const struct settings *settings, u32 event, u32 weight)
+{
+	struct stack_cause cause = { stack_source, context_beneath(settings, 0), weight, .detail = { event } };
+
+	send_stack(ctx, &cause, true);
+}
+
 static __always_inline void on_event(void *ctx, struct activity *state, u32 event, u64 record)
 {
 	struct settings *settings = get_settings();
@@ -168,12 +176,8 @@ static __always_inline void on_event(void *ctx, struct activity *state, u32 even
 	state->last_match = bpf_ktime_get_ns();
 	u32 weight = stack_source ? stack_weight(state, state->last_match) : 0;
 
-	if (weight) {
-		struct stack_cause cause = { stack_source, context_beneath(settings, 0), weight };
-
-		cause.detail[0] = event;
-		send_stack(ctx, &cause, true);
-	}
+	if (weight)
+		send_event_stack(ctx, settings, event, weight);
 }
 
 SEC("tracepoint")

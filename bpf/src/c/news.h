@@ -31,7 +31,7 @@ struct seen {
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
-	__type(key, u32);
+	__uint(key_size, sizeof(u32));
 	__uint(value_size, sizeof(struct seen));
 } shared_seen SEC(".maps");
 

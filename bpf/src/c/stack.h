@@ -123,10 +123,10 @@ __noinline int add_links(struct frame_chain *chain, u64 frame, bool after_gorout
 /* The chain leads past the cap, and from Go's system stack back to the goroutine's. */
 __noinline int walk_frame_chain(struct frame_chain *chain, const struct stack_record *record)
 {
-	struct goroutine waiting = {};
-
 	if (!chain || !record)
 		return 0;
+	/* In links that are yet to be written, since a program and its callees share 512 bytes of stack. */
+	struct goroutine *waiting = (void *)&chain->links[2];
 	const struct pt_regs *user = (void *)record->registers;
 	u64 frame = regs_frame_pointer(user), start = record->stack_start, end = record->stack_end;
 
@@ -136,12 +136,12 @@ __noinline int walk_frame_chain(struct frame_chain *chain, const struct stack_re
 		bpf_probe_read_user(&frame, sizeof(frame), (void *)frame);
 	}
 	/* Go ends the chain where it leaves a goroutine to grow its stack. */
-	if (!frame && read_waiting_goroutine(&waiting, regs_goroutine(user), regs_stack_pointer(user))) {
-		chain->links[0] = (struct chain_link){ GOROUTINE_LINK, waiting.sp, waiting.pc };
-		frame = waiting.frame_pointer ?: waiting.former_frame_pointer;
+	if (!frame && read_waiting_goroutine(waiting, regs_goroutine(user), regs_stack_pointer(user))) {
+		chain->links[0] = (struct chain_link){ GOROUTINE_LINK, waiting->sp, waiting->pc };
+		frame = waiting->frame_pointer ?: waiting->former_frame_pointer;
 		/* The function has no frame yet, so its return address is on top. */
-		chain->links[1] = (struct chain_link){ waiting.sp - sizeof(u64), frame };
-		bpf_probe_read_user(&chain->links[1].return_address, sizeof(u64), (void *)waiting.sp);
+		chain->links[1] = (struct chain_link){ waiting->sp - sizeof(u64), frame };
+		bpf_probe_read_user(&chain->links[1].return_address, sizeof(u64), (void *)waiting->sp);
 		return add_links(chain, frame, true);
 	}
 	return add_links(chain, frame, false);

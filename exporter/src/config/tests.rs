@@ -179,7 +179,7 @@ fn an_error_names_the_file_line_key_and_fix() {
         ("\ncpu:\n  frequncy: 5", "3: cpu.frequncy", "did you mean frequency?"),
         ("cpu:\nfrequency: 5", "2: frequency", "belongs under cpu"),
         ("cpu:\n  window: 5s", "2: cpu.window", "belongs at the top level"),
-        ("cpu:\n  zzz:", "2: cpu.zzz", "the keys here are debug_dirs, debuginfod, enabled"),
+        ("cpu:\n  zzz:", "2: cpu.zzz", "the keys here are debug_dirs, debuginfod, dispatch_frames, enabled"),
         ("cpu:\n  frequency: 0", "2: cpu.frequency", "from 1 to 10000"),
         ("targets:\n  pids: [null]", "2: targets.pids[0]", "found nothing"),
         ("limits:\n  series: 10.000", "2: limits.series", "digits only"),
