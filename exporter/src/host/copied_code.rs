@@ -15,6 +15,11 @@ pub fn is_memory(region: &Region) -> bool {
     is_shared || (region.inode == 0 && &*region.path != b"[vdso]")
 }
 
+/// Whether a mapping is of a program's file.
+pub fn is_of_file(region: &Region) -> bool {
+    region.inode != 0 && !is_memory(region)
+}
+
 /// Gives each executable line of a `maps` file, with the mapping of a file that it may have been cut out of.
 /// Lines are given with whether they are executable.
 pub fn with_neighbours(
@@ -27,7 +32,7 @@ pub fn with_neighbours(
             let beside = (is_executable && is_memory(&region)).then(|| {
                 let after = lines.peek().map(|(next, _)| next).filter(|next| next.start == region.end);
                 let before = before.as_ref().filter(|last| last.end == region.start);
-                before.into_iter().chain(after).find(|own| own.inode != 0 && !is_memory(own)).cloned()
+                before.into_iter().chain(after).find(|own| is_of_file(own)).cloned()
             });
             if is_executable {
                 before = Some(region.clone());

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Host, copied_code::is_memory, processes::parse_executable};
 use crate::{
-    binary::{Elf, FileId, Layout, Source},
+    binary::{Elf, FileId, Layout, Pages, Source},
     files::{Located, Root, attempt},
     model::{Module, ModuleKind, text::printable},
 };
@@ -114,6 +114,14 @@ impl Binary {
             source
         })?;
         Some(Elf::new(source, self.layout.clone()))
+    }
+
+    /// Makes small reads, and opens the file only if their pages are not kept. `None` if it is out of reach then.
+    pub fn paged<T>(self: &Arc<Self>, pages: &Pages, mut read: impl FnMut(&Elf) -> T) -> Option<T> {
+        let through = |file| Elf::new(pages.source(self.serial, self.size, file), self.layout.clone());
+        let closed = through(None);
+        let result = read(&closed);
+        Some(if closed.source.has_missed() { read(&through(Some(self.open()?.source))) } else { result })
     }
 
     /// The file's path, and the roots in which its debug file may lie.

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Host,
-    copied_code::{is_memory, with_neighbours},
+    copied_code::{is_memory, is_of_file, with_neighbours},
     files::MappedFile,
 };
 use crate::model::SECOND;
@@ -291,7 +291,7 @@ fn insert(spans: &mut Vec<Span>, region: Region, beside: Option<Region>) {
         overlapped.last().filter(|span| span.end > end).map(|span| Span { start: end, ..span.clone() });
     let of_file = |span: &Span| {
         let Mapping { region, beside, .. } = &*span.mapping;
-        if region.inode != 0 && !is_memory(region) { Some(region.clone().into()) } else { beside.clone() }
+        if is_of_file(region) { Some(region.clone().into()) } else { beside.clone() }
     };
     let beside =
         beside.map(Box::new).or_else(|| overlapped.iter().filter(|_| is_memory(&region)).find_map(of_file));

@@ -126,7 +126,7 @@ impl Symbols {
                 go.function(&elf.source, address)?
                     .map_or(Ok(Vec::new()), |own| go.lines(elf, &own, calls, address))
             };
-            lines = paged(binary, pages, read).unwrap_or_default();
+            lines = binary.paged(pages, read).and_then(Result::ok).unwrap_or_default();
         }
         // The symbol table qualifies names that DWARF leaves bare, such as C++'s static functions.
         match (lines.last_mut(), symbol) {
@@ -149,7 +149,7 @@ impl Symbols {
             let read = |Elf { source, .. }: &Elf| {
                 go.function(source, address)?.map(|own| go.name(source, &own)).transpose()
             };
-            let name = paged(binary, pages, read)?;
+            let name = binary.paged(pages, read).context("the file is gone")??;
             return Ok(self.keep_name(extent, name.map(|name| printable(&name).into())));
         }
         let mut tables = self.tables.iter_mut();
@@ -202,17 +202,5 @@ impl Symbols {
         let rest =
             self.go.as_ref().map_or(0, GoTable::bytes) + self.lines.as_ref().map_or(0, LineTables::bytes);
         self.tables.iter().map(table).sum::<usize>() + self.read.capacity() * 36 + self.read_bytes + rest
-    }
-}
-
-/// Makes small reads of a binary, and opens it only if their pages are not kept.
-fn paged<T>(binary: &Arc<Binary>, pages: &Pages, read: impl Fn(&Elf) -> Result<T>) -> Result<T> {
-    let through = |file| Elf::new(pages.source(binary.serial, binary.size, file), binary.layout.clone());
-    let closed = through(None);
-    let result = read(&closed);
-    if closed.source.has_missed() {
-        read(&through(Some(binary.open().context("the file is gone")?.source)))
-    } else {
-        result
     }
 }

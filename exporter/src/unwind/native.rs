@@ -62,7 +62,7 @@ pub(super) struct NativeUnwinder {
     /// A table keeps its binary known, also after the last process that ran it.
     tables: Cache<(Arc<Binary>, UnwindTable)>,
     /// They have what the tables leave of the share.
-    pages: Pages,
+    pub pages: Pages,
     /// What generated code was decoded to since the last upkeep, by process and address.
     generated: FxHashMap<(u64, u64), Option<Rule>>,
     pub unreadable_files: u64,
@@ -199,12 +199,6 @@ impl NativeUnwinder {
             .trusts_frame_pointers = true;
     }
 
-    /// Opens a binary for small reads.
-    pub fn open_paged(&self, binary: &Arc<Binary>) -> Option<Elf> {
-        let source = self.pages.source(binary.serial, binary.size, Some(binary.open()?.source));
-        Some(Elf::new(source, binary.layout.clone()))
-    }
-
     fn file<'a>(&mut self, mapping: &'a Mapping, memory: &ProcessMemory<'_>) -> &'a MappedFile {
         mapping.file.get_or_init(|| {
             let copied = mapping.beside.as_ref().and_then(|beside| {
@@ -261,12 +255,8 @@ impl NativeUnwinder {
         });
         let site = table.cached(address, is_return_address).or_else(|| {
             let (before, resumes_at) = (table.bytes(), address.wrapping_add(is_return_address.into()));
-            let mut learn = |file| {
-                let elf =
-                    Elf::new(self.pages.source(binary.serial, binary.size, file), binary.layout.clone());
-                table.learn(&elf.within(self.room), address, resumes_at)
-            };
-            let site = learn(None).or_else(|| learn(Some(binary.open()?.source)));
+            let learn = |elf: &Elf| table.learn(&elf.within(self.room), address, resumes_at);
+            let site = binary.paged(&self.pages, learn).flatten();
             self.grown += table.bytes().saturating_sub(before);
             site
         });

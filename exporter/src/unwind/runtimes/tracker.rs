@@ -148,8 +148,8 @@ impl Builds {
         {
             let Some((binary, bias)) = native.binary(mapping, memory) else { continue };
             if !self.known.contains(binary.serial) {
-                let Some(elf) = native.open_paged(&binary) else { continue };
-                let (build, false) = attempt(|| Build::of(&binary, &elf)) else { continue };
+                let look = || binary.paged(&native.pages, |elf| Build::of(&binary, elf));
+                let (Some(build), false) = attempt(look) else { continue };
                 self.known.entry(binary.serial, now, || build.map(Rc::new));
             }
             let build = self.known.entry(binary.serial, now, || None).clone();

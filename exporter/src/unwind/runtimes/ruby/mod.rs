@@ -75,7 +75,7 @@ struct Ruby {
     layout: &'static Layout,
     recipe: Recipe,
     identity: Vec<Step>,
-    symbols: Option<u64>,
+    symbols: u64,
     interpreter: Vec<Range<u64>>,
     code: Range<u64>,
     /// By identity and method entry.
@@ -132,7 +132,7 @@ fn attach(version: usize, target: &dyn Target, stack: &UserStack<'_>) -> Option<
         Step::load(METHOD_FIELD, METHOD, 8),
     ];
     each.extend(&identity);
-    let symbols = Some(Objects { target, layout, symbols: None }.find_symbols()?);
+    let symbols = Objects::find_symbols(target, layout)?;
     let (recipe, code) = (Recipe { base: Base::ThreadPointer, offset, start, each }, target.symbol(".text")?);
     Some(Box::new(Ruby {
         layout,

@@ -23,26 +23,22 @@ pub struct Objects<'a> {
     pub target: &'a dyn Target,
     pub layout: &'static Layout,
     /// The address of `ruby_global_symbols`.
-    pub symbols: Option<u64>,
+    pub symbols: u64,
 }
 
 impl Objects<'_> {
     /// The table of symbols is not exported. It is the one variable that has their number, two pointers, and `+` as a name.
-    pub fn find_symbols(&mut self) -> Option<u64> {
-        let data = self.target.symbol(".data")?;
-        let words = self
-            .target
-            .words(data.start, (data.end.wrapping_sub(data.start) / 8).min(MAX_DATA_WORDS) as usize)?;
+    pub fn find_symbols(target: &dyn Target, layout: &'static Layout) -> Option<u64> {
+        let data = target.symbol(".data")?;
+        let words =
+            target.words(data.start, (data.end.wrapping_sub(data.start) / 8).min(MAX_DATA_WORDS) as usize)?;
         let is_likely = |fields: &[u64]| {
             (512..1 << 26).contains(&fields[0]) && fields[1..].iter().all(|&own| may_be_pointer(own))
         };
-        let mut likely =
-            (data.start..).step_by(8).zip(words.windows(3)).filter(|(_, fields)| is_likely(fields));
-        self.symbols = likely.find_map(|(address, _)| {
-            self.symbols = Some(address);
-            self.symbols.filter(|_| self.symbol(b'+'.into()).as_deref() == Some(b"+"))
-        });
-        self.symbols
+        let likely = (data.start..).step_by(8).zip(words.windows(3)).filter(|(_, fields)| is_likely(fields));
+        let has_plus =
+            |&symbols: &u64| Objects { target, layout, symbols }.symbol(b'+'.into()).as_deref() == Some(b"+");
+        likely.map(|(address, _)| address).find(has_plus)
     }
 
     /// The name of an `ID`.
@@ -50,7 +46,7 @@ impl Objects<'_> {
         const IDS_OF_A_PAGE: u64 = 512;
         // An operator's ID is its number. All others have their kind in four more bits.
         let number = if id < 1024 { id } else { id >> 4 };
-        let page = self.element(self.target.word(self.symbols?, 16)?, number / IDS_OF_A_PAGE)?;
+        let page = self.element(self.target.word(self.symbols, 16)?, number / IDS_OF_A_PAGE)?;
         self.text(self.element(page, number % IDS_OF_A_PAGE * 2)?)
     }
 
