@@ -150,6 +150,14 @@ impl Exporter {
         crate::process::children_of(self.process.pid()).next().expect("a reader")
     }
 
+    /// Lets it open only `spare` more descriptors than it has now.
+    #[track_caller]
+    pub fn limit_descriptors(&self, spare: usize) {
+        let pid = self.process.pid();
+        let open = std::fs::read_dir(format!("/proc/{pid}/fd")).expect("its descriptors").count();
+        crate::sh(&format!("prlimit --pid {pid} --nofile={}:", open + spare));
+    }
+
     /// The log so far.
     pub fn log(&self) -> String {
         self.process.stderr()

@@ -9,6 +9,7 @@ use std::{
     },
     path::Path,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread::LocalKey,
     time::Duration,
 };
 
@@ -29,7 +30,8 @@ const DEADLINE: Duration = Duration::from_secs(2);
 static TIMEOUTS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static OWN_TIMEOUTS: Cell<u64> = const { Cell::new(0) };
+    static SETBACKS: Cell<u64> = const { Cell::new(0) };
+    static SHORTAGES: Cell<u64> = const { Cell::new(0) };
     static BRIEF: Cell<Option<Channel>> = const { Cell::new(None) };
 }
 
@@ -38,11 +40,34 @@ pub fn timeouts() -> u64 {
     TIMEOUTS.load(Relaxed)
 }
 
-/// Runs `work`, and says whether a file failed to answer it. Its result is then not the last word.
+/// Runs `work`, and says whether a file failed to answer it or descriptors ran out. Its result is then not the last word.
 pub fn attempt<T>(work: impl FnOnce() -> T) -> (T, bool) {
-    let before = OWN_TIMEOUTS.get();
+    rises(&SETBACKS, work)
+}
+
+/// Runs `work`, and says whether descriptors ran out. Unlike a file that does not answer, that is cheap to try again.
+pub fn runs_short<T>(work: impl FnOnce() -> T) -> (T, bool) {
+    rises(&SHORTAGES, work)
+}
+
+/// Tells the [`attempt`] at hand that a file is out of reach for now.
+pub fn set_back() {
+    SETBACKS.set(SETBACKS.get() + 1);
+}
+
+fn rises<T>(count: &'static LocalKey<Cell<u64>>, work: impl FnOnce() -> T) -> (T, bool) {
+    let before = count.get();
     let result = work();
-    (result, OWN_TIMEOUTS.get() != before)
+    (result, count.get() != before)
+}
+
+/// Passes an error on, and notes it if it is for want of descriptors.
+pub(super) fn noted(error: io::Error) -> io::Error {
+    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+        SHORTAGES.set(SHORTAGES.get() + 1);
+        set_back();
+    }
+    error
 }
 
 /// Makes a request that leaves nothing open, on a channel that the thread keeps for those.
@@ -68,7 +93,9 @@ impl Channel {
     }
 
     pub fn connect_within(deadline: Duration) -> io::Result<Self> {
-        let Some(socket) = reader::connect()? else { return Ok(Self::Here(Session::default())) };
+        let Some(socket) = reader::connect().map_err(noted)? else {
+            return Ok(Self::Here(Session::default()));
+        };
         set_socket_timeout(&socket, Timeout::Recv, Some(deadline))?;
         Ok(Self::Reader { socket, is_late: false })
     }
@@ -110,7 +137,7 @@ impl Channel {
         vitals::progress();
         match answer {
             Ok(Err(error)) if error.kind() == ErrorKind::TimedOut => Err(give_up()),
-            Ok(answer) => answer,
+            Ok(answer) => answer.map_err(noted),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Err(give_up()),
             // The reader has ended, which is not the file's fault either.
             Err(error) => {
@@ -123,6 +150,6 @@ impl Channel {
 
 fn give_up() -> io::Error {
     TIMEOUTS.fetch_add(1, Relaxed);
-    OWN_TIMEOUTS.set(OWN_TIMEOUTS.get() + 1);
+    set_back();
     io::Error::new(ErrorKind::TimedOut, "its file system does not answer in time")
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::fs::FileType;
 
 use super::{
-    channel::{Channel, ask_briefly},
+    channel::{Channel, ask_briefly, noted},
     wire::{About, PIECE_BYTES, Request},
 };
 
@@ -82,7 +82,8 @@ impl Located {
 
     fn ask(root: Option<&Path>, path: &Path) -> io::Result<Self> {
         let answer = ask_briefly(&Request::Locate { root: root.map(Into::into), path: path.into() }, path)?;
-        let descriptor = answer.descriptor.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))?;
+        let descriptor =
+            answer.descriptor.ok_or_else(|| noted(io::Error::from_raw_os_error(libc::EMFILE)))?;
         Ok(Self { descriptor, about: serde_json::from_slice(&answer.bytes)? })
     }
 }

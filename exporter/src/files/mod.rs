@@ -17,7 +17,7 @@ mod stalls;
 mod wire;
 
 pub use self::{
-    channel::{attempt, timeouts},
+    channel::{attempt, runs_short, set_back, timeouts},
     folder::Folder,
     handles::{Located, Opened, Root},
     memory::{MEMORY_BYTES, MEMORY_RANGES, read_memory},

@@ -57,7 +57,8 @@ impl Session {
                 Ok(Packet { bytes, descriptor: Some(located) })
             }
             Request::Open => {
-                let located = descriptor.ok_or(Errno::BADF)?;
+                // The kernel drops a descriptor for which the receiver has no room.
+                let located = descriptor.ok_or(Errno::MFILE)?;
                 let about = About::cached(located)?;
                 let place = Place::new(Some(Group::Files(about.device)), about.inode);
                 self.open(place, format!("/proc/self/fd/{}", located.as_raw_fd()).as_ref())

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use super::{Host, copied_code::is_memory, processes::parse_executable};
 use crate::{
     binary::{Elf, FileId, Layout, Pages, Source},
-    files::{Located, Root, attempt},
+    files::{Located, Root, attempt, set_back},
     model::{Module, ModuleKind, text::printable},
 };
 
@@ -39,7 +39,7 @@ pub struct Owner {
 }
 
 /// What a mapping turned out to hold.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum MappedFile {
     File {
         binary: Arc<Binary>,
@@ -100,6 +100,7 @@ impl Binary {
         let access = self.access.lock();
         let (source, route, owner) = (access.source.clone(), access.route.clone(), access.owner);
         if access.is_stalled {
+            set_back();
             return None;
         }
         drop(access);

@@ -15,13 +15,13 @@ use super::{
     copied_code::{is_memory, is_of_file, with_neighbours},
     files::MappedFile,
 };
-use crate::model::SECOND;
+use crate::{files::runs_short, model::SECOND};
 
 /// Other threads may run on for a moment after the main one has ended.
 const KEPT_AFTER_EXIT: u64 = SECOND;
 /// A process that is forgotten is read from /proc again when it is next sampled.
 const KEPT_UNSAMPLED: u64 = 120 * SECOND;
-/// A file may have been unreadable only for a moment, as when descriptors ran out.
+/// A file may have been unreadable only for a moment, as when its file system did not answer.
 const RETRY_UNREADABLE: u64 = 60 * SECOND;
 const MAX_MAPPINGS: usize = 4096;
 /// About what a mapping, without its path, and a process take.
@@ -63,7 +63,7 @@ pub struct Process {
     pub serial: u64,
     /// 0 if unknown.
     pub parent: u32,
-    /// Changes whenever a file is mapped.
+    /// Changes whenever a file is mapped, or is to be tried again.
     pub files_mapped: u32,
     /// Sorted. `None` until /proc is read, for a process that was not followed from its start.
     spans: Option<Arc<Vec<Span>>>,
@@ -158,7 +158,9 @@ impl Processes {
         if self.known.get(&pid).is_none_or(|process| process.spans.is_none()) {
             let parent = self.known.get(&pid).map_or(0, |process| process.parent);
             // A fork that has since ended or run another program had its parent's mappings.
-            let spans = self.read(pid, tid).or_else(|| {
+            let (own, is_in_doubt) = runs_short(|| self.read(pid, tid));
+            let spans = own.or_else(|| {
+                let parent = Some(parent).filter(|_| !is_in_doubt)?;
                 let inherited = self.known.get(&parent).and_then(|parent| parent.spans.clone());
                 inherited.or_else(|| self.adopt(parent, time))
             });
@@ -256,6 +258,7 @@ impl Process {
     fn retry_unreadable(&mut self) {
         let is_unreadable = |span: &Span| matches!(span.mapping.file.get(), Some(MappedFile::Unreadable(_)));
         for spans in self.spans.iter_mut().filter(|spans| spans.iter().any(is_unreadable)) {
+            self.files_mapped = self.files_mapped.wrapping_add(1);
             for span in Arc::make_mut(spans).iter_mut().filter(|span| is_unreadable(span)) {
                 span.mapping = Arc::new(Mapping {
                     region: span.mapping.region.clone(),
@@ -407,11 +410,12 @@ mod tests {
         mapping.file.get_or_init(|| {
             super::super::files::Files::new(Host::own()).identify(&mapping.region, Default::default())
         });
-        let is_opened = [SECOND, 61 * SECOND].map(|time| {
+        let seen = [SECOND, 61 * SECOND].map(|time| {
             processes.sweep(time, usize::MAX);
-            processes.sampled(PARENT, PARENT, time).mapping(0x1000).unwrap().file.get().is_some()
+            let process = processes.sampled(PARENT, PARENT, time);
+            (process.mapping(0x1000).unwrap().file.get().is_some(), process.files_mapped)
         });
-        assert_eq!(is_opened, [true, false]);
+        assert_eq!(seen, [(true, 1), (false, 2)]);
     }
 
     #[test]

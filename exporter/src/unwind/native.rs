@@ -1,6 +1,6 @@
 //! Walks a copied user stack from the leaf to the thread's root, by the rules in each file.
 
-use std::{cell::Cell, sync::Arc};
+use std::{borrow::Cow, cell::Cell, sync::Arc};
 
 use pilotlight_bpf::raw_sample::UserStack;
 
@@ -18,6 +18,7 @@ use crate::{
         unwind::{Memory, Registers, Rule, Site, Step, UnwindTable},
     },
     config::plan::Shares,
+    files::runs_short,
     host::{
         Host,
         copied_code::copied_from,
@@ -182,7 +183,7 @@ impl NativeUnwinder {
 
     /// The binary that a mapping holds, and what the process adds to its addresses.
     pub fn binary(&mut self, mapping: &Mapping, memory: &ProcessMemory<'_>) -> Option<(Arc<Binary>, u64)> {
-        let MappedFile::File { binary, route, offset } = self.file(mapping, memory) else { return None };
+        let MappedFile::File { binary, route, offset } = &*self.file(mapping, memory) else { return None };
         binary.seen_in(memory.owner, route);
         let (_, bias) = binary
             .layout
@@ -199,16 +200,19 @@ impl NativeUnwinder {
             .trusts_frame_pointers = true;
     }
 
-    fn file<'a>(&mut self, mapping: &'a Mapping, memory: &ProcessMemory<'_>) -> &'a MappedFile {
-        mapping.file.get_or_init(|| {
+    fn file<'a>(&mut self, mapping: &'a Mapping, memory: &ProcessMemory<'_>) -> Cow<'a, MappedFile> {
+        if let Some(known) = mapping.file.get() {
+            return Cow::Borrowed(known);
+        }
+        let (file, is_in_doubt) = runs_short(|| {
             let copied = mapping.beside.as_ref().and_then(|beside| {
                 let file = self.files.identify(beside, memory.owner);
                 copied_from(file, beside, &mapping.region, |address, length| memory.read(address, length))
             });
-            let file = copied.unwrap_or_else(|| self.files.identify(&mapping.region, memory.owner));
-            self.unreadable_files += u64::from(matches!(file, MappedFile::Unreadable(_)));
-            file
-        })
+            copied.unwrap_or_else(|| self.files.identify(&mapping.region, memory.owner))
+        });
+        self.unreadable_files += u64::from(matches!(file, MappedFile::Unreadable(_)));
+        if is_in_doubt { Cow::Owned(file) } else { Cow::Borrowed(mapping.file.get_or_init(|| file)) }
     }
 
     /// The rule for generated code that keeps no frame pointer, from its way to a return.
@@ -232,7 +236,8 @@ impl NativeUnwinder {
     ) -> (Address, Option<Site>) {
         let Some(mapping) = process.mapping(address) else { return (Address::Unmapped, None) };
         let offset_from = |start: u64| (address - mapping.region.start).wrapping_add(start);
-        let (binary, route, offset) = match self.file(mapping, memory) {
+        let file = self.file(mapping, memory);
+        let (binary, route, offset) = match &*file {
             MappedFile::Anonymous => return (Address::Jit(address), None),
             MappedFile::Unreadable(module) => {
                 return (

@@ -1,6 +1,6 @@
 //! What the exporter does for all runtimes, tried on one or two.
 
-use std::{fs, io::Write, net::TcpStream, process::Command};
+use std::{fs, io::Write, net::TcpStream, process::Command, thread, time::Duration};
 
 use pilotlight_tests::{
     Exporter, Folded, FoldedStack, PATIENCE, Process, Undo, eventually, eventually_within, http,
@@ -48,6 +48,25 @@ fn at_the_default_rate_a_script_that_lives_200_ms_is_named_once_its_interpreter_
         (samples.count(is_in_post), samples.count(|stack| stack.has("[python]") || stack.has(INTERPRETER)));
     println!("brief scripts: {named} samples in the chain, and {unnamed} with an unnamed function");
     assert!(named >= 70 && unnamed <= named / 10, "{named} and {unnamed}\n{samples}");
+}
+
+#[test]
+fn a_process_that_is_first_sampled_while_descriptors_run_out_is_named_afterwards() {
+    let mut books = PYTHON.start("", "chain 600");
+    let exporter = watching(&books, "");
+    exporter.limit_descriptors(0);
+    books.send_line("");
+    // Each step lets it get further before it fails. It cannot be asked anything meanwhile.
+    for spare in [0, 1, 1, 1, 100] {
+        thread::sleep(Duration::from_millis(1100));
+        exporter.limit_descriptors(spare);
+    }
+    eventually_within(PATIENCE, "named stacks", || {
+        let profile = next_second(&exporter);
+        let is_right = |stack: &FoldedStack| stack.has_chain(&["_start", "serve", "Books.post"]);
+        if profile.total() >= 3 && profile.share(is_right) == 1.0 { Ok(()) } else { Err(profile) }
+    });
+    assert!(exporter.metrics().sum("pilotlight_lost_total", &[("reason", "unreadable")]) > 0.0);
 }
 
 #[test]

@@ -3,8 +3,7 @@
 use std::{fs, process::Command, thread, time::Duration};
 
 use pilotlight_tests::{
-    Exporter, Folded, Process, Signal, eventually, pilotlight_binary, private_workload, sh, unique_name,
-    wait_until,
+    Exporter, Folded, Process, Signal, eventually, private_workload, sh, unique_name, wait_until,
 };
 
 use crate::{
@@ -65,13 +64,9 @@ fn a_library_that_is_truncated_or_rewritten_while_in_use_harms_nothing() {
 #[test]
 fn a_low_limit_on_open_files_still_gives_stacks() {
     let program = Process::spawn(Command::new(path_of("chain")).args(["plain", "120000"]));
-    let mut command = Command::new("prlimit");
-    command.arg("--nofile=128:128").arg(pilotlight_binary()).args([
-        "serve",
-        "--pid",
-        &program.pid().to_string(),
-    ]);
-    let exporter = Exporter::launch(&mut command, Some("window: 500ms\ncpu: {frequency: 199}"));
+    let exporter =
+        Exporter::start_with("window: 500ms\ncpu: {frequency: 199}", &["--pid", &program.pid().to_string()]);
+    exporter.limit_descriptors(40);
     let crowd: Vec<_> = (0..150)
         .filter_map(|_| std::net::TcpStream::connect_timeout(&exporter.address, Duration::from_secs(1)).ok())
         .collect();

@@ -16,6 +16,7 @@ use super::{
     target::number,
 };
 use crate::{
+    files::attempt,
     model::{Frames, SECOND},
     unwind::{
         Batch, Truncation,
@@ -138,8 +139,9 @@ impl Attached {
         // A sleeping thread's stack comes only once.
         if self.runtime.is_none() && (is_due || stack.runtime.is_pending) {
             (self.tries, self.tried) = (self.tries.saturating_add(1), (now, times + 1));
-            self.runtime =
-                self.build.version().and_then(|version| (self.build.kind.attach)(version, target, stack));
+            let (runtime, is_partial) =
+                attempt(|| (self.build.kind.attach)(self.build.version()?, target, stack));
+            self.runtime = runtime.filter(|_| !is_partial);
             self.recipe = self.runtime.as_ref().and_then(|runtime| runtime.recipe()).map_or(0, Recipe::id);
         }
     }
