@@ -24,8 +24,17 @@ pub fn run() {
     let folder = tempfile::tempdir().expect("a folder");
     let scratch = folder.path().display().to_string();
     django(&scratch);
-    jetty(&scratch);
-    typescript(&scratch);
+    jetty("Jetty, JFR", "", &scratch);
+    jetty(
+        "The same with DebugNonSafepoints",
+        "-XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints",
+        &scratch,
+    );
+    let compiler = cache_dir().join("typescript/node_modules/typescript/lib/_tsc.js");
+    let compile = format!("{0} --noEmit --allowJs --checkJs --target esnext {0}", compiler.display());
+    node("TypeScript, --cpu-prof", &compile, &scratch);
+    let lookups = checkout().join("tests/bench/applications/lookups.js");
+    node("A known answer, --cpu-prof", &format!("--no-turbo-inlining {}", lookups.display()), &scratch);
 }
 
 fn serve(command: &str, address: SocketAddr) -> (Process, Process) {
@@ -85,12 +94,16 @@ fn django(scratch: &str) {
     );
 }
 
-fn jetty(scratch: &str) {
+fn jetty(title: &str, flags: &str, scratch: &str) {
     let (address, java) = (http::free_address(), env::var("PILOTLIGHT_JVM").unwrap_or("java".into()));
     let parts = ["server", "servlet", "security", "http", "io", "util", "util-ajax"]
         .map(|part| format!("/usr/share/java/jetty9-{part}.jar:"));
     let (server, _load) = serve(
-        &format!("{java} -cp {}/usr/share/java/servlet-api.jar Shop.java {}", parts.concat(), address.port()),
+        &format!(
+            "{java} {flags} -cp {}/usr/share/java/servlet-api.jar Shop.java {}",
+            parts.concat(),
+            address.port()
+        ),
         address,
     );
     let start = format!(
@@ -115,18 +128,13 @@ fn jetty(scratch: &str) {
     // It samples only threads that are running Java code.
     let is_java = |leaf: &str| leaf.contains('.') && !leaf.contains("::") && !leaf.contains("+0x");
     let in_java = ours.filter(|stack| is_java(stack.leaf()));
-    compare("Jetty, JFR", &ours, &innermost(&in_java, |frame| Some(frame.into())), &theirs);
+    compare(title, &ours, &innermost(&in_java, |frame| Some(frame.into())), &theirs);
 }
 
-fn typescript(scratch: &str) {
-    let (library, node) = (
-        cache_dir().join("typescript/node_modules/typescript/lib"),
-        env::var("PILOTLIGHT_NODE").unwrap_or("node".into()),
-    );
-    let compile =
-        format!("{0}/_tsc.js --noEmit --allowJs --checkJs --target esnext {0}/_tsc.js", library.display());
+fn node(title: &str, arguments: &str, scratch: &str) {
+    let node = env::var("PILOTLIGHT_NODE").unwrap_or("node".into());
     let command =
-        format!("{node} --cpu-prof --cpu-prof-dir={scratch} --cpu-prof-name=v8 {compile} >/dev/null");
+        format!("{node} --cpu-prof --cpu-prof-dir={scratch} --cpu-prof-name=v8 {arguments} >/dev/null");
     let ours = Folded::parse(
         &run_pilotlight(&["profile", "cpu", "-U", "-F", FREQUENCY, "-o", "folded", "-c", &command])
             .success()
@@ -147,7 +155,7 @@ fn typescript(scratch: &str) {
     let in_script =
         ours.filter(|stack| !stack.frames.iter().any(|frame| apart.iter().any(|part| frame.contains(part))));
     compare(
-        "TypeScript, --cpu-prof",
+        title,
         &ours,
         &innermost(&in_script, |frame| theirs.contains_key(frame).then(|| frame.into())),
         &theirs,
@@ -173,7 +181,8 @@ fn compare(title: &str, all: &Folded, ours: &Hot, theirs: &Hot) {
     let is_flawed = |frame: &String| ["[truncated]", "[python]", "[jvm]", "[node]"].contains(&frame.as_str());
     let sound = 100.0 * all.share(|stack| !stack.frames.iter().any(is_flawed));
     println!(
-        "{title}: {common} of the ten hottest in common, at most {gap:.1} points apart; {sound:.1}% whole and named"
+        "{title}: {common} of the {} hottest in common, at most {gap:.1} points apart; {sound:.1}% whole and named",
+        other.len()
     );
     for name in other.iter().chain(own.iter().filter(|name| !other.contains(name))) {
         println!("  {:5.1}% by ours, {:5.1}% by theirs  {name}", share(ours, name), share(theirs, name));
