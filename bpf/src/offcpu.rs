@@ -80,7 +80,8 @@ impl Wait {
 pub struct Lasting {
     pub tid: u32,
     pub wait: Wait,
-    /// The first time that it is reported. The pages of its user stack are left to be copied.
+    /// The first time that it is reported. The pages of its user stack are left to be copied. If this is an
+    /// introduction, the wait is not reported yet.
     pub stack: Option<RawSample<'static>>,
     task: u64,
 }

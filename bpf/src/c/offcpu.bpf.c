@@ -361,6 +361,16 @@ static __always_inline void describe_waiting(struct stack_record *record, struct
 /* Used only by the one thread that reads the waits. */
 struct stack_record lasting_record;
 
+/* When its buffer is full, the kernel drops the task's output and runs the iterator again. */
+static __always_inline bool write_lasting(struct bpf_iter__task *ctx, struct task_struct *task, struct lasting_wait *header)
+{
+	if (header->has_stack)
+		describe_waiting(&lasting_record, task);
+	return !bpf_seq_write(ctx->meta->seq, header, sizeof(*header)) &&
+	       !bpf_seq_write(ctx->meta->seq, &lasting_record,
+			      header->has_stack ? sizeof(lasting_record) : sizeof(lasting_record.cause));
+}
+
 /* Reports the waits that are in progress, those that began before the hook was attached too. */
 SEC("iter/task")
 int report_lasting(struct bpf_iter__task *ctx)
@@ -393,14 +403,21 @@ int report_lasting(struct bpf_iter__task *ctx)
 	}
 	if (!wait || !wait->start || (s64)(now - wait->start) < (s64)min_nanoseconds)
 		return 0;
-	/* User space forgets the stack of a wait that readings leave out. */
-	if (state == WAIT_SLEEP && !wait->has_sent_stack && now - wait->start < youngest_sleep)
+	struct stack_cause *cause = &lasting_record.cause;
+	struct lasting_wait header = { key, now, task_tid(settings, task), !wait->has_sent_stack };
+
+	/* User space forgets the stack of a wait that readings leave out. It may end before the next. */
+	if (state == WAIT_SLEEP && header.has_stack && now - wait->start < youngest_sleep) {
+		struct seen *seen = get_seen();
+
+		cause->source = INTRODUCTION;
+		if (seen && needs_introduction(task, seen))
+			write_lasting(ctx, task, &header);
 		return 0;
+	}
 	/* The freezer of cgroup v1 changes a sleeping task's state without waking it. */
 	if (state != WAIT_RUNNABLE && wait->state != WAIT_RUNNABLE)
 		wait->state = state;
-	struct stack_cause *cause = &lasting_record.cause;
-	struct lasting_wait header = { key, now, task_tid(settings, task), !wait->has_sent_stack };
 	struct wait after = *wait;
 
 	report(&after, task, now, cause);
@@ -408,13 +425,7 @@ int report_lasting(struct bpf_iter__task *ctx)
 		return 0;
 	if (state == WAIT_RUNNABLE && is_throttled(task))
 		cause->detail[2] = cause->detail[1] << STATE_BITS | wait->state;
-	if (header.has_stack)
-		describe_waiting(&lasting_record, task);
-	/* When its buffer is full, the kernel drops the task's output and runs this again. */
-	if (bpf_seq_write(ctx->meta->seq, &header, sizeof(header)) ||
-	    bpf_seq_write(ctx->meta->seq, &lasting_record, header.has_stack ? sizeof(lasting_record) : sizeof(*cause)))
-		return 0;
-	if (wait->start != after.start)
+	if (!write_lasting(ctx, task, &header) || wait->start != after.start)
 		return 0;
 	wait->reported = now;
 	wait->run_delay = after.run_delay;

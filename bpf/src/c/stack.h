@@ -342,22 +342,27 @@ static __always_inline bool send_kernel_stack(void *ctx, const struct stack_caus
 	return count_unless_sent(send_record(ctx, cause, &none, true, 0));
 }
 
+/* Whether a task's program has no recipe, and has not been introduced lately. That is counted apart from its stacks. */
+static __always_inline bool needs_introduction(struct task_struct *task, struct seen *seen)
+{
+	struct settings *settings = get_settings();
+	struct recipe_key key = recipe_key_of(task);
+
+	return settings && settings->follows_runtimes && task->mm && !recipe_for(key) &&
+	       program_is_new(seen, ~key.executable);
+}
+
 /*
  * Shows user space the running task if its program has no recipe, so that a runtime's is there in time for the
  * task's first stack. It reads nothing of the task's memory.
  */
 __noinline int introduce_program(void)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct settings *settings = get_settings();
 	struct seen *seen = get_seen();
 	struct stack_cause cause = { INTRODUCTION };
 	struct user_span span = { .flags = STACK_HAS_USER | STACK_HAS_NEWS };
-	struct recipe_key key = recipe_key_of(task);
 
-	/* Introductions are counted apart from stacks. */
-	if (settings && settings->follows_runtimes && seen && task->mm && !recipe_for(key) &&
-	    program_is_new(seen, ~key.executable) && may_wake(&seen->next_for_code, CODE_WAKEUP_NS))
+	if (seen && needs_introduction(bpf_get_current_task_btf(), seen) && may_wake(&seen->next_for_code, CODE_WAKEUP_NS))
 		send_record(NULL, &cause, &span, false, 0);
 	return 0;
 }

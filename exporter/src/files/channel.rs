@@ -8,7 +8,10 @@ use std::{
         unix::ffi::OsStrExt,
     },
     path::Path,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Once,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::LocalKey,
     time::Duration,
 };
@@ -64,6 +67,8 @@ fn rises<T>(count: &'static LocalKey<Cell<u64>>, work: impl FnOnce() -> T) -> (T
 /// Passes an error on, and notes it if it is for want of descriptors.
 pub(super) fn noted(error: io::Error) -> io::Error {
     if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| tracing::warn!("stacks are cut short while files cannot be opened: {error}"));
         SHORTAGES.set(SHORTAGES.get() + 1);
         set_back();
     }

@@ -67,6 +67,7 @@ fn a_process_that_is_first_sampled_while_descriptors_run_out_is_named_afterwards
         if profile.total() >= 3 && profile.share(is_right) == 1.0 { Ok(()) } else { Err(profile) }
     });
     assert!(exporter.metrics().sum("pilotlight_lost_total", &[("reason", "unreadable")]) > 0.0);
+    assert!(exporter.log().contains("files cannot be opened: Too many open files"), "{}", exporter.log());
 }
 
 #[test]

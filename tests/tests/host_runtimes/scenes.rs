@@ -1,6 +1,8 @@
 //! What holds for each runtime.
 
-use pilotlight_tests::{Folded, FoldedStack, pilotlight_binary, sh};
+use pilotlight_tests::{
+    Folded, FoldedStack, PATIENCE, Signal, eventually_within, pilotlight_binary, sh, start_one_shot,
+};
 
 use crate::books::{Runtime, assert_share, of_workers};
 
@@ -50,6 +52,17 @@ pub fn waits_have_the_chain_while_they_last_and_when_they_end(runtime: &Runtime)
 
     let first = runtime.profile(runtime.start("", "sleep 0.5"), &["offcpu", "--state", "sleep"]);
     assert!(first.count(is_resting) >= 450_000_000, "{first}");
+
+    // On a busy machine it may be over before the profile has started.
+    eventually_within(PATIENCE, "a wait that began just before the profile, and ends in it", || {
+        let mut books = runtime.start("", "sleep 2");
+        books.send_line("");
+        let mut profiler =
+            start_one_shot(&["profile", "offcpu", "-o", "folded", "--pid", &books.pid().to_string()]);
+        books.wait_for_stdout("done");
+        let begun = Folded::parse(&profiler.stop(Signal::SIGINT).success().stdout);
+        if begun.count(is_resting) > 0 { Ok(()) } else { Err(begun) }
+    });
 
     let mut books = runtime.start("", "sleep 600");
     books.send_line("");

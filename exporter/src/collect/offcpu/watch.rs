@@ -108,6 +108,10 @@ impl Watch {
                 self.ledger.add_lasting(lasting.tid, lasting.wait);
                 continue;
             };
+            if sample.is_introduction() {
+                batch.push(sample);
+                continue;
+            }
             if let Some(user) = &mut sample.user {
                 let copied = memory.copy(sample.origin.pid, lasting.tid, user);
                 user.set_pages(copied.filter(|_| self.waits.still_lasts(&lasting)).unwrap_or_default());
