@@ -150,12 +150,20 @@ impl Exporter {
         crate::process::children_of(self.process.pid()).next().expect("a reader")
     }
 
+    /// How many descriptors it has open, without its reader's.
+    #[track_caller]
+    pub fn descriptor_count(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.process.pid())).expect("the exporter runs").count()
+    }
+
     /// Lets it open only `spare` more descriptors than it has now.
     #[track_caller]
     pub fn limit_descriptors(&self, spare: usize) {
-        let pid = self.process.pid();
-        let open = std::fs::read_dir(format!("/proc/{pid}/fd")).expect("its descriptors").count();
-        crate::sh(&format!("prlimit --pid {pid} --nofile={}:", open + spare));
+        crate::sh(&format!(
+            "prlimit --pid {} --nofile={}:",
+            self.process.pid(),
+            self.descriptor_count() + spare
+        ));
     }
 
     /// The log so far.

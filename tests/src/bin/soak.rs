@@ -1,7 +1,6 @@
 //! Runs the default config under process and pod churn, and fails unless memory and descriptors stay flat.
 
 use std::{
-    fs,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -49,8 +48,7 @@ fn main() {
             .count(|stack| stack.has("library_calls"));
         let memory = metrics.value("process_resident_memory_bytes", &[])
             + metrics.value("pilotlight_bpf_map_bytes", &[]);
-        let descriptors =
-            fs::read_dir(format!("/proc/{}/fd", exporter.process.pid())).expect("the exporter runs").count();
+        let descriptors = exporter.descriptor_count();
         readings.push([memory, descriptors as f64, named as f64]);
         if readings.len() % 8 == 0 {
             let minute = start.elapsed().as_secs() / 60;
