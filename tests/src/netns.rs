@@ -8,7 +8,7 @@ use std::thread;
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::{run, sh, unique_name};
+use crate::{run, sh, unique_name, wait_until};
 
 /// The namespace and its link; both are deleted on drop.
 #[derive(Debug)]
@@ -54,7 +54,15 @@ impl NetNamespace {
         sh(&link_setup(&outer, outer_ip, inner_ip, INNER_MAC));
         let inside = link_setup(&inner, inner_ip, outer_ip, OUTER_MAC);
         namespace.sh(&format!("ip link set lo up\n{inside}"));
+        namespace.await_link();
         namespace
+    }
+
+    /// The end that was up first drops what it is to send, until a kernel worker has seen its carrier.
+    #[track_caller]
+    pub fn await_link(&self) {
+        let show = format!("ip link show {}", self.outer_interface);
+        wait_until("the link", || sh(&show).contains("state UP"));
     }
 
     /// A command that runs inside the namespace.

@@ -9,6 +9,8 @@
 #define SKB_DST_NOREF 1UL
 #define IFF_UP 1
 #define LINK_STATE_NOCARRIER 4
+#define IF_OPER_DOWN 2
+#define IF_OPER_LOWERLAYERDOWN 3
 #define AF_INET 2
 #define AF_INET6 10
 #define TCP_TIME_WAIT 6
@@ -51,6 +53,7 @@ struct net_device {
 	int ifindex;
 	unsigned int flags;
 	unsigned long state;
+	unsigned int operstate;
 	possible_net_t nd_net;
 	struct hlist_node index_hlist;
 } KERNEL_TYPE;
@@ -98,9 +101,11 @@ static __always_inline bool is_device(struct net_device *dev)
 	return net && net->loopback_dev->nd_net.net == net;
 }
 
+/* Some time after the carrier has come, a worker changes `operstate` and then starts the queues. */
 static __always_inline bool is_down(struct net_device *dev)
 {
-	return !(dev->flags & IFF_UP) || (dev->state & LINK_STATE_NOCARRIER);
+	return !(dev->flags & IFF_UP) || (dev->state & LINK_STATE_NOCARRIER) ||
+	       dev->operstate == IF_OPER_DOWN || dev->operstate == IF_OPER_LOWERLAYERDOWN;
 }
 
 /* Unix and netlink sockets free their messages through the same tracepoint. */

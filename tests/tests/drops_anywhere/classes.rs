@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use pilotlight_tests::{Exporter, NetNamespace, Process, sh, wait_until};
+use pilotlight_tests::{Exporter, NetNamespace, Process, eventually, run, sh, wait_until};
 
 use super::traffic::*;
 
@@ -53,6 +53,32 @@ fn a_pod_whose_link_is_down_loses_nothing() {
         40.0
     });
     assert_eq!(exporter.metrics().sum(DROPS, &[("interface", veth), ("class", "loss")]), 0.0);
+}
+
+/// A kernel worker starts an interface's queue after the carrier has come. Here it has 20 other links to see to first.
+#[test]
+fn a_link_that_is_coming_up_loses_nothing() {
+    const RAISE_AND_SEND: &str = "import os, socket, struct
+own, routing = socket.socket(socket.AF_PACKET, socket.SOCK_RAW), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+own.bind(('early', 0))
+frame = bytes.fromhex('020000000009 020000000008 88b5') + bytes(46)
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(50))
+routing.send(struct.pack('IHH8x 8xII HHI', 40, 16, 1, 1, 1, 8, 27, 0))  # ip link set group default up
+for _ in range(5): own.send(frame)";
+    let exporter = Exporter::start(&exact(""));
+    let pod = eventually("packets that are ahead of the worker", || {
+        let pod = NetNamespace::create();
+        pod.sh("echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
+             { seq -f 'link add other%g type veth' 20
+               echo 'link add late type veth peer name early'; echo 'link set early up'; } | ip -batch -");
+        run(pod.command("python3").args(["-c", RAISE_AND_SEND])).success();
+        let late = pod.sh("cd /sys/class/net/late; cat carrier statistics/rx_packets");
+        (late == "1\n0\n").then_some(pod)
+    });
+    let early = [("netns", pod.name.as_str()), ("interface", "early")];
+    await_sum(&exporter, DROPS, &early, || 5.0);
+    let not_ready = [&early[..], &[("reason", "DEV_READY"), ("class", "benign")]].concat();
+    assert_eq!(exporter.metrics().sum(DROPS, &not_ready), 5.0);
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn kind<'a>(reason: &'a str, stage: &'a str, class: &'a str) -> [(&'a str, &'a s
 fn rename_to_eth0(pod: &NetNamespace) {
     let name = &pod.inner_interface;
     pod.sh(&format!("ip link set {name} down; ip link set {name} name eth0; ip link set eth0 up"));
-    wait_until("the link", || sh(&format!("ip link show {}", pod.outer_interface)).contains("state UP"));
+    pod.await_link();
 }
 
 #[test]
