@@ -4,6 +4,8 @@
 stage_records=$(mktemp -d)
 trap 'rm -rf "$stage_records"' EXIT
 background_jobs=()
+# A script that is a stage of another adds its failed tests to that one's.
+export PILOTLIGHT_FAILED_TESTS=${PILOTLIGHT_FAILED_TESTS:-$stage_records/failed-tests}
 
 # stage NAME COMMAND...: runs and times the command. `summarize` reports a failure.
 stage() {
@@ -41,14 +43,17 @@ all_stages_passed() { ! grep -q 'FAILED$' "$stage_records/summary"; }
 
 # The messages of failed tests, Rust's and the browser's. The logs of their processes may have pushed them far up.
 repeat_failures() {
-    grep -hs --after-context=3 "^thread '.*panicked at" "$stage_records"/*.log || true
+    grep -hs --after-context=6 "^thread '.*panicked at" "$stage_records"/*.log || true
     grep -hs --after-context=20 '✖ failing tests:' "$stage_records"/*.log || true
 }
 
 # Prints each stage's time and verdict, and fails if any stage did.
 summarize() {
     echo
-    all_stages_passed || repeat_failures | cut -c -600
+    if ! all_stages_passed; then
+        repeat_failures | cut -c -600 >>"$PILOTLIGHT_FAILED_TESTS"
+        cat "$PILOTLIGHT_FAILED_TESTS"
+    fi
     cat "$stage_records/summary"
     printf '%-24s %5d s\n' 'from start to end' "$SECONDS"
     all_stages_passed
