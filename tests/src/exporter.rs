@@ -159,11 +159,22 @@ impl Exporter {
     /// Lets it open only `spare` more descriptors than it has now.
     #[track_caller]
     pub fn limit_descriptors(&self, spare: usize) {
-        crate::sh(&format!(
-            "prlimit --pid {} --nofile={}:",
-            self.process.pid(),
-            self.descriptor_count() + spare
-        ));
+        // The limit is on their numbers, among which there may be gaps.
+        let is_free = |number: &usize| {
+            std::fs::symlink_metadata(format!("/proc/{}/fd/{number}", self.process.pid())).is_err()
+        };
+        self.set_descriptor_limit((0..).filter(is_free).nth(spare).expect("a free number"));
+    }
+
+    /// Lets it open no descriptor, even after it has closed some.
+    #[track_caller]
+    pub fn forbid_descriptors(&self) {
+        self.set_descriptor_limit(3);
+    }
+
+    #[track_caller]
+    fn set_descriptor_limit(&self, limit: usize) {
+        crate::sh(&format!("prlimit --pid {} --nofile={limit}:", self.process.pid()));
     }
 
     /// The log so far.

@@ -17,6 +17,7 @@ pub use self::{
 use self::{native::NativeUnwinder, place::Subject, runtimes::Runtimes};
 use crate::{
     config::{cpu::Cpu, plan::Shares},
+    files::runs_short,
     host::{Host, files::Owner, processes::Processes},
     model::Frames,
     symbols::{Address, KernelCode, cache::guarded},
@@ -73,7 +74,7 @@ impl Unwinder {
         self.processes.advance_to(until);
         self.runtimes.end_batch();
         batch.runtime_bytes = self.runtimes.bytes();
-        batch.unreadable_files = mem::take(&mut self.native.unreadable_files);
+        batch.unreadable_files += mem::take(&mut self.native.unreadable_files);
         batch
     }
 
@@ -106,7 +107,9 @@ impl Unwinder {
         let mut folding = None;
         if let Some(stack) = sample.user.as_ref().filter(|_| truncation.is_none()) {
             self.processes.advance_to(origin.time);
-            let process = self.processes.sampled(origin.pid, origin.tid, origin.time);
+            let (process, lacks_mappings) =
+                runs_short(|| self.processes.sampled(origin.pid, origin.tid, origin.time));
+            batch.unreadable_files += u64::from(lacks_mappings);
             let owner =
                 Owner { tid: origin.tid, pid: origin.pid, parent: process.parent, cgroup: origin.cgroup };
             let user = batch.frames.len();
