@@ -10,11 +10,17 @@ use anyhow::{Context, Result};
 use libbpf_rs::{Link, MapCore, MapFlags, OpenObject, skel::Skel};
 
 use crate::{
-    Instance, instance::put_map, kernel, mapped::read_global, stack_ring::StackRing, targets::TargetSet,
+    Instance,
+    instance::{iterate, put_map, read_record},
+    kernel,
+    mapped::read_global,
+    raw_sample::RawSample,
+    stack_ring::{StackRing, sample_of},
+    targets::TargetSet,
 };
 
 skeleton!("shared");
-use skel::types::settings;
+use skel::types::{settings, stack_record};
 
 /// The owner of the shared maps. Every other program is loaded with a reference to it.
 pub struct Shared {
@@ -88,6 +94,16 @@ impl Shared {
     pub fn adopt_children(&self) -> Result<Adoption> {
         let link = self.instance.progs.adopt_child.attach();
         Ok(Adoption { _link: link.context("cannot follow the children of target processes")? })
+    }
+
+    /// An introduction of each target process whose program has no recipe, in order of time.
+    pub fn introduce_targets(&self) -> Result<impl Iterator<Item = RawSample<'static>> + use<>> {
+        let mut output = iterate(&self.instance.progs.introduce_targets.attach()?)?;
+        Ok(std::iter::from_fn(move || {
+            // SAFETY: a record is made of integers.
+            let record: stack_record = unsafe { read_record(&mut output, usize::MAX) }?;
+            Some(sample_of(&record, &[], &[]).to_owned())
+        }))
     }
 
     /// Children of target processes that could not be listed.

@@ -14,13 +14,6 @@ struct task_struct___owners {
 	struct task_struct___owners *real_parent;
 	struct nsproxy *nsproxy;
 } KERNEL_TYPE;
-struct bpf_iter_meta {
-	struct seq_file *seq;
-} KERNEL_TYPE;
-struct bpf_iter__task {
-	struct bpf_iter_meta *meta;
-	struct task_struct *task;
-} KERNEL_TYPE;
 struct bpf_iter__task_file {
 	struct bpf_iter_meta *meta;
 	struct task_struct *task;

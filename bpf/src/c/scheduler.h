@@ -49,15 +49,6 @@ struct task_struct___scheduler {
 	struct task_group *sched_task_group;
 } KERNEL_TYPE;
 
-/* The context of a program that is run for each thread, and once more with none. */
-struct bpf_iter_meta {
-	struct seq_file *seq;
-} KERNEL_TYPE;
-struct bpf_iter__task {
-	struct bpf_iter_meta *meta;
-	struct task_struct *task;
-} KERNEL_TYPE;
-
 static __always_inline struct task_struct___scheduler *scheduled(struct task_struct *task)
 {
 	return (void *)task;

@@ -1,4 +1,4 @@
-/* Holds the maps that all programs share, and makes the children of target processes targets. */
+/* Holds the maps that all programs share, makes the children of target processes targets, and lists the targets. */
 #include "probe_nesting.h"
 #include "stack.h"
 
@@ -31,5 +31,25 @@ int adopt_child(u64 *ctx)
 		bpf_map_delete_elem(targets, &key);
 	else if (bpf_map_update_elem(targets, &key, &listed, BPF_ANY))
 		__sync_fetch_and_add(&targets_lost, 1);
+	return 0;
+}
+
+/* Used only by the one thread that reads the list. */
+struct stack_record introduction;
+
+/* Introduces the main thread of each target whose program has no recipe. */
+SEC("iter/task")
+int introduce_targets(struct bpf_iter__task *ctx)
+{
+	struct task_struct *task = ctx->task;
+	struct settings *settings = get_settings();
+
+	if (!task || !settings || !task->mm || task->pid != task->tgid || !matches_targets(task) ||
+	    recipe_for(recipe_key_of(task)))
+		return 0;
+	introduction.cause.source = INTRODUCTION;
+	introduction.flags = STACK_HAS_USER;
+	describe_task(&introduction, task, settings);
+	bpf_seq_write(ctx->meta->seq, &introduction, sizeof(introduction));
 	return 0;
 }

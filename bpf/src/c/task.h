@@ -67,6 +67,15 @@ struct task_struct___rt {
 	int softirq_disable_cnt;
 } KERNEL_TYPE;
 
+/* The context of a program that is run for each thread, and once more with none. */
+struct bpf_iter_meta {
+	struct seq_file *seq;
+} KERNEL_TYPE;
+struct bpf_iter__task {
+	struct bpf_iter_meta *meta;
+	struct task_struct *task;
+} KERNEL_TYPE;
+
 enum context { CONTEXT_TASK, CONTEXT_SOFTIRQ, CONTEXT_IRQ };
 
 enum target_kind {

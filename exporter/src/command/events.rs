@@ -82,6 +82,9 @@ fn count(args: Args) -> Result<()> {
         return Err(Usage(problem).into());
     }
     let mut run = Run::start(&args.run, |_| {})?;
+    if args.stacks {
+        run.context.stacks.meet_targets();
+    }
     let mut watch = Watch::start(&run.context, &entry, usize::MAX)?;
     watch.notes.iter().for_each(log::notice);
     let taken = run.wait(&format!("counting {}", entry.patterns))?;

@@ -157,6 +157,7 @@ fn off_cpu(args: &OffCpuArgs) -> Result<()> {
     let section = config::offcpu::OffCpu { enabled: true, min: args.min };
     section.validate().map_err(|invalid| Usage(format!("--min: {}", invalid.problem)))?;
     let mut run = args.common.start(|config| config.offcpu = section)?;
+    run.context.stacks.meet_targets();
     let mut waits = OffCpu::new(run.context.clone());
     waits.commit(run.settings.clone());
     waits.failure().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;

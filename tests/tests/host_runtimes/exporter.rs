@@ -3,8 +3,8 @@
 use std::{fs, io::Write, net::TcpStream, process::Command, thread, time::Duration};
 
 use pilotlight_tests::{
-    Exporter, Folded, FoldedStack, PATIENCE, Process, Undo, eventually, eventually_within, http,
-    run_pilotlight, sh, unique_name, workload,
+    Exporter, Folded, FoldedStack, PATIENCE, Process, Signal, Undo, eventually, eventually_within, http,
+    run_pilotlight, sh, start_one_shot, unique_name, wait_until, workload,
 };
 
 use crate::books::{PYTHON, assert_share};
@@ -52,22 +52,32 @@ fn at_the_default_rate_a_script_that_lives_200_ms_is_named_once_its_interpreter_
 
 #[test]
 fn a_process_that_is_first_sampled_while_descriptors_run_out_is_named_afterwards() {
+    is_named_after_a_shortage(&[1, 2, 2, 2]);
+}
+
+#[test]
+fn so_is_one_whose_mappings_could_not_even_be_read() {
+    is_named_after_a_shortage(&[]);
+}
+
+fn is_named_after_a_shortage(steps: &[usize]) {
     let mut books = PYTHON.start("", "chain 600");
     let exporter = watching(&books, "");
-    exporter.limit_descriptors(0);
+    exporter.forbid_descriptors();
     books.send_line("");
+    wait_until("the warning", || exporter.log().contains("files cannot be opened: Too many open files"));
     // Each step lets it get further before it fails. It cannot be asked anything meanwhile.
-    for spare in [0, 1, 1, 1, 100] {
+    for spare in steps {
+        exporter.limit_descriptors(*spare);
         thread::sleep(Duration::from_millis(1100));
-        exporter.limit_descriptors(spare);
     }
+    exporter.limit_descriptors(100);
     eventually_within(PATIENCE, "named stacks", || {
         let profile = next_second(&exporter);
         let is_right = |stack: &FoldedStack| stack.has_chain(&["_start", "serve", "Books.post"]);
         if profile.total() >= 3 && profile.share(is_right) == 1.0 { Ok(()) } else { Err(profile) }
     });
     assert!(exporter.metrics().sum("pilotlight_lost_total", &[("reason", "unreadable")]) > 0.0);
-    assert!(exporter.log().contains("files cannot be opened: Too many open files"), "{}", exporter.log());
 }
 
 #[test]
@@ -111,6 +121,17 @@ fn events_and_slow_calls_have_the_functions_that_caused_them() {
             if is_named { Ok(()) } else { Err(profile) }
         });
     }
+}
+
+#[test]
+fn a_targets_only_event_has_the_functions_that_caused_it() {
+    let mut books = PYTHON.start("", "sleep 0.01");
+    let pid = books.pid().to_string();
+    let mut counter = start_one_shot(&["events", "sys_enter_clock_nanosleep", "--stacks", "--pid", &pid]);
+    books.send_line("");
+    books.wait_for_stdout("done");
+    let output = counter.stop(Signal::SIGINT).success().stdout;
+    assert!(output.contains(";waits;Books.rest;"), "{output}");
 }
 
 #[test]

@@ -22,6 +22,10 @@ macro_rules! scenes {
                 crate::scenes::the_known_chain_and_split_are_found(&super::$runtime);
             }
             #[test]
+            fn a_busy_target_is_named_from_its_first_sample() {
+                crate::scenes::a_busy_target_is_named_from_its_first_sample(&super::$runtime);
+            }
+            #[test]
             fn native_code_that_calls_back_lies_between_its_callers() {
                 crate::scenes::native_code_that_calls_back_lies_between_its_callers(&super::$runtime);
             }

@@ -1,7 +1,8 @@
 //! What holds for each runtime.
 
 use pilotlight_tests::{
-    Folded, FoldedStack, PATIENCE, Signal, eventually_within, pilotlight_binary, sh, start_one_shot,
+    Folded, FoldedStack, PATIENCE, Signal, eventually_within, pilotlight_binary, run_pilotlight, sh,
+    start_one_shot,
 };
 
 use crate::books::{Runtime, assert_share, of_workers};
@@ -31,6 +32,19 @@ pub fn the_known_chain_and_split_are_found(runtime: &Runtime) {
     println!("{} split: {:.1}%", runtime.name, 100.0 * share);
     // Five standard deviations.
     assert!((share - 0.75).abs() < 5.0 * (0.75 * 0.25 / chain.total() as f64).sqrt(), "{share}\n{chain}");
+}
+
+pub fn a_busy_target_is_named_from_its_first_sample(runtime: &Runtime) {
+    let mut books = runtime.start("", "chain 600");
+    books.send_line("");
+    let pid = books.pid().to_string();
+    // So brief a profile is over before a recipe could be made from its samples.
+    eventually_within(PATIENCE, "a profile of 5 ms with the chain in each sample", || {
+        let brief = ["profile", "cpu", "-F", "997", "-o", "folded", "--timeout", "5ms", "--pid", &pid];
+        let profile = of_workers(&Folded::parse(&run_pilotlight(&brief).success().stdout));
+        let is_named = profile.total() >= 3 && profile.share(|stack| is_in_chain(runtime, stack)) == 1.0;
+        if is_named { Ok(()) } else { Err(profile) }
+    });
 }
 
 pub fn native_code_that_calls_back_lies_between_its_callers(runtime: &Runtime) {
@@ -67,16 +81,7 @@ pub fn waits_have_the_chain_while_they_last_and_when_they_end(runtime: &Runtime)
     let mut books = runtime.start("", "sleep 600");
     books.send_line("");
     let pid = books.pid().to_string();
-    let finished = pilotlight_tests::run_pilotlight(&[
-        "profile",
-        "offcpu",
-        "-o",
-        "folded",
-        "--pid",
-        &pid,
-        "--timeout",
-        "1",
-    ]);
+    let finished = run_pilotlight(&["profile", "offcpu", "-o", "folded", "--pid", &pid, "--timeout", "1"]);
     let asleep = Folded::parse(&finished.success().stdout);
     assert!(asleep.count(is_resting) >= 900_000_000, "{asleep}");
 }

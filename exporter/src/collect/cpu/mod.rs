@@ -76,6 +76,7 @@ impl Collector for Cpu {
             if self.frequency != 0 && self.frequency != frequency {
                 context.recorder.end_window();
             }
+            context.stacks.meet_targets();
             self.sampling = Some(prepared.start(context));
         }
         self.frequency = frequency;

@@ -32,6 +32,8 @@ pub(super) enum Request {
     /// Read a ring for as long as somebody holds the token.
     Read(StackRing, Weak<()>),
     Take(Vec<RawSample<'static>>),
+    /// Drop this once the next pass has been unwound, and the kernel has its recipes.
+    Confirm(Sender<()>),
     /// Open a CPU's log anew.
     Reopen(u32),
     Stop,
@@ -49,6 +51,8 @@ pub(super) struct Pass {
     /// Whether some CPU's processes went unseen before it.
     pub follows_gap: bool,
     pub is_last: bool,
+    /// Those of [`Request::Confirm`].
+    pub receipts: Vec<Sender<()>>,
 }
 
 pub(super) struct Drain {
@@ -58,6 +62,7 @@ pub(super) struct Drain {
     logs: ProcessLogs,
     rings: Vec<(StackRing, Weak<()>)>,
     submitted: VecDeque<RawSample<'static>>,
+    receipts: Vec<Sender<()>>,
     follow_cpus_at: u64,
     has_gap: bool,
     stop_at: Option<u64>,
@@ -75,6 +80,7 @@ impl Drain {
             logs,
             rings: Vec::new(),
             submitted: VecDeque::new(),
+            receipts: Vec::new(),
             follow_cpus_at: 0,
             has_gap: false,
             stop_at: None,
@@ -133,6 +139,7 @@ impl Drain {
                     self.rings.push((ring, wanted));
                 }
                 Request::Take(samples) => self.submitted.extend(samples),
+                Request::Confirm(receipt) => self.receipts.push(receipt),
                 Request::Reopen(cpu) => {
                     self.logs.close(cpu);
                     self.follow_cpus_at = 0;
@@ -154,7 +161,8 @@ impl Drain {
             .raw_bytes
             .fetch_add(other_bytes + samples.iter().map(RawSample::bytes).sum::<usize>(), Relaxed);
         let (follows_gap, is_last) = (mem::take(&mut self.has_gap), self.stop_at == Some(until));
-        Some(Pass { until, changes, samples, other_bytes, follows_gap, is_last })
+        let receipts = mem::take(&mut self.receipts);
+        Some(Pass { until, changes, samples, other_bytes, follows_gap, is_last, receipts })
     }
 }
 

@@ -24,6 +24,7 @@ use std::{
         mpsc,
     },
     thread::JoinHandle,
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow};
@@ -53,6 +54,10 @@ use crate::{
     symbols::Fetch,
     unwind::{Found, Unwinder},
 };
+
+/// The most programs, and the most time, for [`Stacks::meet_targets`].
+const PROGRAMS_TO_MEET: usize = 256;
+const TIME_TO_MEET: Duration = Duration::from_secs(5);
 
 /// What the threads and their owner share.
 struct State {
@@ -231,6 +236,31 @@ impl Stacks {
     /// Takes stacks that came through no ring, in order of time. The caller bounds what is on its way.
     pub fn submit(&self, samples: Vec<RawSample<'static>>) {
         self.mailbox.post(Request::Take(samples));
+    }
+
+    /// In a one-shot command whose targets run already, returns once the kernel has the recipes of their runtimes.
+    /// Otherwise a recipe is made from a program's first stack, which is too late for that one and the next.
+    pub fn meet_targets(&self) {
+        let Options { settings, is_filtered, .. } = self.state.options.lock().clone();
+        let config = &settings.config;
+        if !settings.one_shot
+            || !is_filtered
+            || config.targets.command.is_some()
+            || config.cpu.runtimes.is_empty()
+        {
+            return;
+        }
+        let mut met = BTreeSet::new();
+        let is_new = |sample: &RawSample<'_>| {
+            sample.user.as_ref().is_some_and(|user| met.insert(user.task.executable))
+        };
+        match self.bpf.introduce_targets() {
+            Ok(all) => self.submit(all.filter(is_new).take(PROGRAMS_TO_MEET).collect()),
+            Err(error) => return tracing::debug!("cannot list the targets: {error:#}"),
+        }
+        let (receipt, confirmed) = mpsc::channel();
+        self.mailbox.post(Request::Confirm(receipt));
+        let _ = confirmed.recv_timeout(TIME_TO_MEET);
     }
 
     /// Reads the mappings of these processes soon, and keeps them as if they had been sampled.

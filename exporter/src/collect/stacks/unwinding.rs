@@ -59,6 +59,7 @@ pub(super) fn run(
         let mut batch = unwinder.take(pass.until, pass.changes, samples);
         state.raw_bytes.fetch_sub(pass.other_bytes, Relaxed);
         report_runtimes(state, &mut recipes, &mut batch);
+        drop(pass.receipts);
         for pid in iter::from_fn(|| state.to_learn.lock().pop_last()).take(PROCESSES_OF_A_PASS) {
             unwinder.learn_mappings(pid, pass.until);
             realtime.account();
@@ -94,6 +95,7 @@ fn report_runtimes(state: &State, recipes: &mut Recipes, batch: &mut Batch) {
 fn join(mut earlier: Pass, later: Pass) -> Pass {
     earlier.changes.extend(later.changes);
     earlier.samples.extend(later.samples);
+    earlier.receipts.extend(later.receipts);
     earlier.other_bytes += later.other_bytes;
     earlier.follows_gap |= later.follows_gap;
     Pass { until: later.until, is_last: later.is_last, ..earlier }
