@@ -96,7 +96,7 @@ impl Shared {
         Ok(Adoption { _link: link.context("cannot follow the children of target processes")? })
     }
 
-    /// An introduction of each target process whose program has no recipe, in order of time.
+    /// An introduction of each target thread whose program has no recipe, in order of time.
     pub fn introduce_targets(&self) -> Result<impl Iterator<Item = RawSample<'static>> + use<>> {
         let mut output = iterate(&self.instance.progs.introduce_targets.attach()?)?;
         Ok(std::iter::from_fn(move || {

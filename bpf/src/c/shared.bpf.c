@@ -37,15 +37,14 @@ int adopt_child(u64 *ctx)
 /* Used only by the one thread that reads the list. */
 struct stack_record introduction;
 
-/* Introduces the main thread of each target whose program has no recipe. */
+/* Introduces each target thread whose program has no recipe. */
 SEC("iter/task")
 int introduce_targets(struct bpf_iter__task *ctx)
 {
 	struct task_struct *task = ctx->task;
 	struct settings *settings = get_settings();
 
-	if (!task || !settings || !task->mm || task->pid != task->tgid || !matches_targets(task) ||
-	    recipe_for(recipe_key_of(task)))
+	if (!task || !settings || !task->mm || !matches_targets(task) || recipe_for(recipe_key_of(task)))
 		return 0;
 	introduction.cause.source = INTRODUCTION;
 	introduction.flags = STACK_HAS_USER;

@@ -56,7 +56,7 @@ fn a_process_that_is_first_sampled_while_descriptors_run_out_is_named_afterwards
 }
 
 #[test]
-fn so_is_one_whose_mappings_could_not_even_be_read() {
+fn a_process_whose_mappings_could_not_be_read_is_counted_and_named_afterwards() {
     is_named_after_a_shortage(&[]);
 }
 
@@ -125,13 +125,30 @@ fn events_and_slow_calls_have_the_functions_that_caused_them() {
 
 #[test]
 fn a_targets_only_event_has_the_functions_that_caused_it() {
-    let mut books = PYTHON.start("", "sleep 0.01");
-    let pid = books.pid().to_string();
-    let mut counter = start_one_shot(&["events", "sys_enter_clock_nanosleep", "--stacks", "--pid", &pid]);
-    books.send_line("");
-    books.wait_for_stdout("done");
-    let output = counter.stop(Signal::SIGINT).success().stdout;
+    let output = stacks_of_naps(PYTHON.start("", "sleep 0.01"));
     assert!(output.contains(";waits;Books.rest;"), "{output}");
+}
+
+#[test]
+fn the_only_event_of_a_process_whose_main_thread_has_ended_has_its_functions() {
+    let script = "import ctypes, sys, threading, time
+def rest():
+    while open('/proc/self/stat').read().split()[2] != 'Z': pass
+    print('ready', flush=True), sys.stdin.readline(), time.sleep(0.01), print('done', flush=True), sys.stdin.readline()
+threading.Thread(target=rest).start()
+ctypes.CDLL(None).pthread_exit(0)";
+    let mut process = Process::spawn(Command::new("/usr/bin/python3").args(["-c", script]));
+    process.wait_for_stdout("ready");
+    let output = stacks_of_naps(process);
+    assert!(output.contains(";Thread.run;rest;"), "{output}");
+}
+
+fn stacks_of_naps(mut process: Process) -> String {
+    let pid = process.pid().to_string();
+    let mut counter = start_one_shot(&["events", "sys_enter_clock_nanosleep", "--stacks", "--pid", &pid]);
+    process.send_line("");
+    process.wait_for_stdout("done");
+    counter.stop(Signal::SIGINT).success().stdout
 }
 
 #[test]

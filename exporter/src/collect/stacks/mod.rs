@@ -55,8 +55,8 @@ use crate::{
     unwind::{Found, Unwinder},
 };
 
-/// The most programs, and the most time, for [`Stacks::meet_targets`].
-const PROGRAMS_TO_MEET: usize = 256;
+/// The most processes, and the most time, for [`Stacks::meet_targets`].
+const PROCESSES_TO_MEET: usize = 256;
 const TIME_TO_MEET: Duration = Duration::from_secs(5);
 
 /// What the threads and their owner share.
@@ -238,7 +238,7 @@ impl Stacks {
         self.mailbox.post(Request::Take(samples));
     }
 
-    /// In a one-shot command whose targets run already, returns once the kernel has the recipes of their runtimes.
+    /// In a one-shot command whose targets are already running, returns once the kernel has the recipes of their runtimes.
     /// Otherwise a recipe is made from a program's first stack, which is too late for that one and the next.
     pub fn meet_targets(&self) {
         let Options { settings, is_filtered, .. } = self.state.options.lock().clone();
@@ -251,11 +251,9 @@ impl Stacks {
             return;
         }
         let mut met = BTreeSet::new();
-        let is_new = |sample: &RawSample<'_>| {
-            sample.user.as_ref().is_some_and(|user| met.insert(user.task.executable))
-        };
+        let is_new = |sample: &RawSample<'_>| met.insert(sample.origin.pid);
         match self.bpf.introduce_targets() {
-            Ok(all) => self.submit(all.filter(is_new).take(PROGRAMS_TO_MEET).collect()),
+            Ok(all) => self.submit(all.filter(is_new).take(PROCESSES_TO_MEET).collect()),
             Err(error) => return tracing::debug!("cannot list the targets: {error:#}"),
         }
         let (receipt, confirmed) = mpsc::channel();
