@@ -129,9 +129,11 @@ pub fn a_greenlet_has_a_whole_stack_of_its_own(runtime: &Runtime) {
     assert_share("greenlets", &runtime.cpu("greenlets 1"), 0.95, |stack| {
         let has_others =
             runtime.has_chain(stack, &["Py_BytesMain"]) || stack.frames.contains(&"[unknown]".into());
+        // The second is its name before CPython 3.11.
+        let names = ["greenlets.<locals>.take_turns", "take_turns"];
         stack.frames[0] != "[truncated]"
             && !has_others
-            && runtime.has_chain(stack, &["greenlets.<locals>.take_turns", ".post"])
+            && names.iter().any(|name| runtime.has_chain(stack, &[name, ".post"]))
     });
 }
 

@@ -16,7 +16,10 @@ pub fn interleave(
     shows_dispatch: bool,
     frames: &mut Vec<Address>,
 ) {
-    let hosts = hosts(&walked, &runs, interpreter);
+    let calls = calls(&walked, interpreter);
+    // A call that has just begun, or is about to end, has no frame.
+    let is_early = calls.first() == Some(&0) && calls.len() == runs.len() + 1;
+    let hosts = hosts(&walked, &runs, &calls[is_early.into()..]);
     let mut runs =
         runs.into_iter().map(|run| run.frames.into_iter().map(|frame| Address::Source(frame, None)));
     for (index, own) in walked.into_iter().enumerate() {
@@ -48,7 +51,7 @@ pub fn greenlet_depth(walked: &[Walked], runs: &[Run], interpreter: &[Range<u64>
         _ => false,
     };
     walked.iter().find(|own| is_greenlets(own))?;
-    let outermost = *hosts(walked, runs, interpreter).get(runs.len().checked_sub(1)?)?;
+    let outermost = *hosts(walked, runs, &calls(walked, interpreter)).get(runs.len().checked_sub(1)?)?;
     let start = outermost + walked[outermost..].iter().position(is_greenlets)?;
     Some(start + walked[start..].iter().take_while(|own| is_greenlets(own)).count())
 }
@@ -57,21 +60,23 @@ fn interprets(own: &Walked, interpreter: &[Range<u64>]) -> bool {
     own.role == Role::Compiled || interpreter.iter().any(|part| part.contains(&own.address))
 }
 
-/// The index of each run's native frame, as far as there are any.
-fn hosts(walked: &[Walked], runs: &[Run], interpreter: &[Range<u64>]) -> Vec<usize> {
+/// The index of each native frame that is a call of the interpreter.
+fn calls(walked: &[Walked], interpreter: &[Range<u64>]) -> Vec<usize> {
     // Compiled code is entered by the interpreter, for the same run.
     let follows_compiled = |index: usize| index > 0 && walked[index - 1].role == Role::Compiled;
-    let calls: Vec<_> = (0..walked.len())
+    (0..walked.len())
         .filter(|&index| interprets(&walked[index], interpreter) && !follows_compiled(index))
-        .collect();
-    // A call that has just begun, or is about to end, has no frame.
-    let is_early = calls.first() == Some(&0) && calls.len() == runs.len() + 1;
+        .collect()
+}
+
+/// The index of each run's native frame, as far as there are any.
+fn hosts(walked: &[Walked], runs: &[Run], calls: &[usize]) -> Vec<usize> {
     let mut hosts = Vec::new();
     for run in runs {
         let from = hosts.last().map_or(0, |last| last + 1);
         let host = match run.anchor {
             Some(anchor) => walked.windows(2).position(|pair| (pair[0].sp..pair[1].sp).contains(&anchor)),
-            None => calls.iter().copied().find(|&index| index >= from.max(is_early.into())),
+            None => calls.iter().copied().find(|&index| index >= from),
         };
         match host.filter(|&host| host + 1 >= from) {
             Some(host) => hosts.push(host),
